@@ -1,0 +1,26 @@
+package identity
+
+// Names in Kubernetes certificates. The curator writes them, and the controller grants them rights.
+const (
+	// AdminsGroup holds the cluster's administrators. Unlike system:masters, it can be refused.
+	AdminsGroup = "metropolis:admins"
+	// WorkerAgentsGroup holds the node processes of workers.
+	WorkerAgentsGroup = "metropolis:worker-agents"
+	// ControllerAgentsGroup holds the node processes of controllers.
+	ControllerAgentsGroup = "metropolis:controller-agents"
+
+	// WorkerGroupPrefix and a node's ID make a group that is in each certificate of that worker.
+	// Kubernetes checks no revocation list, so this is what a former worker is refused by.
+	WorkerGroupPrefix = "metropolis:worker:"
+	// ControllerGroupPrefix does the same for a controller.
+	ControllerGroupPrefix = "metropolis:controller:"
+
+	// WorkerAgentUserPrefix and a node's name make the user of a worker's node process.
+	WorkerAgentUserPrefix = "metropolis:agent:"
+	// ControllerAgentUser is a controller's node process.
+	ControllerAgentUser = "metropolis:controller-agent"
+	// APIServerUser is an apiserver, when it calls a kubelet.
+	APIServerUser = "metropolis:apiserver"
+	// FrontProxyUser is an apiserver, when it calls an aggregated API.
+	FrontProxyUser = "metropolis:front-proxy"
+)

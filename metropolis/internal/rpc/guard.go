@@ -1,0 +1,135 @@
+package rpc
+
+import (
+	"context"
+	"crypto/x509"
+	"runtime/debug"
+	"slices"
+	"strings"
+
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+
+	"metropolis.local/metropolis/internal/identity"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// maxStrangerBytes bounds a request from a caller without a certificate.
+const maxStrangerBytes = 4 << 10
+
+// Authorizer says whether a caller still counts, and holds a permission. It is asked only about
+// a caller whose kind can hold that permission. Its error is returned to the caller.
+type Authorizer func(ctx context.Context, caller identity.Caller, need pb.Permission) error
+
+type callerKey struct{}
+
+// CallerOf returns who made the call that ctx belongs to.
+func CallerOf(ctx context.Context) identity.Caller {
+	caller, _ := ctx.Value(callerKey{}).(identity.Caller)
+	return caller
+}
+
+type guard struct {
+	authority *x509.Certificate
+	authorize Authorizer
+	strangers *rateLimit
+	log       *zap.Logger
+}
+
+func (g *guard) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (_ any, err error) {
+	defer g.catchPanic(info.FullMethod, &err)
+	if ctx, err = g.admit(ctx, info.FullMethod); err != nil {
+		return nil, err
+	}
+	if m, ok := request.(proto.Message); ok && CallerOf(ctx).Kind == identity.Anonymous && proto.Size(m) > maxStrangerBytes {
+		return nil, status.Errorf(codes.ResourceExhausted, "a request without a certificate may have at most %d bytes", maxStrangerBytes)
+	}
+	return handle(ctx, request)
+}
+
+func (g *guard) stream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handle grpc.StreamHandler) (err error) {
+	defer g.catchPanic(info.FullMethod, &err)
+	ctx, err := g.admit(stream.Context(), info.FullMethod)
+	if err != nil {
+		return err
+	}
+	return handle(service, admittedStream{stream, ctx})
+}
+
+type admittedStream struct {
+	grpc.ServerStream
+	ctx context.Context
+}
+
+func (s admittedStream) Context() context.Context { return s.ctx }
+
+// admit returns ctx with the caller in it, if the caller may call method.
+func (g *guard) admit(ctx context.Context, method string) (context.Context, error) {
+	remote, _ := peer.FromContext(ctx)
+	session, _ := remote.AuthInfo.(credentials.TLSInfo)
+	caller := identity.Identify(session.State.PeerCertificates, g.authority)
+	if caller.Kind == identity.Anonymous && !g.strangers.allow(remote.Addr) {
+		return nil, status.Error(codes.ResourceExhausted, "too many calls without a certificate: try again later")
+	}
+	ctx = context.WithValue(ctx, callerKey{}, caller)
+
+	declared := permissionsOf(method)
+	if slices.Contains(declared, pb.Permission_PERMISSION_PUBLIC) {
+		return ctx, nil
+	}
+	if caller.Kind == identity.Anonymous {
+		return nil, status.Error(codes.Unauthenticated, "this call needs a certificate from this cluster")
+	}
+	for _, permission := range declared {
+		if canHold(caller.Kind, permission) {
+			return ctx, g.authorize(ctx, caller, permission)
+		}
+	}
+	return nil, status.Errorf(codes.PermissionDenied, "a %s may not call %s", caller.Kind, method)
+}
+
+func canHold(kind identity.Kind, permission pb.Permission) bool {
+	switch permission {
+	case pb.Permission_PERMISSION_NODE:
+		return kind == identity.Node || kind == identity.Curator
+	case pb.Permission_PERMISSION_CURATOR:
+		return kind == identity.Curator
+	case pb.Permission_PERMISSION_READ, pb.Permission_PERMISSION_ADMIN:
+		return kind == identity.User
+	default:
+		return false
+	}
+}
+
+// permissionsOf returns what a method, such as "/metropolis.v1.Curator/WatchNode", declares.
+func permissionsOf(method string) []pb.Permission {
+	name := protoreflect.FullName(strings.ReplaceAll(strings.TrimPrefix(method, "/"), "/", "."))
+	// gRPC's own services cannot carry our option.
+	switch name.Parent() {
+	case "grpc.health.v1.Health":
+		return []pb.Permission{pb.Permission_PERMISSION_PUBLIC}
+	case "grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection":
+		return []pb.Permission{pb.Permission_PERMISSION_READ}
+	}
+	descriptor, err := protoregistry.GlobalFiles.FindDescriptorByName(name)
+	if err != nil {
+		return nil
+	}
+	declared, _ := proto.GetExtension(descriptor.Options(), pb.E_Permission).([]pb.Permission)
+	return declared
+}
+
+// catchPanic keeps one bad call from ending the node process.
+func (g *guard) catchPanic(method string, err *error) {
+	if cause := recover(); cause != nil {
+		g.log.Error("a call panicked", zap.String("method", method), zap.Any("cause", cause), zap.ByteString("stack", debug.Stack()))
+		*err = status.Error(codes.Internal, "the call failed unexpectedly: the node's log has the cause")
+	}
+}

@@ -1,0 +1,75 @@
+// Package rpc makes the gRPC servers and connections of a cluster.
+//
+// A server identifies each caller by its certificate, and lets a call through only if the caller
+// holds a permission that the method declares in its proto. A method that declares none is refused.
+package rpc
+
+import (
+	"context"
+	"crypto/tls"
+	"net"
+	"time"
+
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/reflection"
+
+	"metropolis.local/metropolis/internal/identity"
+)
+
+const (
+	maxRequestBytes      = 256 << 10
+	maxHeaderBytes       = 16 << 10
+	maxStreamsPerClient  = 256
+	handshakeTimeout     = 20 * time.Second
+	keepaliveInterval    = 30 * time.Second
+	keepaliveTimeout     = 20 * time.Second
+	minClientKeepalive   = 5 * time.Second
+	maxReconnectInterval = time.Second
+)
+
+// NewServer returns a server that guards every call, with reflection for users who may read.
+func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logger) *grpc.Server {
+	g := &guard{authority: creds.Authority, authorize: authorize, strangers: newRateLimit(), log: log}
+	server := grpc.NewServer(
+		grpc.Creds(credentials.NewTLS(creds.ServerTLS())),
+		grpc.UnaryInterceptor(g.unary),
+		grpc.StreamInterceptor(g.stream),
+		grpc.MaxRecvMsgSize(maxRequestBytes),
+		grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.MaxConcurrentStreams(maxStreamsPerClient),
+		grpc.ConnectionTimeout(handshakeTimeout),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: keepaliveInterval, Timeout: keepaliveTimeout}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minClientKeepalive, PermitWithoutStream: true}),
+		grpc.WaitForHandlers(true),
+	)
+	reflection.Register(server)
+	return server
+}
+
+// Serve runs server until ctx ends, and returns when its handlers have. It does not let calls
+// finish, since watches never would.
+func Serve(ctx context.Context, server *grpc.Server, listener net.Listener) error {
+	defer server.Stop()
+	defer context.AfterFunc(ctx, server.Stop)()
+	if err := server.Serve(listener); ctx.Err() == nil {
+		return err
+	}
+	return ctx.Err()
+}
+
+// Dial returns a connection to host:port that is made on first use, and made again quickly when lost.
+func Dial(address string, config *tls.Config, options ...grpc.DialOption) (*grpc.ClientConn, error) {
+	return grpc.NewClient("passthrough:///"+address, append([]grpc.DialOption{
+		grpc.WithTransportCredentials(credentials.NewTLS(config)),
+		grpc.WithNoProxy(),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: keepaliveInterval, Timeout: keepaliveTimeout}),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 25 * time.Millisecond, Multiplier: 1.3, Jitter: 0.2, MaxDelay: maxReconnectInterval},
+			MinConnectTimeout: 5 * time.Second,
+		}),
+	}, options...)...)
+}

@@ -1,0 +1,15 @@
+// Package storage owns how a node uses its disk.
+//
+// A file is durable or derived. A durable file holds one protobuf message, is written atomically
+// and synced, and carries a format version and a checksum. A derived file lives on tmpfs, and is
+// made again at each boot.
+package storage
+
+const (
+	// StateDir holds the node's identity and etcd, apart from workloads.
+	StateDir = "/state"
+	// RunDir holds derived files.
+	RunDir = "/run/metropolis"
+	// ParametersFile is where whoever installs a node leaves its parameters.
+	ParametersFile = StateDir + "/parameters"
+)
