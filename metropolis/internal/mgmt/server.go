@@ -1,0 +1,61 @@
+// Package mgmt serves NodeManagement and NodeDebug, the calls that ask one node
+// about itself.
+//
+// Answers come from the node's own memory and kernel, so they need no quorum.
+// Only GetKubeconfig asks the curator. A trace is all that changes the kernel:
+// it has a tracefs instance to itself, which goes when the call ends.
+package mgmt
+
+import (
+	"context"
+	"net"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/pkg/logtree"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Server is a node's management endpoint. Every field is required.
+type Server struct {
+	Credentials *identity.Credentials
+	Tree        *supervisor.Tree
+	Logs        *logtree.Tree
+	Curator     pb.CuratorClient
+	Authorize   rpc.Authorizer
+
+	// Status returns the node's last known record, with its present status.
+	Status func() *pb.GetStatusResponse
+	// UpdateAddresses checks what the caller may say, and applies it. Its error
+	// goes to the caller as it is.
+	UpdateAddresses func(identity.Caller, *pb.UpdateAddressesRequest) error
+}
+
+// kernel is where the debug service finds the kernel.
+type kernel struct {
+	log         string
+	newInstance func() (dir string, remove func() error, err error)
+}
+
+// Run serves on every address until ctx ends.
+func (s *Server) Run(ctx context.Context) error {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", ports.On("", ports.Management))
+	if err != nil {
+		return err
+	}
+	return s.serve(ctx, listener, kernel{
+		log:         "/dev/kmsg",
+		newInstance: func() (string, func() error, error) { return newTraceInstance("/sys/kernel/tracing") },
+	})
+}
+
+func (s *Server) serve(ctx context.Context, listener net.Listener, k kernel) error {
+	log := supervisor.Log(ctx)
+	server := rpc.NewServer(s.Credentials, s.Authorize, log)
+	pb.RegisterNodeManagementServer(server, &management{node: s})
+	pb.RegisterNodeDebugServer(server, &debug{node: s, log: log, kernel: k})
+	supervisor.Healthy(ctx)
+	return rpc.Serve(ctx, server, listener)
+}
