@@ -66,9 +66,9 @@ func (m *management) hasPath(ctx context.Context, path string) bool {
 
 func levelOf(severity pb.Severity) (zapcore.Level, bool) {
 	switch severity {
-	case pb.Severity_SEVERITY_DEBUG:
+	case pb.Severity_SEVERITY_UNSPECIFIED, pb.Severity_SEVERITY_DEBUG:
 		return zapcore.DebugLevel, true
-	case pb.Severity_SEVERITY_UNSPECIFIED, pb.Severity_SEVERITY_INFO:
+	case pb.Severity_SEVERITY_INFO:
 		return zapcore.InfoLevel, true
 	case pb.Severity_SEVERITY_WARNING:
 		return zapcore.WarnLevel, true
