@@ -1,0 +1,11 @@
+// Package machine owns what lies beneath a node's services: PID 1, the mounts,
+// the links and the console.
+//
+//	launcher      makes the namespaces; mounts the root, /state and /var
+//	└─ Init       PID 1: mounts the rest, reaps, keeps the console
+//	   └─ node    the node process: Machine.Run, Console and all other services
+//
+// A node shares its kernel with a host. It changes only what its namespaces
+// own, and has no device file for the host's disks. Init and RequireInit refuse
+// to run anywhere else, so a binary started by mistake harms nothing.
+package machine

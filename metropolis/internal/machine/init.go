@@ -1,0 +1,213 @@
+package machine
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// Executable is the path of the multi-call binary in a node's root file system.
+const Executable = "/usr/bin/metropolis"
+
+// Init's verdicts begin a console line with these, for a launcher to find.
+const (
+	BootFailedPrefix = "boot failed: "
+	CrashedPrefix    = "node process crashed: "
+)
+
+// StopTimeout is the longest that Init takes to exit after SIGTERM.
+const StopTimeout = nodeStopTimeout + strayStopTimeout
+
+const (
+	nodeStopTimeout  = 90 * time.Second
+	strayStopTimeout = 3 * time.Second
+
+	minBackoff = 100 * time.Millisecond
+	maxBackoff = 10 * time.Second
+
+	// exitBootFailed is EX_CONFIG, which the Go runtime never exits with.
+	exitBootFailed = 78
+)
+
+// Init is a node's PID 1, and returns its exit status. It keeps the node
+// process running until SIGTERM, or until that process reports a failed boot.
+func Init() int {
+	if os.Getpid() != 1 {
+		return FailBoot(errors.New("metropolis is a node's init, and runs only as PID 1; start a node with `metroctl local up`"))
+	}
+	if err := checkRoot(); err != nil {
+		return FailBoot(err)
+	}
+	p := pid1{stop: make(chan os.Signal, 1), exited: make(chan os.Signal, 1)}
+	signal.Notify(p.stop, unix.SIGTERM, unix.SIGINT)
+	signal.Notify(p.exited, unix.SIGCHLD)
+	unix.Umask(0o022)
+	if err := mountAll(); err != nil {
+		return FailBoot(err)
+	}
+
+	r, w, err := os.Pipe()
+	if err != nil {
+		return FailBoot(err)
+	}
+	p.console = w
+	drained := make(chan struct{})
+	go func() {
+		defer close(drained)
+		_, _ = io.Copy(boundedFile{os.Stdout, consoleLimit}, r) // a pipe only ends
+	}()
+	status := p.supervise()
+	p.stopStrays()
+	_ = w.Close() // the last writer, now that all others are dead
+	<-drained
+	return status
+}
+
+// RequireInit returns an error unless this process is a child of Init.
+func RequireInit() error {
+	refusal := errors.New("the node process runs only as a child of a node's init; start a node with `metroctl local up`")
+	if os.Getppid() != 1 || checkRoot() != nil {
+		return refusal
+	}
+	self, selfErr := os.Stat("/proc/self/exe")
+	parent, parentErr := os.Stat("/proc/1/exe")
+	if selfErr != nil || parentErr != nil || !os.SameFile(self, parent) {
+		return refusal
+	}
+	return nil
+}
+
+// FailBoot prints why the node cannot run, and returns the exit status that
+// tells Init to give up instead of restarting the node process.
+func FailBoot(err error) int {
+	fmt.Fprintln(os.Stderr, BootFailedPrefix+printable(err.Error()))
+	return exitBootFailed
+}
+
+// checkRoot recognises a node's root file system by what no host's has.
+func checkRoot() error {
+	target, _ := os.Readlink("/etc/hosts") // empty on error
+	if _, err := os.Stat(Executable); err != nil || target != hostsFile {
+		return errors.New("the root is not a Metropolis root file system")
+	}
+	return nil
+}
+
+type pid1 struct {
+	stop, exited chan os.Signal
+	console      *os.File
+}
+
+// supervise runs the node process again and again, and returns Init's status.
+func (p *pid1) supervise() int {
+	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
+		began := time.Now()
+		pid, err := syscall.ForkExec("/proc/self/exe", []string{"metropolis-node"}, &syscall.ProcAttr{
+			Env:   []string{"PATH=/usr/bin"},
+			Files: []uintptr{os.Stdin.Fd(), p.console.Fd(), p.console.Fd()},
+		})
+		cause := fmt.Sprint(err)
+		if err == nil {
+			status, stopped := p.await(pid)
+			switch {
+			case stopped:
+				return 0
+			case status.ExitStatus() == exitBootFailed:
+				return exitBootFailed
+			}
+			cause = describe(status)
+		}
+		if time.Since(began) > maxBackoff {
+			backoff = minBackoff
+		}
+		p.say("%s%s; restarting it in %s", CrashedPrefix, cause, backoff)
+		if stopped := p.pause(backoff); stopped {
+			return 0
+		}
+	}
+}
+
+// await reaps until the node process has exited, and passes SIGTERM on to it.
+func (p *pid1) await(pid int) (status unix.WaitStatus, stopped bool) {
+	var deadline <-chan time.Time
+	for {
+		// Signals cannot fail or stray: pid is our child until it is reaped.
+		select {
+		case <-p.exited:
+			exits, _ := reap()
+			if status, ok := exits[pid]; ok {
+				return status, stopped
+			}
+		case <-p.stop:
+			if !stopped {
+				p.say("stopping")
+				stopped, deadline = true, time.After(nodeStopTimeout)
+				_ = unix.Kill(pid, unix.SIGTERM)
+			}
+		case <-deadline:
+			p.say("killing the node process: it did not stop within %s", nodeStopTimeout)
+			_ = unix.Kill(pid, unix.SIGKILL)
+		}
+	}
+}
+
+// pause reaps for a while, or until SIGTERM.
+func (p *pid1) pause(d time.Duration) (stopped bool) {
+	for deadline := time.After(d); ; {
+		select {
+		case <-p.exited:
+			reap()
+		case <-p.stop:
+			return true
+		case <-deadline:
+			return false
+		}
+	}
+}
+
+// stopStrays ends what outlives the node process: pods and their shims. To
+// PID 1, the pid -1 means all others in its namespace.
+func (p *pid1) stopStrays() {
+	_ = unix.Kill(-1, unix.SIGTERM) // fails if there are none
+	defer func() { _ = unix.Kill(-1, unix.SIGKILL) }()
+	for deadline := time.After(strayStopTimeout); ; {
+		if _, more := reap(); !more {
+			return
+		}
+		select {
+		case <-p.exited:
+		case <-deadline:
+			return
+		}
+	}
+}
+
+func (p *pid1) say(format string, args ...any) {
+	_, _ = fmt.Fprintf(p.console, format+"\n", args...) // nowhere else to report
+}
+
+// reap collects every child that has exited, and says whether any still runs.
+func reap() (exits map[int]unix.WaitStatus, more bool) {
+	exits = map[int]unix.WaitStatus{}
+	for {
+		var status unix.WaitStatus
+		pid, err := unix.Wait4(-1, &status, unix.WNOHANG, nil)
+		if pid <= 0 {
+			return exits, !errors.Is(err, unix.ECHILD)
+		}
+		exits[pid] = status
+	}
+}
+
+func describe(status unix.WaitStatus) string {
+	if status.Signaled() {
+		return unix.SignalName(status.Signal())
+	}
+	return fmt.Sprintf("exit status %d", status.ExitStatus())
+}

@@ -1,0 +1,142 @@
+package machine
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/storage"
+)
+
+// inert is for file systems that hold no programs or devices.
+const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+
+type mount struct {
+	source, target, fstype string
+	flags                  uintptr
+	options                string
+}
+
+func bind(source, target string) mount {
+	return mount{source: source, target: target, flags: unix.MS_BIND}
+}
+
+// apply mounts each in turn, and makes the mount points that are missing.
+func apply(mounts ...mount) error {
+	for _, m := range mounts {
+		if err := os.Mkdir(m.target, 0o755); err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+		if err := unix.Mount(m.source, m.target, m.fstype, m.flags, m.options); err != nil {
+			return fmt.Errorf("mounting %s: %w", m.target, err)
+		}
+	}
+	return nil
+}
+
+func mountAll() error {
+	for _, step := range []func() error{mountKernel, makeDevices, mountCgroups, shieldSysctls, prepareVar} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	// Volumes that the kubelet mounts must reach containers that already run.
+	return apply(mount{target: "/", flags: unix.MS_REC | unix.MS_SHARED})
+}
+
+func mountKernel() error {
+	return apply(
+		mount{"proc", "/proc", "proc", inert, ""},
+		mount{"sysfs", "/sys", "sysfs", inert, ""},
+		// Most of sysfs is the host's.
+		mount{target: "/sys", flags: unix.MS_REMOUNT | unix.MS_BIND | unix.MS_RDONLY | inert},
+		mount{"tmpfs", "/dev", "tmpfs", unix.MS_NOSUID, "mode=755,size=1m"},
+		mount{"devpts", "/dev/pts", "devpts", unix.MS_NOSUID | unix.MS_NOEXEC, "newinstance,ptmxmode=666,mode=620"},
+		mount{"tmpfs", "/dev/shm", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
+		mount{"tmpfs", "/run", "tmpfs", unix.MS_NOSUID, "mode=755"},
+		mount{"tmpfs", "/tmp", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
+	)
+}
+
+// makeDevices fills /dev with what runc, the kubelet and the mesh open.
+func makeDevices() error {
+	if err := os.Mkdir("/dev/net", 0o755); err != nil {
+		return err
+	}
+	defer unix.Umask(unix.Umask(0))
+	for _, d := range []struct {
+		name               string
+		major, minor, mode uint32
+	}{
+		{"null", 1, 3, 0o666}, {"zero", 1, 5, 0o666}, {"full", 1, 7, 0o666},
+		{"random", 1, 8, 0o666}, {"urandom", 1, 9, 0o666}, {"kmsg", 1, 11, 0o400},
+		{"tty", 5, 0, 0o666}, {"net/tun", 10, 200, 0o666}, {"fuse", 10, 229, 0o666},
+	} {
+		if err := unix.Mknod("/dev/"+d.name, unix.S_IFCHR|d.mode, int(unix.Mkdev(d.major, d.minor))); err != nil {
+			return fmt.Errorf("making /dev/%s: %w", d.name, err)
+		}
+	}
+	return errors.Join(
+		os.Symlink("pts/ptmx", "/dev/ptmx"),
+		os.Symlink("/proc/self/fd", "/dev/fd"),
+		os.Symlink("fd/0", "/dev/stdin"),
+		os.Symlink("fd/1", "/dev/stdout"),
+		os.Symlink("fd/2", "/dev/stderr"),
+	)
+}
+
+// shieldSysctls covers the settings that the kubelet writes, and that no
+// namespace owns, with plain files. The host keeps its values.
+func shieldSysctls() error {
+	dir := filepath.Join(storage.RunDir, "sysctl")
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	for _, name := range []string{
+		"vm/overcommit_memory", "vm/panic_on_oom", "kernel/panic", "kernel/panic_on_oops",
+		"kernel/keys/root_maxkeys", "kernel/keys/root_maxbytes",
+	} {
+		setting, decoy := "/proc/sys/"+name, filepath.Join(dir, filepath.Base(name))
+		value, err := os.ReadFile(setting)
+		if err != nil {
+			return err
+		}
+		if err := os.WriteFile(decoy, value, 0o644); err != nil {
+			return err
+		}
+		if err := apply(bind(decoy, setting)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// prepareVar lays out /var, and backs with it the parts of the read-only root
+// that stock charts write to.
+func prepareVar() error {
+	for _, dir := range []string{"/var/lib/kubelet", "/var/log/pods", "/var/log/containers"} {
+		if err := os.MkdirAll(dir, 0o755); err != nil {
+			return err
+		}
+	}
+	if err := os.Symlink("/run", "/var/run"); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	for _, dir := range []string{"/etc/cni", "/usr/libexec/kubernetes", "/mnt", "/root"} {
+		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		backing := filepath.Join("/var/lib/writable", dir)
+		if err := os.MkdirAll(backing, 0o755); err != nil {
+			return err
+		}
+		if err := apply(bind(backing, dir)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
