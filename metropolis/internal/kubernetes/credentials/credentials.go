@@ -1,0 +1,145 @@
+// Package credentials keeps a Kubernetes component's certificate fresh on disk.
+//
+// The key is made here and never leaves the node; the curator picks the names in
+// the certificate. A renewal replaces one file atomically and keeps the key, so
+// even a reader that opens the file twice, once for each half, gets a pair that
+// matches. Kubernetes' components reload the file, and need no restart.
+package credentials
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	issueTimeout = 20 * time.Second
+	// Timers do not follow the wall clock when it is stepped, but validity does.
+	clockCheckInterval = 10 * time.Second
+)
+
+// Source is where a node gets its Kubernetes certificates, and where it puts them.
+type Source struct {
+	Curator pb.CuratorClient
+	Address netip.Addr // the node's, for serving certificates
+	Dir     string     // on tmpfs
+}
+
+// Keep makes a key, has it certified as id, and writes the files. It then starts
+// a child of the calling service that renews the certificate at half its life.
+// A service may keep each identity once.
+func (s Source) Keep(ctx context.Context, id pb.KubernetesIdentity) (Files, error) {
+	key, err := identity.NewKey()
+	if err != nil {
+		return Files{}, err
+	}
+	name := strings.TrimPrefix(id.String(), "KUBERNETES_IDENTITY_")
+	name = strings.ReplaceAll(strings.ToLower(name), "_", "-")
+	k := &keeper{source: s, id: id, name: name, key: key, files: Files{
+		Pair:             filepath.Join(s.Dir, name+".pem"),
+		IdentityCA:       filepath.Join(s.Dir, "identity-ca.pem"),
+		AggregationCA:    filepath.Join(s.Dir, "aggregation-ca.pem"),
+		KubeletServingCA: filepath.Join(s.Dir, "kubelet-serving-ca.pem"),
+	}}
+	if err := k.issue(ctx); err != nil {
+		return Files{}, err
+	}
+	supervisor.Start(ctx, name+"-certificate", k.renew)
+	return k.files, nil
+}
+
+// A keeper looks after one certificate.
+type keeper struct {
+	source Source
+	id     pb.KubernetesIdentity
+	name   string
+	key    *ecdsa.PrivateKey
+	files  Files
+
+	// The certificate on disk needs no renewal between these wall-clock times.
+	notBefore, halfLife time.Time
+}
+
+func (k *keeper) renew(ctx context.Context) error {
+	for {
+		if now := time.Now(); now.Before(k.notBefore) || !now.Before(k.halfLife) {
+			if err := k.issue(ctx); err != nil {
+				return err
+			}
+		}
+		supervisor.Note(ctx, "renews at "+k.halfLife.UTC().Format(time.RFC3339))
+		supervisor.Healthy(ctx)
+		select {
+		case <-time.After(min(time.Until(k.halfLife), clockCheckInterval)):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// issue gets a certificate and writes it. If it fails, the previous one stays.
+func (k *keeper) issue(ctx context.Context) error {
+	public, err := x509.MarshalPKIXPublicKey(k.key.Public())
+	if err != nil {
+		return err
+	}
+	request := &pb.IssueKubernetesCertificateRequest{Identity: k.id, PublicKey: public}
+	if k.source.Address.IsValid() {
+		request.Address = k.source.Address.String()
+	}
+	ctx, cancel := context.WithTimeout(ctx, issueTimeout)
+	defer cancel()
+	response, err := k.source.Curator.IssueKubernetesCertificate(ctx, request)
+	if err != nil {
+		return fmt.Errorf("asking the curator for the %s certificate: %w", k.name, err)
+	}
+	certificate, err := x509.ParseCertificate(response.GetCertificate())
+	if err != nil {
+		return fmt.Errorf("reading the %s certificate: %w", k.name, err)
+	}
+	// Life is counted from now, because NotBefore is set early to allow for skew.
+	life := time.Until(certificate.NotAfter)
+	if life <= 0 {
+		return fmt.Errorf("the new %s certificate expired at %s: this node's clock is ahead of the curator's",
+			k.name, certificate.NotAfter.Format(time.RFC3339))
+	}
+	if err := k.write(response); err != nil {
+		return fmt.Errorf("writing the %s certificate: %w", k.name, err)
+	}
+	k.notBefore, k.halfLife = certificate.NotBefore, certificate.NotAfter.Add(-life/2)
+	return nil
+}
+
+func (k *keeper) write(response *pb.IssueKubernetesCertificateResponse) error {
+	authorities := response.GetAuthorities()
+	for path, der := range map[string][]byte{
+		k.files.IdentityCA:       authorities.GetIdentity(),
+		k.files.AggregationCA:    authorities.GetAggregation(),
+		k.files.KubeletServingCA: authorities.GetKubeletServing(),
+	} {
+		if err := storage.WriteDerived(path, encode("CERTIFICATE", der)); err != nil {
+			return err
+		}
+	}
+	private, err := x509.MarshalPKCS8PrivateKey(k.key)
+	if err != nil {
+		return err
+	}
+	pair := append(encode("CERTIFICATE", response.GetCertificate()), encode("PRIVATE KEY", private)...)
+	return storage.WriteDerived(k.files.Pair, pair)
+}
+
+func encode(kind string, der []byte) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})
+}

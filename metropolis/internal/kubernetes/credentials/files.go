@@ -1,0 +1,56 @@
+package credentials
+
+import (
+	"fmt"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/client-go/tools/clientcmd/api"
+	"k8s.io/client-go/transport"
+
+	"metropolis.local/metropolis/internal/storage"
+)
+
+// Files holds the paths of one identity's PEM files.
+type Files struct {
+	Pair string // the certificate, then its key
+
+	IdentityCA       string // signs the apiserver's serving certificate and all clients'
+	AggregationCA    string // signs the front proxy's client certificate
+	KubeletServingCA string // signs kubelets' serving certificates
+}
+
+// Kubeconfig writes a kubeconfig for the URL server beside Pair, and returns its
+// path. It refers to Pair by path, so that client-go picks up renewals.
+func (f Files) Kubeconfig(server string) (path string, err error) {
+	const name = "metropolis"
+	data, err := clientcmd.Write(api.Config{
+		Clusters:       map[string]*api.Cluster{name: {Server: server, CertificateAuthority: f.IdentityCA}},
+		AuthInfos:      map[string]*api.AuthInfo{name: {ClientCertificate: f.Pair, ClientKey: f.Pair}},
+		Contexts:       map[string]*api.Context{name: {Cluster: name, AuthInfo: name}},
+		CurrentContext: name,
+	})
+	if err != nil {
+		return "", fmt.Errorf("encoding a kubeconfig: %w", err)
+	}
+	path = strings.TrimSuffix(f.Pair, filepath.Ext(f.Pair)) + ".kubeconfig"
+	return path, storage.WriteDerived(path, data)
+}
+
+// RESTConfig is Kubeconfig for a client in this process.
+func (f Files) RESTConfig(server string) *rest.Config {
+	return &rest.Config{
+		Host:            server,
+		TLSClientConfig: rest.TLSClientConfig{CAFile: f.IdentityCA, CertFile: f.Pair, KeyFile: f.Pair},
+	}
+}
+
+// ReloadPromptly makes client-go look for a renewed certificate every 10 seconds.
+// Its default of 5 minutes would leave open connections on a short-lived one
+// after it has expired. Every process that uses Files must call this first in main.
+func ReloadPromptly() {
+	transport.CertCallbackRefreshDuration = 10 * time.Second
+}
