@@ -1,0 +1,101 @@
+package controller
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	flowcontrol "k8s.io/client-go/applyconfigurations/flowcontrol/v1"
+	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/pkg/supervisor"
+)
+
+// repairInterval bounds how long deleting a binding can lock the owner out.
+// Applying an object that has not changed writes nothing.
+const repairInterval = 30 * time.Second
+
+// builtins lists the objects that every cluster has, in the order they are applied.
+func builtins() []runtime.ApplyConfiguration {
+	return []runtime.ApplyConfiguration{
+		bind(rbacv1.GroupKind, identity.AdminsGroup, "cluster-admin"),
+		bind(rbacv1.UserKind, identity.APIServerUser, "system:kubelet-api-admin"),
+
+		// What a worker's DNS server reads.
+		rbac.ClusterRole("metropolis:worker-agent").WithRules(
+			read("", "services", "namespaces"),
+			read("discovery.k8s.io", "endpointslices"),
+		),
+		bind(rbacv1.GroupKind, identity.WorkerAgentsGroup, "metropolis:worker-agent"),
+
+		// A busy apiserver must not cost its node the floating address.
+		flowcontrol.FlowSchema("metropolis-leader-election").WithSpec(flowcontrol.FlowSchemaSpec().
+			WithMatchingPrecedence(150).
+			WithPriorityLevelConfiguration(flowcontrol.PriorityLevelConfigurationReference().WithName("leader-election")).
+			WithRules(flowcontrol.PolicyRulesWithSubjects().
+				WithSubjects(flowcontrol.Subject().WithKind(flowcontrolv1.SubjectKindGroup).
+					WithGroup(flowcontrol.GroupSubject().WithName(identity.ControllerAgentsGroup))).
+				WithResourceRules(flowcontrol.ResourcePolicyRule().WithVerbs("get", "create", "update").
+					WithAPIGroups("coordination.k8s.io").WithResources("leases").WithNamespaces(metav1.NamespaceSystem)))),
+	}
+}
+
+// bind gives a user or group a ClusterRole, in a binding named after the former.
+func bind(kind, name, role string) runtime.ApplyConfiguration {
+	return rbac.ClusterRoleBinding(name).
+		WithSubjects(rbac.Subject().WithAPIGroup(rbacv1.GroupName).WithKind(kind).WithName(name)).
+		WithRoleRef(rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind("ClusterRole").WithName(role))
+}
+
+func read(group string, resources ...string) *rbac.PolicyRuleApplyConfiguration {
+	return rbac.PolicyRule().WithVerbs("get", "list", "watch").WithAPIGroups(group).WithResources(resources...)
+}
+
+// keepBuiltins is healthy once all the objects exist, and repairs them from then on.
+func (a *agent) keepBuiltins(ctx context.Context) error {
+	for {
+		for _, object := range builtins() {
+			if err := a.apply(ctx, object); err != nil {
+				return err
+			}
+		}
+		supervisor.Healthy(ctx)
+		select {
+		case <-time.After(repairInterval):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func (a *agent) apply(ctx context.Context, configuration runtime.ApplyConfiguration) error {
+	content, err := runtime.DefaultUnstructuredConverter.ToUnstructured(configuration)
+	if err != nil {
+		return err
+	}
+	object := &unstructured.Unstructured{Object: content}
+	resource, _ := meta.UnsafeGuessKindToResource(object.GroupVersionKind())
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	client := a.dynamic.Resource(resource).Namespace(object.GetNamespace())
+	options := metav1.ApplyOptions{FieldManager: fieldManager, Force: true}
+	_, err = client.Apply(ctx, object.GetName(), object, options)
+	// A binding's role cannot be changed, so one that names another is replaced.
+	if cause, ok := apierrors.StatusCause(err, metav1.CauseTypeFieldValueInvalid); ok && cause.Field == "roleRef" {
+		if err = client.Delete(ctx, object.GetName(), metav1.DeleteOptions{}); err == nil {
+			_, err = client.Apply(ctx, object.GetName(), object, options)
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("applying %s %s: %w", object.GetKind(), object.GetName(), err)
+	}
+	return nil
+}

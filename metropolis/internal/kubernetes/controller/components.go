@@ -1,0 +1,135 @@
+package controller
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/pkg/supervisor"
+)
+
+// Upstream's ports, here on localhost only.
+const (
+	managerPort   = 10257
+	schedulerPort = 10259
+)
+
+func localURL(port int) string {
+	return fmt.Sprintf("https://127.0.0.1:%d", port)
+}
+
+// component runs the program of the multi-call binary that args[0] names.
+func component(args []string, ready func(context.Context) error) supervisor.Service {
+	return supervisor.Process{
+		Path: "/proc/self/exe",
+		Args: args,
+		// These heaps are mostly caches that live on, so collecting sooner is cheap.
+		Env:         append(os.Environ(), "GOGC=40"),
+		StopTimeout: 5 * time.Second,
+		Parse:       supervisor.ParseKlog,
+		Ready:       ready,
+	}.Run
+}
+
+func (c *Controller) apiserverArgs(f *files) []string {
+	// Tokens name no controller, so they hold good on all of them.
+	issuer := "https://kubernetes.default.svc." + c.Settings.GetNetwork().GetDomain()
+	return []string{
+		"kube-apiserver",
+		"--advertise-address=" + c.Address.String(),
+		"--secure-port=" + strconv.Itoa(ports.APIServer),
+		"--tls-cert-file=" + f.serving.Pair,
+		"--tls-private-key-file=" + f.serving.Pair,
+		"--service-cluster-ip-range=" + c.Settings.GetNetwork().GetServiceCidr(),
+		"--allow-privileged=true",
+
+		"--etcd-servers=" + c.EtcdEndpoint,
+		"--etcd-prefix=/kubernetes",
+		// Balancers learn from /readyz that etcd is out of reach.
+		"--etcd-healthcheck-timeout=1s",
+		"--etcd-readycheck-timeout=1s",
+
+		"--anonymous-auth=false",
+		"--client-ca-file=" + f.serving.IdentityCA,
+		"--authorization-config=" + f.authorizationConfig,
+		"--enable-admission-plugins=NodeRestriction",
+
+		"--service-account-issuer=" + issuer,
+		"--service-account-jwks-uri=" + issuer + "/openid/v1/jwks",
+		"--service-account-key-file=" + f.serviceAccountPublicKey,
+		"--service-account-signing-key-file=" + f.serviceAccountKey,
+
+		"--kubelet-certificate-authority=" + f.serving.KubeletServingCA,
+		"--kubelet-client-certificate=" + f.kubeletClient.Pair,
+		"--kubelet-client-key=" + f.kubeletClient.Pair,
+		"--kubelet-preferred-address-types=InternalIP",
+
+		"--proxy-client-cert-file=" + f.frontProxy.Pair,
+		"--proxy-client-key-file=" + f.frontProxy.Pair,
+		"--requestheader-client-ca-file=" + f.serving.AggregationCA,
+		"--requestheader-allowed-names=" + identity.FrontProxyUser,
+		"--requestheader-username-headers=X-Remote-User",
+		"--requestheader-group-headers=X-Remote-Group",
+		"--requestheader-extra-headers-prefix=X-Remote-Extra-",
+		// A controller that is no worker has no kube-proxy, so it dials endpoints.
+		"--enable-aggregator-routing=true",
+
+		// Without these, one open watch or log stream holds up a stop for a minute.
+		"--shutdown-watch-termination-grace-period=1s",
+		"--shutdown-send-retry-after=true",
+	}
+}
+
+func (c *Controller) managerArgs(f *files) []string {
+	return append(electedArgs(f, "kube-controller-manager", managerPort, f.managerKubeconfig),
+		"--feature-gates=ControllerManagerReleaseLeaderElectionLockOnExit=true",
+		"--use-service-account-credentials=true",
+		"--service-account-private-key-file="+f.serviceAccountKey,
+		"--root-ca-file="+f.serving.IdentityCA,
+		// The curator certifies kubelets, so their signers stay off.
+		"--cluster-signing-kube-apiserver-client-cert-file="+f.serving.IdentityCA,
+		"--cluster-signing-kube-apiserver-client-key-file="+f.identityCAKey,
+		// The curator also gives each node its pod range.
+		"--allocate-node-cidrs=false",
+		// It makes this directory, and the default is on the read-only root.
+		"--flex-volume-plugin-dir="+filepath.Join(f.dir, "flexvolume"),
+		// A new node takes pods only after the next of these periods.
+		"--node-monitor-period=1s",
+	)
+}
+
+// The scheduler releases its lease on a clean stop without being asked.
+func schedulerArgs(f *files) []string {
+	return electedArgs(f, "kube-scheduler", schedulerPort, f.schedulerKubeconfig)
+}
+
+// electedArgs begins the command line of a component that one controller runs at a time.
+func electedArgs(f *files, program string, port int, kubeconfig string) []string {
+	return []string{
+		program,
+		"--kubeconfig=" + kubeconfig,
+		// At the defaults, the controller-manager spends seconds on making its service accounts.
+		"--kube-api-qps=200",
+		"--kube-api-burst=400",
+
+		// Another takes over within 15 s of a crash.
+		"--leader-elect=true",
+		"--leader-elect-lease-duration=10s",
+		"--leader-elect-renew-deadline=7s",
+		"--leader-elect-retry-period=1s",
+
+		"--bind-address=127.0.0.1",
+		"--secure-port=" + strconv.Itoa(port),
+		"--tls-cert-file=" + f.serving.Pair,
+		"--tls-private-key-file=" + f.serving.Pair,
+		"--client-ca-file=" + f.serving.IdentityCA,
+		"--authentication-skip-lookup=true",
+		"--authentication-kubeconfig=" + kubeconfig,
+		"--authorization-kubeconfig=" + kubeconfig,
+	}
+}

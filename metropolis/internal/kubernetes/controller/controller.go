@@ -1,0 +1,104 @@
+// Package controller serves the KubernetesController role.
+//
+//	roster ──► authorizer ──► apiserver ──┬─► controller-manager, scheduler
+//	   │                                  ├─► builtins
+//	   └──────────────────────────────────┼─► nodes
+//	                                      └─► floating
+//
+// Each starts once what it needs is ready, and they stop in reverse, so leases
+// are released while the apiserver still answers. All of them talk to the local
+// apiserver alone, each with its own identity, and all are safe to run on
+// several controllers at once. Nothing here is durable: state is in etcd.
+package controller
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"path/filepath"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"metropolis.local/metropolis/internal/floating"
+	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Controller is Kubernetes' control plane on one node.
+type Controller struct {
+	NodeID, Name string
+	Address      netip.Addr // the node's, which the apiserver advertises
+	Settings     *pb.ClusterSettings
+	Curator      pb.CuratorClient
+	EtcdEndpoint string // a unix:// URL, without TLS
+}
+
+// Run serves the role until ctx ends. It is healthy once the apiserver is ready
+// and the built-in objects exist.
+func (c *Controller) Run(ctx context.Context) error {
+	dir := filepath.Join(storage.RunDir, "controller")
+	supervisor.Start(ctx, "files", removeOnStop(dir))
+	roster := &roster{curator: c.Curator}
+	following := supervisor.Start(ctx, "roster", roster.follow)
+
+	files, err := writeFiles(ctx, credentials.Source{Curator: c.Curator, Address: c.Address, Dir: dir})
+	if err != nil {
+		return err
+	}
+	agent, err := newAgent(files.agent)
+	if err != nil {
+		return err
+	}
+	authorizer, err := newAuthorizer(roster, files.authorizerKubeconfig)
+	if err != nil {
+		return err
+	}
+	if err := following.Ready(ctx); err != nil {
+		return err
+	}
+	if err := supervisor.Start(ctx, "authorizer", authorizer.serve).Ready(ctx); err != nil {
+		return err
+	}
+	apiserver := component(c.apiserverArgs(files), agent.probe(localURL(ports.APIServer)+"/readyz"))
+	if err := supervisor.Start(ctx, "apiserver", apiserver).Ready(ctx); err != nil {
+		return err
+	}
+
+	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files), agent.probe(localURL(managerPort)+"/healthz")))
+	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files), agent.probe(localURL(schedulerPort)+"/healthz")))
+	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
+	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
+	if c.Settings.GetApi().GetAddress() != "" {
+		supervisor.Start(ctx, "floating", func(ctx context.Context) error { return c.float(ctx, agent) })
+	}
+	if err := builtins.Ready(ctx); err != nil {
+		return err
+	}
+	return supervisor.Wait(ctx)
+}
+
+// float contends for the API's address.
+func (c *Controller) float(ctx context.Context, agent *agent) error {
+	ip, err := netip.ParseAddr(c.Settings.GetApi().GetAddress())
+	if err != nil {
+		return fmt.Errorf("api.address: %w", err)
+	}
+	return floating.Address{
+		IP:          ip,
+		NodeAddress: c.Address,
+		Leases:      agent.typed.CoordinationV1().Leases(metav1.NamespaceSystem),
+		LeaseName:   "metropolis-api-address",
+		Holder:      c.NodeID,
+	}.Run(ctx)
+}
+
+// removeOnStop leaves no key behind on a node that loses the role.
+func removeOnStop(dir string) supervisor.Service {
+	return func(ctx context.Context) error {
+		_ = supervisor.Wait(ctx) // it only says that ctx ended
+		return storage.RemoveTree(dir)
+	}
+}

@@ -1,0 +1,103 @@
+package controller
+
+import (
+	"context"
+	"crypto"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"path/filepath"
+
+	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/storage"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// files holds the paths of all that the components read.
+type files struct {
+	dir string
+
+	serving, kubeletClient, frontProxy, agent credentials.Files
+	managerKubeconfig, schedulerKubeconfig    string
+
+	serviceAccountKey, serviceAccountPublicKey, identityCAKey string
+	authorizationConfig, authorizerKubeconfig                 string
+}
+
+// writeFiles writes all the files but the authorizer's kubeconfig, which waits
+// for its port, and keeps the certificates fresh.
+func writeFiles(ctx context.Context, source credentials.Source) (*files, error) {
+	f := &files{
+		dir:                     source.Dir,
+		serviceAccountKey:       filepath.Join(source.Dir, "service-account.key"),
+		serviceAccountPublicKey: filepath.Join(source.Dir, "service-account.pub"),
+		identityCAKey:           filepath.Join(source.Dir, "identity-ca.key"),
+		authorizationConfig:     filepath.Join(source.Dir, "authorization.json"),
+		authorizerKubeconfig:    filepath.Join(source.Dir, "authorizer.kubeconfig"),
+	}
+	var manager, scheduler credentials.Files
+	var err error
+	for _, want := range []struct {
+		id    pb.KubernetesIdentity
+		files *credentials.Files
+	}{
+		{pb.KubernetesIdentity_KUBERNETES_IDENTITY_APISERVER_SERVING, &f.serving},
+		{pb.KubernetesIdentity_KUBERNETES_IDENTITY_APISERVER_KUBELET_CLIENT, &f.kubeletClient},
+		{pb.KubernetesIdentity_KUBERNETES_IDENTITY_FRONT_PROXY_CLIENT, &f.frontProxy},
+		{pb.KubernetesIdentity_KUBERNETES_IDENTITY_CONTROLLER_AGENT, &f.agent},
+		{pb.KubernetesIdentity_KUBERNETES_IDENTITY_CONTROLLER_MANAGER, &manager},
+		{pb.KubernetesIdentity_KUBERNETES_IDENTITY_SCHEDULER, &scheduler},
+	} {
+		if *want.files, err = source.Keep(ctx, want.id); err != nil {
+			return nil, err
+		}
+	}
+	if f.managerKubeconfig, err = manager.Kubeconfig(localURL(ports.APIServer)); err != nil {
+		return nil, err
+	}
+	if f.schedulerKubeconfig, err = scheduler.Kubeconfig(localURL(ports.APIServer)); err != nil {
+		return nil, err
+	}
+	if err := f.writeKeys(ctx, source.Curator); err != nil {
+		return nil, err
+	}
+	return f, writeAuthorizationConfig(f.authorizationConfig, f.authorizerKubeconfig)
+}
+
+// writeKeys writes the keys that all controllers share.
+func (f *files) writeKeys(ctx context.Context, curator pb.CuratorClient) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	keys, err := curator.GetKubernetesKeys(ctx, &pb.GetKubernetesKeysRequest{})
+	if err != nil {
+		return fmt.Errorf("asking the curator for Kubernetes' keys: %w", err)
+	}
+	// The apiserver can sign with an ECDSA key in PKCS #8, but not take the public key from it.
+	public, err := publicKeyOf(keys.GetServiceAccountKey())
+	if err != nil {
+		return fmt.Errorf("reading the service account key: %w", err)
+	}
+	return errors.Join(
+		storage.WriteDerived(f.serviceAccountKey, encode("PRIVATE KEY", keys.GetServiceAccountKey())),
+		storage.WriteDerived(f.serviceAccountPublicKey, encode("PUBLIC KEY", public)),
+		storage.WriteDerived(f.identityCAKey, encode("PRIVATE KEY", keys.GetIdentityAuthorityKey())),
+	)
+}
+
+func publicKeyOf(pkcs8 []byte) ([]byte, error) {
+	key, err := x509.ParsePKCS8PrivateKey(pkcs8)
+	if err != nil {
+		return nil, err
+	}
+	signer, ok := key.(crypto.Signer)
+	if !ok {
+		return nil, fmt.Errorf("a %T cannot sign", key)
+	}
+	return x509.MarshalPKIXPublicKey(signer.Public())
+}
+
+func encode(kind string, der []byte) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})
+}

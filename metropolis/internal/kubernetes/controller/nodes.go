@@ -1,0 +1,202 @@
+package controller
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/go-logr/zapr"
+	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	// nodeIDKey is the label that our kubelets register with, and the annotation
+	// that marks a Node as ours from then on.
+	nodeIDKey = "metropolis.local/node-id"
+	// ownedLabelsKey is the annotation that lists the labels set from the roster.
+	ownedLabelsKey = "metropolis.local/labels"
+
+	workerLabel       = "node-role.kubernetes.io/worker"
+	controlPlaneLabel = "node-role.kubernetes.io/control-plane"
+)
+
+// A nodeReconciler makes Kubernetes' Nodes follow the roster.
+//
+// Each write is decided from a roster fetched after the Node was read, and is
+// conditional on that version of the Node. So controllers whose watches lag
+// neither undo each other's work nor delete a worker that was just added.
+type nodeReconciler struct {
+	client kubernetes.Interface
+	roster *roster
+}
+
+func (r *nodeReconciler) run(ctx context.Context) error {
+	var nodes event.Value[struct{}] // set when any Node changes
+	informer := coreinformers.NewNodeInformer(r.client, 0, nil)
+	if err := informer.SetTransform(trimNode); err != nil {
+		return err
+	}
+	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(any) { nodes.Set(struct{}{}) },
+		UpdateFunc: func(_, _ any) { nodes.Set(struct{}{}) },
+	})
+	if err != nil {
+		return err
+	}
+	var informing sync.WaitGroup
+	defer informing.Wait()
+	ctx, cancel := context.WithCancel(klog.NewContext(ctx, zapr.NewLogger(supervisor.Log(ctx).WithOptions(zap.IncreaseLevel(zap.InfoLevel)))))
+	defer cancel()
+	informing.Go(func() { informer.RunWithContext(ctx) })
+
+	supervisor.Healthy(ctx)
+	for {
+		nodesChanged, rosterChanged := nodes.Changed(), r.roster.latest.Changed()
+		if err := r.reconcile(ctx, informer.GetStore().List()); err != nil {
+			return err
+		}
+		select {
+		case <-nodesChanged:
+		case <-rosterChanged:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// trimNode keeps the bulk of a Node out of memory.
+func trimNode(object any) (any, error) {
+	if node, ok := object.(*corev1.Node); ok {
+		node.Status, node.ManagedFields = corev1.NodeStatus{}, nil
+	}
+	return object, nil
+}
+
+func (r *nodeReconciler) reconcile(ctx context.Context, objects []any) error {
+	var suspects []*corev1.Node
+	latest := r.roster.latest.Get()
+	for _, object := range objects {
+		node := object.(*corev1.Node)
+		if patch, remove := latest.plan(node); patch != nil || remove {
+			suspects = append(suspects, node)
+		}
+	}
+	if len(suspects) == 0 {
+		return nil
+	}
+	fresh, err := r.roster.fetch(ctx)
+	if err != nil {
+		return err
+	}
+	var failures []error
+	for _, node := range suspects {
+		// A Node that has changed meanwhile comes round again.
+		if err := r.correct(ctx, node, fresh); err != nil && !apierrors.IsConflict(err) && !apierrors.IsNotFound(err) {
+			failures = append(failures, fmt.Errorf("correcting Node %s: %w", node.Name, err))
+		}
+	}
+	return errors.Join(failures...)
+}
+
+func (r *nodeReconciler) correct(ctx context.Context, node *corev1.Node, fresh members) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	patch, remove := fresh.plan(node)
+	if remove {
+		supervisor.Log(ctx).Info("deleting a Node that is no worker", zap.String("name", node.Name))
+		return r.client.CoreV1().Nodes().Delete(ctx, node.Name, *metav1.NewRVDeletionPrecondition(node.ResourceVersion))
+	}
+	if patch == nil {
+		return nil
+	}
+	data, err := json.Marshal(patch)
+	if err != nil {
+		return err
+	}
+	_, err = r.client.CoreV1().Nodes().Patch(ctx, node.Name, types.MergePatchType, data, metav1.PatchOptions{FieldManager: fieldManager})
+	return err
+}
+
+// plan says what node needs: a merge patch, removal, or neither.
+func (m members) plan(node *corev1.Node) (patch map[string]any, remove bool) {
+	marked := node.Annotations[nodeIDKey]
+	id := cmp.Or(marked, node.Labels[nodeIDKey])
+	entry := m[id]
+	switch {
+	case id == "" || node.DeletionTimestamp != nil:
+		return nil, false
+	case entry != nil && entry.GetName() != node.Name:
+		// The label alone, under another name, is someone's copy of a Node's labels.
+		return nil, marked != ""
+	case entry.GetRoles().GetKubernetesWorker() == nil:
+		return nil, true
+	default:
+		return patchFor(node, entry), false
+	}
+}
+
+// patchFor returns the merge patch that brings node in line with entry, or nil.
+func patchFor(node *corev1.Node, entry *pb.RosterEntry) map[string]any {
+	want := labelsOf(entry)
+	labels := differences(node.Labels, want)
+	for key := range strings.SplitSeq(node.Annotations[ownedLabelsKey], ",") {
+		_, present := node.Labels[key]
+		if _, wanted := want[key]; present && !wanted {
+			labels[key] = nil
+		}
+	}
+	annotations := differences(node.Annotations, map[string]string{
+		nodeIDKey:      entry.GetNodeId(),
+		ownedLabelsKey: strings.Join(slices.Sorted(maps.Keys(want)), ","),
+	})
+	spec := map[string]any{}
+	if node.Spec.PodCIDR == "" && entry.GetPodCidr() != "" { // once set, it cannot change
+		spec["podCIDR"], spec["podCIDRs"] = entry.GetPodCidr(), []string{entry.GetPodCidr()}
+	}
+	if len(labels)+len(annotations)+len(spec) == 0 {
+		return nil
+	}
+	return map[string]any{
+		"metadata": map[string]any{"resourceVersion": node.ResourceVersion, "labels": labels, "annotations": annotations},
+		"spec":     spec,
+	}
+}
+
+func labelsOf(entry *pb.RosterEntry) map[string]string {
+	labels := map[string]string{}
+	maps.Copy(labels, entry.GetLabels())
+	labels[nodeIDKey], labels[workerLabel] = entry.GetNodeId(), ""
+	if entry.GetRoles().GetKubernetesController() != nil {
+		labels[controlPlaneLabel] = ""
+	}
+	return labels
+}
+
+// differences returns the entries of want that have lacks.
+func differences(have, want map[string]string) map[string]any {
+	changes := map[string]any{}
+	for key, value := range want {
+		if present, ok := have[key]; !ok || present != value {
+			changes[key] = value
+		}
+	}
+	return changes
+}
