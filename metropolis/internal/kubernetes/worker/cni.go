@@ -1,0 +1,80 @@
+package worker
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+
+	"metropolis.local/metropolis/internal/podnet"
+	"metropolis.local/metropolis/internal/storage"
+)
+
+const (
+	cniConfigFile = "/etc/cni/net.d/10-metropolis.conflist"
+
+	// Leases are on tmpfs, so that they end with the pods in a power cut.
+	leaseDir = runDir + "/leases"
+)
+
+type cniNetwork struct {
+	CNIVersion string      `json:"cniVersion"`
+	Name       string      `json:"name"`
+	Plugins    []cniPlugin `json:"plugins"`
+}
+
+type cniPlugin struct {
+	Type         string          `json:"type"`
+	MTU          int             `json:"mtu,omitzero"`
+	IPAM         cniIPAM         `json:"ipam,omitzero"`
+	Backend      string          `json:"backend,omitzero"`
+	Capabilities map[string]bool `json:"capabilities,omitzero"`
+}
+
+type cniIPAM struct {
+	Type    string       `json:"type"`
+	DataDir string       `json:"dataDir"`
+	Ranges  [][]cniRange `json:"ranges"`
+	Routes  []cniRoute   `json:"routes"`
+}
+
+type cniRange struct {
+	Subnet  netip.Prefix `json:"subnet"`
+	Gateway netip.Addr   `json:"gateway"`
+}
+
+type cniRoute struct {
+	Destination string `json:"dst"`
+}
+
+// gateway is this node's address as its pods see it.
+func (w *Worker) gateway() netip.Addr { return podnet.Gateway(w.PodCIDR) }
+
+// configureCNI gives each pod a routed veth. Reaching other nodes, and
+// masquerading, are podnet's.
+func (w *Worker) configureCNI() error {
+	mtu, err := podnet.MTU(w.Address)
+	if err != nil {
+		return fmt.Errorf("finding the pods' MTU: %w", err)
+	}
+	return writeJSON(cniConfigFile, cniNetwork{
+		CNIVersion: "1.0.0",
+		Name:       "metropolis",
+		Plugins: []cniPlugin{
+			{Type: "ptp", MTU: mtu, IPAM: cniIPAM{
+				Type:    "host-local",
+				DataDir: leaseDir,
+				Ranges:  [][]cniRange{{{Subnet: w.PodCIDR, Gateway: w.gateway()}}},
+				Routes:  []cniRoute{{Destination: "0.0.0.0/0"}},
+			}},
+			{Type: "portmap", Backend: "nftables", Capabilities: map[string]bool{"portMappings": true}},
+		},
+	})
+}
+
+func writeJSON(path string, v any) error {
+	data, err := json.MarshalIndent(v, "", "  ")
+	if err != nil {
+		return fmt.Errorf("encoding %s: %w", path, err)
+	}
+	return storage.WriteDerived(path, data)
+}

@@ -1,0 +1,89 @@
+package worker
+
+import (
+	"context"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	kubeletv1 "k8s.io/kubelet/config/v1beta1"
+
+	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/pkg/supervisor"
+)
+
+const (
+	kubeletConfigFile = runDir + "/kubelet.json"
+	kubeletRoot       = "/var/lib/kubelet"
+	kubeletHealthPort = 10248
+
+	// nodeIDLabel ties a Kubernetes Node to the node that registered it.
+	nodeIDLabel = "metropolis.local/node-id"
+)
+
+func (w *Worker) kubelet(client, serving credentials.Files) supervisor.Service {
+	return func(ctx context.Context) error {
+		kubeconfig, err := client.Kubeconfig(apiURL())
+		if err != nil {
+			return err
+		}
+		if err := writeJSON(kubeletConfigFile, w.kubeletConfig(serving)); err != nil {
+			return err
+		}
+		p := component("kubelet",
+			"--config="+kubeletConfigFile,
+			"--kubeconfig="+kubeconfig,
+			"--hostname-override="+w.Name,
+			"--node-ip="+w.Address.String(),
+			"--node-labels="+nodeIDLabel+"="+w.NodeID,
+		)
+		p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeletHealthPort)
+		return p.Run(ctx)
+	}
+}
+
+func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConfiguration {
+	return &kubeletv1.KubeletConfiguration{
+		TypeMeta: metav1.TypeMeta{APIVersion: kubeletv1.SchemeGroupVersion.String(), Kind: "KubeletConfiguration"},
+
+		Address:            w.Address.String(),
+		HealthzBindAddress: localhost,
+		HealthzPort:        new(int32(kubeletHealthPort)),
+		TLSCertFile:        serving.Pair,
+		TLSPrivateKeyFile:  serving.Pair,
+		Authentication: kubeletv1.KubeletAuthentication{
+			X509:      kubeletv1.KubeletX509Authentication{ClientCAFile: serving.IdentityCA},
+			Webhook:   kubeletv1.KubeletWebhookAuthentication{Enabled: new(true)},
+			Anonymous: kubeletv1.KubeletAnonymousAuthentication{Enabled: new(false)},
+		},
+		Authorization: kubeletv1.KubeletAuthorization{Mode: kubeletv1.KubeletAuthorizationModeWebhook},
+
+		ClusterDomain:          w.Settings.GetNetwork().GetDomain(),
+		ClusterDNS:             []string{w.gateway().String()},
+		MakeIPTablesUtilChains: new(false),
+
+		ContainerRuntimeEndpoint: "unix://" + containerdSocket,
+		SerializeImagePulls:      new(false),
+		SeccompDefault:           new(true),
+		ContainerLogMaxSize:      "10Mi",
+		ContainerLogMaxFiles:     new(int32(5)),
+		VolumePluginDir:          kubeletRoot + "/volumeplugins", // the default is under /usr
+
+		// A local cluster takes its host's cgroup version and swap as they come.
+		CgroupDriver: "cgroupfs",
+		FailCgroupV1: new(false),
+		FailSwapOn:   new(false),
+
+		// This caps the pods' cgroup, so that they run out of memory before the node does.
+		SystemReserved: map[string]string{"memory": "512Mi"},
+		// Space is counted in bytes, since a large shared disk can be 95% full and
+		// have plenty. For the same reason images are collected only under pressure.
+		EvictionHard: map[string]string{
+			"memory.available":  "100Mi",
+			"nodefs.available":  "512Mi",
+			"imagefs.available": "512Mi",
+			"nodefs.inodesFree": "1%", // some file systems report no inodes at all
+		},
+		ImageGCHighThresholdPercent:      new(int32(100)),
+		EvictionPressureTransitionPeriod: metav1.Duration{Duration: 30 * time.Second},
+	}
+}
