@@ -1,0 +1,179 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/goccy/go-yaml/ast"
+)
+
+// A shape says what may stand at one place in a file, and stores what does.
+// A kind of file is described by a mapping of shapes: see clusterFile.
+type shape interface {
+	// decode reads n, whose full name is key.
+	decode(d *document, key string, n ast.Node) error
+}
+
+type (
+	// A mapping allows these keys, each at most once.
+	mapping map[string]shape
+	// A list is called for the shape of each item in turn.
+	list func() shape
+	// A scalar gets a value as it was written, whatever type YAML would give it.
+	scalar func(value string) error
+)
+
+// text is a scalar that is stored as it is.
+func text(target *string) scalar {
+	return func(value string) error {
+		*target = value
+		return nil
+	}
+}
+
+// A document is a file being decoded. It remembers where each key was.
+type document struct {
+	name  string
+	root  mapping
+	lines map[string]int
+	// Aliases stand for single values only, so a file never expands.
+	anchors map[string]string
+}
+
+// decode reads the YAML in data strictly. A key with no value counts as absent.
+func decode(name string, data []byte, root mapping) (*document, error) {
+	d := &document{name: name, root: root, lines: map[string]int{}, anchors: map[string]string{}}
+	n, err := d.parse(data)
+	if err != nil {
+		return nil, err
+	}
+	return d, d.visit(root, "", n)
+}
+
+// locate adds to err the place of the first of keys that the file holds.
+func (d *document) locate(err error, keys ...string) error {
+	for _, key := range keys {
+		if line, ok := d.lines[key]; ok {
+			return d.errorf(line, "%w", err)
+		}
+	}
+	return fmt.Errorf("%s: %w", d.name, err)
+}
+
+func (d *document) errorf(line int, format string, args ...any) error {
+	return fmt.Errorf("%s:%d: %w", d.name, line, fmt.Errorf(format, args...))
+}
+
+// visit resolves anchors and aliases, and hands what is left to s.
+func (d *document) visit(s shape, key string, n ast.Node) error {
+	switch n := n.(type) {
+	case nil, *ast.NullNode:
+		return nil
+	case *ast.AnchorNode:
+		name := n.Name.GetToken().Value
+		delete(d.anchors, name)
+		if value, ok := scalarText(n.Value); ok {
+			d.anchors[name] = value
+		}
+		return d.visit(s, key, n.Value)
+	case *ast.AliasNode:
+		name := n.Value.GetToken().Value
+		value, ok := d.anchors[name]
+		if !ok {
+			return d.errorf(lineOf(n), "%s is an alias, but of no single value above it; if it is text, put it in quotes", quote("*"+name))
+		}
+		resolved := ast.String(n.GetToken())
+		resolved.Value = value
+		return s.decode(d, key, resolved)
+	case *ast.TagNode:
+		if tag := n.Start.Value; !slices.Contains([]string{"!!str", "!!int", "!!map", "!!seq"}, tag) {
+			return d.errorf(lineOf(n), "the YAML tag %s is not supported", quote(tag))
+		}
+		return d.visit(s, key, n.Value)
+	}
+	return s.decode(d, key, n)
+}
+
+func (m mapping) decode(d *document, key string, n ast.Node) error {
+	node, ok := n.(*ast.MappingNode)
+	if !ok {
+		return d.mismatch(key, n, `lines of "key: value", with keys among `+m.keys())
+	}
+	for _, pair := range node.Values {
+		line := lineOf(pair.Key)
+		name, ok := scalarText(pair.Key)
+		if !ok {
+			name = pair.Key.GetToken().Value
+		}
+		full := strings.TrimPrefix(key+"."+name, ".")
+		if m[name] == nil {
+			return d.errorf(line, "unknown key %s; %s", quote(full), d.suggest(m, name))
+		}
+		if first, ok := d.lines[full]; ok {
+			return d.errorf(line, "%s is repeated; it is already on line %d", full, first)
+		}
+		d.lines[full] = line
+		if err := d.visit(m[name], full, pair.Value); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m mapping) keys() string { return strings.Join(slices.Sorted(maps.Keys(m)), ", ") }
+
+func (l list) decode(d *document, key string, n ast.Node) error {
+	node, ok := n.(*ast.SequenceNode)
+	if !ok {
+		return d.mismatch(key, n, "a list such as [a, b]")
+	}
+	for i, item := range node.Values {
+		full := fmt.Sprintf("%s[%d]", key, i)
+		d.lines[full] = lineOf(item)
+		if item.Type() == ast.NullType {
+			return d.errorf(lineOf(item), "%s is empty", full)
+		}
+		if err := d.visit(l(), full, item); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s scalar) decode(d *document, key string, n ast.Node) error {
+	value, ok := scalarText(n)
+	if !ok {
+		return d.mismatch(key, n, "a single value")
+	}
+	if err := s(value); err != nil {
+		return d.errorf(lineOf(n), "%s: %w", key, err)
+	}
+	return nil
+}
+
+func scalarText(n ast.Node) (string, bool) {
+	switch n := n.(type) {
+	case *ast.StringNode:
+		return n.Value, true
+	case *ast.LiteralNode:
+		return strings.TrimSpace(n.Value.Value), true
+	case *ast.IntegerNode, *ast.FloatNode, *ast.BoolNode, *ast.InfinityNode, *ast.NanNode:
+		return n.GetToken().Value, true
+	}
+	return "", false
+}
+
+func (d *document) mismatch(key string, n ast.Node, want string) error {
+	if key == "" {
+		key = "the file"
+	}
+	found := "a mapping"
+	if value, ok := scalarText(n); ok {
+		found = quote(value)
+	} else if n.Type() == ast.SequenceType {
+		found = "a list"
+	}
+	return d.errorf(lineOf(n), "%s must be %s, but is %s", key, want, found)
+}
