@@ -1,0 +1,94 @@
+package podnet
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	linkName = "podnet"
+	// overhead is what WireGuard adds to a packet: IPv4 and UDP headers, its
+	// own header and an authentication tag.
+	overhead = 20 + 8 + 16 + 16
+	// fallbackMetric ranks a route behind the link's, whose metric is 0.
+	fallbackMetric = 1000
+)
+
+// MTU returns the MTU for pods' links on the node that has the given address:
+// the size of the largest packet that fits its link once it is encrypted.
+func MTU(nodeAddress netip.Addr) (int, error) {
+	if !nodeAddress.Is4() {
+		return 0, fmt.Errorf("the node's address %s is not IPv4", nodeAddress)
+	}
+	links, err := net.Interfaces()
+	if err != nil {
+		return 0, fmt.Errorf("listing links: %w", err)
+	}
+	for _, link := range links {
+		addresses, err := link.Addrs()
+		if err != nil {
+			return 0, fmt.Errorf("listing the addresses of %s: %w", link.Name, err)
+		}
+		for _, address := range addresses {
+			if n, ok := address.(*net.IPNet); ok && n.IP.Equal(nodeAddress.AsSlice()) {
+				return link.MTU - overhead, nil
+			}
+		}
+	}
+	return 0, fmt.Errorf("no link has the node's address, %s", nodeAddress)
+}
+
+// refuseClusterRange keeps the cluster's range off the default route while
+// there is no link to take it.
+func (m *Mesh) refuseClusterRange() error {
+	route := &netlink.Route{Dst: ipNet(m.ClusterCIDR), Type: unix.RTN_UNREACHABLE, Priority: fallbackMetric}
+	if err := netlink.RouteReplace(route); err != nil {
+		return fmt.Errorf("adding an unreachable route to %s: %w", m.ClusterCIDR, err)
+	}
+	return nil
+}
+
+// routeToLink sends the cluster's whole range to WireGuard, which drops what
+// no peer owns. The node's own pods have more specific routes.
+func (m *Mesh) routeToLink() error {
+	link, err := netlink.LinkByName(linkName)
+	if err != nil {
+		return fmt.Errorf("finding %s: %w", linkName, err)
+	}
+	gateway := ipNet(netip.PrefixFrom(Gateway(m.PodCIDR), 32))
+	if err := netlink.AddrAdd(link, &netlink.Addr{IPNet: gateway}); err != nil {
+		return fmt.Errorf("giving %s the address %s: %w", linkName, gateway, err)
+	}
+	if err := netlink.LinkSetUp(link); err != nil {
+		return fmt.Errorf("bringing %s up: %w", linkName, err)
+	}
+	route := &netlink.Route{LinkIndex: link.Attrs().Index, Dst: ipNet(m.ClusterCIDR), Src: gateway.IP, Scope: netlink.SCOPE_LINK}
+	if err := netlink.RouteReplace(route); err != nil {
+		return fmt.Errorf("routing %s to %s: %w", m.ClusterCIDR, linkName, err)
+	}
+	return nil
+}
+
+// removeLink succeeds if there is no link to remove.
+func removeLink() error {
+	link, err := netlink.LinkByName(linkName)
+	if errors.As(err, new(netlink.LinkNotFoundError)) {
+		return nil
+	}
+	if err == nil {
+		err = netlink.LinkDel(link)
+	}
+	if err != nil {
+		return fmt.Errorf("removing %s: %w", linkName, err)
+	}
+	return nil
+}
+
+func ipNet(p netip.Prefix) *net.IPNet {
+	return &net.IPNet{IP: p.Masked().Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), 32)}
+}

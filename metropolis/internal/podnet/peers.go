@@ -1,0 +1,73 @@
+package podnet
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"metropolis.local/metropolis/internal/ports"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// keepalive makes WireGuard shake hands with a peer as soon as it is added.
+// Without it, the peers of a restarted node would go on sending in their old
+// sessions, and be ignored, for 15 s.
+const keepalive = 25 * time.Second
+
+// peer is another node's end of the mesh.
+type peer struct {
+	key     wgtypes.Key
+	address netip.Addr
+	podCIDR netip.Prefix
+}
+
+func (m *Mesh) parsePeer(record *pb.Peer) (peer, error) {
+	key, err := wgtypes.NewKey(record.GetWireguardPublicKey())
+	if err != nil {
+		return peer{}, err
+	}
+	address, err := netip.ParseAddr(record.GetAddress())
+	if err != nil || !address.Is4() || m.ClusterCIDR.Contains(address) {
+		return peer{}, fmt.Errorf("its address %q is not an IPv4 address outside %s", record.GetAddress(), m.ClusterCIDR)
+	}
+	podCIDR, err := netip.ParsePrefix(record.GetPodCidr())
+	if err != nil || !within(podCIDR, m.ClusterCIDR) {
+		return peer{}, fmt.Errorf("its pod range %q is not a range within %s", record.GetPodCidr(), m.ClusterCIDR)
+	}
+	if podCIDR.Overlaps(m.PodCIDR) {
+		return peer{}, fmt.Errorf("its pod range %s overlaps this node's, %s", podCIDR, m.PodCIDR)
+	}
+	return peer{key, address, podCIDR}, nil
+}
+
+// changes returns the least that turns one set of peers into another, so that
+// sessions and routes which can stay are never interrupted.
+func changes(from, to map[wgtypes.Key]peer) []wgtypes.PeerConfig {
+	var configs []wgtypes.PeerConfig
+	for key := range from {
+		if _, stays := to[key]; !stays {
+			configs = append(configs, wgtypes.PeerConfig{PublicKey: key, Remove: true})
+		}
+	}
+	for key, p := range to {
+		old, known := from[key]
+		if p == old {
+			continue
+		}
+		config := wgtypes.PeerConfig{PublicKey: key}
+		if !known {
+			config.PersistentKeepaliveInterval = new(keepalive)
+		}
+		if p.address != old.address {
+			config.Endpoint = net.UDPAddrFromAddrPort(netip.AddrPortFrom(p.address, ports.WireGuard))
+		}
+		if p.podCIDR != old.podCIDR {
+			config.ReplaceAllowedIPs, config.AllowedIPs = true, []net.IPNet{*ipNet(p.podCIDR)}
+		}
+		configs = append(configs, config)
+	}
+	return configs
+}
