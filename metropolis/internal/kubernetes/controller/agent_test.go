@@ -1,0 +1,63 @@
+package controller
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	"k8s.io/client-go/dynamic"
+	"k8s.io/client-go/rest"
+)
+
+func agentFor(t *testing.T, handler http.HandlerFunc) (*agent, string) {
+	server := httptest.NewServer(handler)
+	t.Cleanup(server.Close)
+	client, err := dynamic.NewForConfigAndClient(&rest.Config{Host: server.URL, QPS: -1}, server.Client())
+	check(t, err)
+	return &agent{http: server.Client(), dynamic: client}, server.URL
+}
+
+func TestProbeNamesWhatFails(t *testing.T) {
+	a, url := agentFor(t, func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/readyz" {
+			http.Error(w, "[+]ping ok\n[-]etcd failed: reason withheld\nreadyz check failed", http.StatusInternalServerError)
+		}
+	})
+	check(t, a.probe(url+"/livez")(t.Context()))
+	if got, want := fmt.Sprint(a.probe(url+"/readyz")(t.Context())), "500 Internal Server Error, etcd"; got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestBuiltinsAreAppliedOverARebinding(t *testing.T) {
+	requests := make(chan string, 100)
+	a, _ := agentFor(t, func(w http.ResponseWriter, r *http.Request) {
+		first := len(requests) == 0
+		requests <- r.Method + " " + strings.TrimPrefix(r.URL.Path, "/apis/")
+		w.Header().Set("Content-Type", "application/json")
+		if first {
+			w.WriteHeader(http.StatusUnprocessableEntity)
+			_, _ = io.WriteString(w, `{"apiVersion": "v1", "kind": "Status", "status": "Failure", "reason": "Invalid",
+				"details": {"causes": [{"reason": "FieldValueInvalid", "field": "roleRef"}]}}`)
+			return
+		}
+		_, _ = io.Copy(w, r.Body)
+	})
+	start(t, a.keepBuiltins)
+
+	var got []string
+	for len(requests) > 0 {
+		got = append(got, <-requests)
+	}
+	const admins = "rbac.authorization.k8s.io/v1/clusterrolebindings/metropolis:admins"
+	if len(got) != len(builtins())+2 {
+		t.Fatalf("%d objects took these requests: %q", len(builtins()), got)
+	}
+	if diff := cmp.Diff([]string{"PATCH " + admins, "DELETE " + admins, "PATCH " + admins}, got[:3]); diff != "" {
+		t.Errorf("requests (-want +got):\n%s", diff)
+	}
+}

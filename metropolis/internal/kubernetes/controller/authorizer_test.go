@@ -1,0 +1,126 @@
+package controller
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apiserver/pkg/apis/apiserver/load"
+	"k8s.io/apiserver/pkg/apis/apiserver/validation"
+	"k8s.io/apiserver/pkg/authentication/user"
+	authz "k8s.io/apiserver/pkg/authorization/authorizer"
+	"k8s.io/apiserver/pkg/authorization/cel"
+	webhookutil "k8s.io/apiserver/pkg/util/webhook"
+	"k8s.io/apiserver/plugin/pkg/authorizer/webhook"
+	"k8s.io/apiserver/plugin/pkg/authorizer/webhook/metrics"
+
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// apiserverSide builds the client of a's webhook from the files, as the apiserver does.
+func apiserverSide(t *testing.T, a *authorizer) func(groups ...string) (authz.Decision, error) {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "authorization.json")
+	check(t, writeAuthorizationConfig(path, a.kubeconfig))
+	data, err := os.ReadFile(path)
+	check(t, err)
+	config, err := load.LoadFromData(data)
+	check(t, err)
+	compiler := cel.NewDefaultCompiler()
+	check(t, validation.ValidateAuthorizationConfiguration(compiler, nil, config, sets.New("Webhook", "Node", "RBAC"), sets.New("Webhook")).ToAggregate())
+
+	hook := config.Authorizers[0].Webhook
+	if hook.CacheAuthorizedRequests || hook.CacheUnauthorizedRequests || hook.FailurePolicy != "Deny" {
+		t.Fatalf("the webhook is cached or fails open: %+v", hook)
+	}
+	connection, err := webhookutil.LoadKubeconfig(*hook.ConnectionInfo.KubeConfigFile, nil)
+	check(t, err)
+	client, err := webhook.New(connection, hook.SubjectAccessReviewVersion, 0, 0, wait.Backoff{Steps: 1},
+		authz.DecisionDeny, hook.MatchConditions, "test", metrics.NoopAuthorizerMetrics{}, compiler)
+	check(t, err)
+	return func(groups ...string) (authz.Decision, error) {
+		decision, _, err := client.Authorize(t.Context(), authz.AttributesRecord{
+			User: &user.DefaultInfo{Name: "someone", Groups: groups}, Verb: "get", Resource: "pods", ResourceRequest: true,
+		})
+		return decision, err
+	}
+}
+
+func startAuthorizer(t *testing.T, entries ...*pb.RosterEntry) *authorizer {
+	t.Helper()
+	a, err := newAuthorizer(&roster{}, filepath.Join(t.TempDir(), "kubeconfig"))
+	check(t, err)
+	a.roster.latest.Set(membersOf(entries...))
+	start(t, a.serve)
+	return a
+}
+
+func TestDecisions(t *testing.T) {
+	a := startAuthorizer(t, entry("w", "w"), entry("c", "mc"), entry("leaving", "m"), entry("idle", ""))
+	ask := apiserverSide(t, a)
+	expect := func(groups string, want authz.Decision) {
+		t.Helper()
+		if got, err := ask(strings.Fields(groups)...); got != want || err != nil {
+			t.Errorf("groups %q: got %v, %v; want %v", groups, got, err, want)
+		}
+	}
+	for groups, want := range map[string]authz.Decision{
+		"":                                 authz.DecisionNoOpinion,
+		"metropolis:admins":                authz.DecisionNoOpinion,
+		"system:nodes metropolis:worker:w": authz.DecisionNoOpinion,
+		"metropolis:worker:c":              authz.DecisionDeny,
+		"metropolis:worker:unknown":        authz.DecisionDeny,
+		"metropolis:worker:":               authz.DecisionDeny,
+		"metropolis:controller:c":          authz.DecisionNoOpinion,
+		"metropolis:controller:leaving":    authz.DecisionNoOpinion,
+		"metropolis:controller:w":          authz.DecisionDeny,
+		"metropolis:controller:unknown":    authz.DecisionDeny,
+
+		"metropolis:controller-agents metropolis:controller:c":    authz.DecisionAllow,
+		"metropolis:controller-agents metropolis:controller:idle": authz.DecisionDeny,
+		"metropolis:controller-agents metropolis:worker:w":        authz.DecisionNoOpinion,
+		"metropolis:controller-agents":                            authz.DecisionNoOpinion,
+	} {
+		expect(groups, want)
+	}
+
+	a.roster.latest.Set(membersOf(entry("c", "w")))
+	expect("metropolis:worker:c", authz.DecisionNoOpinion)
+	expect("metropolis:worker:w", authz.DecisionDeny)
+	expect("metropolis:controller-agents metropolis:controller:c", authz.DecisionDeny)
+}
+
+func TestAnotherServerOnThePortIsNotBelieved(t *testing.T) {
+	other := startAuthorizer(t, entry("c", "mc"))
+	a, err := newAuthorizer(&roster{}, filepath.Join(t.TempDir(), "kubeconfig"))
+	check(t, err)
+	a.address = other.address
+	check(t, a.writeKubeconfig())
+	ask := apiserverSide(t, a)
+
+	got, err := ask("metropolis:controller-agents", "metropolis:controller:c")
+	if got != authz.DecisionDeny || !strings.Contains(fmt.Sprint(err), "unknown authority") {
+		t.Errorf("got %v, %v; want a denial for the server's certificate", got, err)
+	}
+	if got, err := ask("metropolis:admins"); got != authz.DecisionNoOpinion || err != nil {
+		t.Errorf("an administrator depends on the webhook: %v, %v", got, err)
+	}
+}
+
+func TestOnlyTheAPIServerMayAsk(t *testing.T) {
+	a := startAuthorizer(t)
+	roots := x509.NewCertPool()
+	roots.AddCert(a.certificate.Leaf)
+	client := &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}}}
+	if response, err := client.Post("https://"+a.address, "application/json", strings.NewReader("{}")); err == nil {
+		_ = response.Body.Close()
+		t.Errorf("a caller with no certificate got %s", response.Status)
+	}
+}
