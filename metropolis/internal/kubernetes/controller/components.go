@@ -88,6 +88,8 @@ func (c *Controller) apiserverArgs(f *files) []string {
 func (c *Controller) managerArgs(f *files) []string {
 	return append(electedArgs(f, "kube-controller-manager", managerPort, f.managerKubeconfig),
 		"--feature-gates=ControllerManagerReleaseLeaderElectionLockOnExit=true",
+		// A control loop that is slow to stop must leave time to release the lease.
+		"--controller-shutdown-timeout=3s",
 		"--use-service-account-credentials=true",
 		"--service-account-private-key-file="+f.serviceAccountKey,
 		"--root-ca-file="+f.serving.IdentityCA,
