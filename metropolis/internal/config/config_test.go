@@ -125,6 +125,7 @@ func TestMistakes(t *testing.T) {
 		{"network:\n\tdomain: a", "2: this line is indented with a tab"},
 		{"network:\n  domain: a\n\tpodCIDR: 10.0.0.0/16", "3: this line is indented with a tab"},
 		{"api:\n  names:\n\t- a", "3: this line is indented with a tab"},
+		{"name:\u00a0a\napi: {}", "1: this line holds a no-break space"},
 		{"name: a\n---\nname: b", "3: a second YAML document"},
 		{"name: a\n---\n---\nname: b", "4: a second YAML document"},
 		{"name: a\napi: {names: [a}", "2: this is not valid YAML"},

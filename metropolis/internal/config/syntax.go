@@ -102,6 +102,9 @@ func (d *document) syntaxError(source string, err error) error {
 		if strings.HasPrefix(strings.TrimLeft(lines[line-1], " "), "\t") {
 			return d.errorf(line, "this line is indented with a tab; YAML needs spaces")
 		}
+		if strings.Contains(lines[line-1], "\u00a0") {
+			return d.errorf(line, "this line holds a no-break space, as pasted text often does; YAML needs plain spaces")
+		}
 	}
 	return d.errorf(line, "this is not valid YAML: %.200s", strings.Join(strings.Fields(syntax.GetMessage()), " "))
 }
