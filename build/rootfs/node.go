@@ -1,0 +1,63 @@
+//go:build linux
+
+package main
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+)
+
+// nodeRoot lists everything on a node's root file system.
+func nodeRoot(programs, version string) (tree, error) {
+	t := newRoot()
+	t.dirs(
+		"proc", "sys", "dev", "run", "tmp", "state", "var",
+		"etc/cni", "mnt", "root", "usr/lib/modules", "usr/libexec/kubernetes",
+	)
+	t.link("var/run", "/run")
+	t.link("etc/mtab", "/proc/self/mounts")
+	for _, name := range []string{"hosts", "machine-id", "resolv.conf"} {
+		t.link("etc/"+name, "/run/metropolis/"+name)
+	}
+	t.text("etc/os-release", fmt.Sprintf("ID=metropolis\nNAME=Metropolis\nVERSION=%q\nPRETTY_NAME=%q\n", version, "Metropolis "+version))
+
+	built := func(dir, name string) error {
+		return t.copy(dir+"/"+name, filepath.Join(programs, name), 0o755)
+	}
+	return t, errors.Join(
+		built("usr/bin", "metropolis"),
+		built("usr/bin", "containerd-shim-runc-v2"),
+		built("usr/bin", "runc"),
+		built("opt/cni/bin", "host-local"),
+		built("opt/cni/bin", "loopback"),
+		built("opt/cni/bin", "portmap"),
+		built("opt/cni/bin", "ptp"),
+
+		t.hostProgram("mount", "/bin/mount"),
+		t.hostProgram("mount", "/bin/umount"),
+		t.hostProgram("nftables", "/usr/sbin/nft"),
+		t.hostFile("netbase", "/etc/protocols"),
+		t.hostFile("netbase", "/etc/services"),
+		t.hostAuthorities(),
+
+		t.pauseImage(filepath.Join(programs, "pause")),
+		t.demoImage(),
+	)
+}
+
+// newRoot returns what a node and the demo image have in common. Every program
+// is in /usr/bin and every library under /usr, whichever path it is asked for by.
+func newRoot() tree {
+	t := tree{}
+	t.dirs("usr/bin", "usr/lib", "usr/lib64")
+	t.link("bin", "usr/bin")
+	t.link("sbin", "usr/bin")
+	t.link("usr/sbin", "bin")
+	t.link("lib", "usr/lib")
+	t.link("lib64", "usr/lib64")
+	t.text("etc/passwd", "root:x:0:0::/root:/bin/false\nnobody:x:65534:65534::/:/bin/false\n")
+	t.text("etc/group", "root:x:0:\nnogroup:x:65534:\n")
+	t.text("etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\nprotocols: files\nservices: files\n")
+	return t
+}
