@@ -1,0 +1,116 @@
+version: "2"
+
+run:
+  relative-path-mode: cfg
+
+formatters:
+  enable: [gofmt]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0
+
+linters:
+  # Not govet: make lint runs go vet itself.
+  default: none
+  enable:
+    - bidichk
+    - bodyclose
+    - copyloopvar
+    - depguard
+    - durationcheck
+    - errcheck
+    - errorlint
+    - gocheckcompilerdirectives
+    - godox
+    - ineffassign
+    - nilnesserr
+    - nolintlint
+    - nosprintfhostport
+    - reassign
+    - revive
+    - staticcheck
+    - unconvert
+    - unused
+    - usestdlibvars
+    - wastedassign
+
+  exclusions:
+    # Close, Remove and printing may go unchecked.
+    presets: [std-error-handling]
+
+  settings:
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+
+    revive:
+      rules:
+        - name: blank-imports
+        - name: context-as-argument
+          arguments: [{allowTypesBefore: "*testing.T,testing.TB"}]
+        - name: context-keys-type
+        - name: dot-imports
+        - name: error-naming
+        - name: error-return
+        - name: errorf
+        - name: exported
+          arguments: [disableStutteringCheck]
+        - name: increment-decrement
+        - name: indent-error-flow
+        - name: package-comments
+        - name: range
+        - name: receiver-naming
+        - name: superfluous-else
+        - name: time-equal
+        - name: unreachable-code
+        - name: var-declaration
+
+    # Imports run downward: cmd, node, roleserver, services, ground, pkg.
+    depguard:
+      rules:
+        libraries:
+          files: ["${config-path}/pkg/**"]
+          deny:
+            - {pkg: metropolis.local/metropolis, desc: pkg knows nothing of Metropolis}
+            - {pkg: metropolis.local/proto, desc: pkg knows nothing of Metropolis}
+        ground:
+          files: ["**/metropolis/internal/{config,identity,pki,ports,rpc,storage,ticket,version}/**"]
+          list-mode: lax
+          deny:
+            - {pkg: metropolis.local/metropolis/internal, desc: ground packages import no service}
+          allow:
+            - metropolis.local/metropolis/internal/config
+            - metropolis.local/metropolis/internal/identity
+            - metropolis.local/metropolis/internal/pki
+            - metropolis.local/metropolis/internal/ports
+            - metropolis.local/metropolis/internal/rpc
+            - metropolis.local/metropolis/internal/storage
+            - metropolis.local/metropolis/internal/ticket
+            - metropolis.local/metropolis/internal/version
+        node:
+          files: ["**/metropolis/internal/**"]
+          deny:
+            - {pkg: metropolis.local/metropolis/node, desc: imports run downward}
+            - {pkg: metropolis.local/metropolis/cli$, desc: imports run downward}
+            - {pkg: metropolis.local/metropolis/internal/roleserver, desc: only the node starts the roleserver}
+        controller:
+          files: [$all, "!**/internal/roleserver/**", "!**/internal/kubernetes/controller/**"]
+          deny:
+            - {pkg: metropolis.local/metropolis/internal/kubernetes/controller, desc: only the roleserver starts a role}
+        worker:
+          files: [$all, "!**/internal/roleserver/**", "!**/internal/kubernetes/worker/**"]
+          deny:
+            - {pkg: metropolis.local/metropolis/internal/kubernetes/worker, desc: only the roleserver starts a role}
+        etcd:
+          files: [$all, "!**/internal/{consensus,curator,pki}/**", "!**/cmd/metropolis/*.go"]
+          deny:
+            - {pkg: go.etcd.io, desc: reach the cluster's state through the curator's API}
+        etcd-server:
+          files: ["**/internal/{curator,pki}/**", "!$test"]
+          deny:
+            - {pkg: go.etcd.io/etcd/server, desc: etcd runs as a process of its own}
+        kubernetes-programs:
+          files: [$all, "!**/cmd/metropolis/*.go"]
+          deny:
+            - {pkg: k8s.io/kubernetes/cmd, desc: it would make this package take minutes to build and test}

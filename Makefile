@@ -1,0 +1,91 @@
+# Go decides what is out of date, so its targets always run, and relink only what
+# changed. Paths are relative, so that the checkout's own may hold spaces.
+
+PREFIX ?= /usr/local
+override VERSION := $(or $(shell VERSION='$(VERSION)' build/version),$(error no usable version))
+
+GO       := build/goenv go
+METROCTL := out/bin/metroctl
+MODULES  := . proto metropolis/client
+# These start once for each pod, where a small program starts faster.
+POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
+	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
+
+.PHONY: build up test test-unit test-cluster generate lint install clean deps help
+.PHONY: metroctl programs rootfs kubectl
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+
+build: metroctl rootfs ## Build out/bin/metroctl and the node's root file system
+
+up: deps build ## Start a local cluster with a demo pod; ARGS= goes to metroctl local up
+	$(METROCTL) local up $(ARGS)
+	$(METROCTL) kubectl apply --filename build/demo.yaml
+	$(METROCTL) kubectl rollout status deployment/demo --timeout 5m
+	@printf '%s\n' '' 'The cluster is up, and runs a demo pod. Try:' '' \
+		'  $(METROCTL) node describe' \
+		'  $(METROCTL) kubectl get pods' \
+		'  $(METROCTL) kubectl port-forward service/demo 8080:80   # then open http://localhost:8080' \
+		'  $(METROCTL) kubeconfig                                  # to use your own kubectl' \
+		'  $(METROCTL) local down                                  # to remove it all' ''
+
+test: test-unit test-cluster ## Run all the tests
+
+test-unit: deps ## Run the unit tests
+	build/unit-tests
+
+test-cluster: deps build kubectl ## Run the tests that start whole clusters; ARGS= goes to go test
+	build/unit-tests -p 1 -count 1 -timeout 60m ./metropolis/test/... $(ARGS)
+
+generate: out/tools/buf ## Format the protos and generate their Go
+	cd proto && ../out/tools/buf format --write && PATH="$$PWD/../out/tools:$$PATH" ../out/tools/buf generate
+
+lint: out/tools/buf out/tools/golangci-lint ## Check the Go and the protos
+	cd proto && ../out/tools/buf lint && ../out/tools/buf format --diff --exit-code
+	top=$$PWD; for module in $(MODULES); do \
+		cd "$$top/$$module" && "$$top/build/goenv" go vet ./... && \
+		"$$top/build/goenv" "$$top/out/tools/golangci-lint" run --config "$$top/.golangci.yml" || exit; \
+	done
+
+install: build ## Copy metroctl and the root file system to PREFIX, with sudo if it needs that
+	prefix="$(DESTDIR)$(PREFIX)"; \
+	{ mkdir -p "$$prefix/bin" 2>/dev/null && test -w "$$prefix/bin"; } && as= || as=build/as-root; \
+	$$as out/tools/rootfs -version $(VERSION) -out "$$prefix/lib/metropolis/rootfs" && \
+	$$as install -D $(METROCTL) "$$prefix/bin/metroctl"
+
+clean: ## Remove all that was built
+	rm -rf --one-file-system out
+
+deps: ## Install the Debian packages that are missing
+	@build/install-deps
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' Makefile
+
+metroctl:
+	@test -e $(METROCTL) || echo 'The first build compiles Kubernetes, which takes about ten minutes on two cores.'
+	$(GO) build -ldflags "$$(build/ldflags $(VERSION))" -o $(METROCTL) ./cmd/metroctl
+
+rootfs: programs
+	$(GO) build -o out/tools/ ./build/rootfs
+	out/tools/rootfs -version $(VERSION)
+
+programs: out/programs/pause
+	$(GO) build -ldflags "$$(build/ldflags $(VERSION))" -o out/programs/ ./cmd/metropolis
+	$(GO) build -ldflags '-s -w' -o out/programs/ $(POD_PROGRAMS)
+	build/goenv env CGO_ENABLED=1 go build -tags 'seccomp netgo osusergo' \
+		-ldflags '-s -w -linkmode external -extldflags -static' -o out/programs/ github.com/opencontainers/runc
+
+out/programs/pause: cmd/pause/pause.c
+	@mkdir -p $(@D)
+	$(CC) -static -Os -s -Wall -Wextra -Werror -o $@ $<
+
+kubectl:
+	$(GO) build -ldflags "$$(build/ldflags)" -o out/tools/ k8s.io/kubernetes/cmd/kubectl
+
+# The tools have modules of their own, to keep their dependencies out of the product's.
+out/tools/buf: build/tools/buf/go.mod
+	$(GO) build -C $(<D) -o ../../../out/tools/ tool
+
+out/tools/golangci-lint: build/tools/lint/go.mod
+	$(GO) build -C $(<D) -o ../../../out/tools/ tool
