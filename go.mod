@@ -363,6 +363,7 @@ tool (
 	github.com/containernetworking/plugins/plugins/main/ptp
 	github.com/containernetworking/plugins/plugins/meta/portmap
 	github.com/opencontainers/runc
+	k8s.io/kubernetes/cmd/kubectl
 )
 
 replace metropolis.local/proto => ./proto
