@@ -1,0 +1,150 @@
+package client
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+)
+
+// headStart keeps a client with the curator that it last used, so that it reads its own writes.
+const headStart = 200 * time.Millisecond
+
+// curators is a grpc.ClientConnInterface that checks health before each call. gRPC's own balancers
+// watch health instead, and so go on trusting a curator that has frozen.
+type curators struct {
+	tls *tls.Config
+
+	mu      sync.Mutex // guards the fields below
+	conns   map[string]*grpc.ClientConn
+	current []string // the keys of conns that calls may use; the rest finish their calls
+	last    string
+}
+
+func (c *curators) set(endpoints []string) error {
+	if len(endpoints) == 0 {
+		return errors.New("no endpoint of a curator is known")
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.conns == nil {
+		c.conns = map[string]*grpc.ClientConn{}
+	}
+	var addresses []string
+	for _, endpoint := range endpoints {
+		address, err := hostPort(endpoint, curatorPort)
+		if err != nil {
+			return err
+		}
+		if c.conns[address] == nil {
+			conn, err := dial(address, c.tls)
+			if err != nil {
+				return err
+			}
+			c.conns[address] = conn
+		}
+		addresses = append(addresses, address)
+	}
+	slices.Sort(addresses)
+	c.current = slices.Compact(addresses)
+	return nil
+}
+
+func (c *curators) close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var errs []error
+	for _, conn := range c.conns {
+		errs = append(errs, conn.Close())
+	}
+	return errors.Join(errs...)
+}
+
+func (c *curators) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
+	conn, err := c.pick(ctx)
+	if err != nil {
+		return err
+	}
+	return conn.Invoke(ctx, method, request, reply, opts...)
+}
+
+func (c *curators) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	conn, err := c.pick(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return conn.NewStream(ctx, desc, method, opts...)
+}
+
+type verdict struct {
+	address string
+	conn    *grpc.ClientConn
+	fault   string // empty if it serves
+}
+
+// pick returns the first curator to say that it serves.
+func (c *curators) pick(ctx context.Context) (*grpc.ClientConn, error) {
+	race, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+
+	c.mu.Lock()
+	verdicts := make(chan verdict, len(c.current))
+	for _, address := range c.current {
+		conn, delay := c.conns[address], time.Duration(0)
+		if address != c.last && slices.Contains(c.current, c.last) {
+			delay = headStart
+		}
+		go func() { verdicts <- verdict{address, conn, check(race, conn, delay)} }()
+	}
+	c.mu.Unlock()
+
+	var faults []string
+	for range cap(verdicts) {
+		v := <-verdicts
+		if v.fault == "" {
+			c.mu.Lock()
+			c.last = v.address
+			c.mu.Unlock()
+			return v.conn, nil
+		}
+		faults = append(faults, v.address+" "+v.fault)
+	}
+	code := codes.Unavailable
+	if ctx.Err() != nil {
+		code = status.FromContextError(ctx.Err()).Code()
+	}
+	slices.Sort(faults)
+	return nil, status.Error(code, "no curator is available: "+strings.Join(faults, ", "))
+}
+
+// check says what is wrong with a curator, if anything.
+func check(ctx context.Context, conn *grpc.ClientConn, delay time.Duration) string {
+	select {
+	case <-time.After(delay):
+	case <-ctx.Done():
+	}
+	reply, err := healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{})
+	// gRPC keeps nothing of a connection's error but its text.
+	text := status.Convert(err).Message()
+	switch {
+	case reply.GetStatus() == healthpb.HealthCheckResponse_SERVING:
+		return ""
+	case err == nil:
+		return "has no quorum"
+	case strings.Contains(text, "unknown authority"):
+		return "belongs to another cluster"
+	case strings.Contains(text, "refused"):
+		return "refuses connections"
+	case ctx.Err() != nil, strings.Contains(text, "deadline exceeded"), strings.Contains(text, "i/o timeout"):
+		return "does not answer"
+	}
+	return "fails (" + text + ")"
+}

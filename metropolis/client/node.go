@@ -1,0 +1,40 @@
+package client
+
+import (
+	"cmp"
+
+	"google.golang.org/grpc"
+
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Node is the API that one machine serves by itself, with or without a quorum.
+type Node struct {
+	pb.NodeManagementClient
+	pb.NodeDebugClient
+	conn *grpc.ClientConn
+}
+
+// DialNode returns a client of the node at endpoint, a host with an optional port. The node must
+// prove that it has the given ID, or if that is empty, that it belongs to the cluster.
+// It connects when it is first used.
+func DialNode(creds Credentials, endpoint, id string) (*Node, error) {
+	address, err := hostPort(endpoint, nodePort)
+	if err != nil {
+		return nil, err
+	}
+	config, err := creds.tlsConfig(cmp.Or(id, anyNodeName))
+	if err != nil {
+		return nil, err
+	}
+	conn, err := dial(address, config)
+	if err != nil {
+		return nil, err
+	}
+	return &Node{pb.NewNodeManagementClient(conn), pb.NewNodeDebugClient(conn), conn}, nil
+}
+
+// Close ends all calls and the connection.
+func (n *Node) Close() error {
+	return n.conn.Close()
+}
