@@ -3,6 +3,7 @@
 //
 //	DIR/NAME.cluster                    the record: all that may exist for a cluster
 //	DIR/NAME-ID/NODE/{root,state,var}   a node's disks, beside its console.log
+//	DIR/NAME-ID/owner.json              the owner's key and the bootstrap secret
 //	metroID, metroID-N                  the bridge, and the link of node N
 //	metropolis-ID-NODE                  a node's cgroup in each hierarchy
 //
@@ -67,8 +68,10 @@ type Cluster struct {
 	APIAddress netip.Addr   `json:"apiAddress"` // floats among the controllers
 	Offline    bool         `json:"offline"`
 	// OwnsForwarding says that the host forwards only for local clusters' sake.
-	OwnsForwarding bool   `json:"ownsForwarding"`
-	Nodes          []Node `json:"nodes"`
+	OwnsForwarding bool `json:"ownsForwarding"`
+	// Formed says that it has once been fully up: its roles are now the operator's.
+	Formed bool   `json:"formed"`
+	Nodes  []Node `json:"nodes"`
 
 	host Host
 }

@@ -44,6 +44,10 @@ func (c *Cluster) ensureNetwork() (netlink.Link, error) {
 	if err := errors.Join(netlink.AddrReplace(bridge, &netlink.Addr{IPNet: address}), netlink.LinkSetUp(bridge)); err != nil {
 		return nil, fmt.Errorf("configuring the bridge %s: %w", attrs.Name, err)
 	}
+	// By default, dialling a node just before its link is up costs a second.
+	if err := os.WriteFile("/proc/sys/net/ipv4/neigh/"+attrs.Name+"/retrans_time_ms", []byte("100"), 0); err != nil {
+		return nil, err
+	}
 	if err := c.installRules(); err != nil {
 		return nil, fmt.Errorf("installing nftables rules: %w", err)
 	}

@@ -65,6 +65,12 @@ func (c *Cluster) Blank(n Node) bool {
 	return errors.Is(err, fs.ErrNotExist)
 }
 
+// Joining reports whether a node still holds a ticket, which it erases on enrolling.
+func (c *Cluster) Joining(n Node) bool {
+	p := &storedv1.Parameters{}
+	return storage.Load(c.parametersPath(n), p) == nil && p.GetTicket() != ""
+}
+
 // Provision gives a stopped node its parameters: the enrolment that p holds,
 // with the node's own name and network.
 func (c *Cluster) Provision(name string, p *storedv1.Parameters) error {

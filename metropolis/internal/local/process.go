@@ -20,6 +20,14 @@ func findInit(n Node) (*process, error) {
 	if len(n.Cgroups) == 0 {
 		return nil, nil
 	}
+	if p, err := searchInit(n); p != nil || err != nil {
+		return p, err
+	}
+	// Under v2 an init moves to a leaf, once, and can slip past one search.
+	return searchInit(n)
+}
+
+func searchInit(n Node) (*process, error) {
 	depth := len(namespacePids(os.Getpid()))
 	isInit := func(pid int) bool {
 		pids := namespacePids(pid)

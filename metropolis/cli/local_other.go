@@ -1,0 +1,20 @@
+//go:build !linux
+
+package cli
+
+import (
+	"errors"
+
+	"github.com/spf13/cobra"
+)
+
+func newLocalCommand(*environment) *cobra.Command {
+	return &cobra.Command{
+		Use:                "local",
+		Short:              "Run clusters on this machine (Linux only)",
+		DisableFlagParsing: true,
+		RunE: func(*cobra.Command, []string) error {
+			return errors.New("local clusters need Linux: run metroctl in a Linux virtual machine")
+		},
+	}
+}

@@ -1,0 +1,324 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
+	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/local"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// localUp is one run of `local up`. Each step skips what is done, so a run resumes an interrupted
+// one, and starts a cluster that was stopped.
+type localUp struct {
+	*localCLI
+	nodes, controllers int
+	driver, configFile string
+	offline            bool
+
+	settings *pb.ClusterSettings
+	c        *local.Cluster
+	booted   map[string]time.Time // when this run started each node
+}
+
+func (l *localCLI) newUpCommand() *cobra.Command {
+	u := &localUp{localCLI: l, booted: map[string]time.Time{}}
+	cmd := &cobra.Command{
+		Use: "up", Short: "Start a local cluster, and wait until its nodes are Ready", Args: arguments(0, 0),
+		RunE: l.asRoot(func(ctx context.Context, _ []string) error { return u.run(ctx) }),
+	}
+	flags := cmd.Flags()
+	flags.IntVar(&u.nodes, "nodes", 0, "how many nodes; all are workers (default: as many as controllers)")
+	flags.IntVar(&u.controllers, "controllers", 1, "how many of the nodes also run etcd and the control plane")
+	flags.StringVar(&u.driver, "driver", "namespaces", "what nodes run in")
+	flags.StringVar(&u.configFile, "config", "", "a cluster file")
+	flags.BoolVar(&u.offline, "offline", false, "give the nodes no route out")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if !flags.Changed("nodes") {
+			u.nodes = max(1, u.controllers)
+		}
+		return u.checkFlags()
+	}
+	return cmd
+}
+
+func (u *localUp) checkFlags() error {
+	switch {
+	case u.nodes < 1 || u.nodes > local.MaxNodes:
+		return fmt.Errorf("a local cluster has from 1 to %d nodes, not %d", local.MaxNodes, u.nodes)
+	case u.controllers < 1 || u.controllers > u.nodes:
+		return fmt.Errorf("--controllers must be from 1 to the number of nodes (%d), not %d", u.nodes, u.controllers)
+	case u.driver != "namespaces":
+		return fmt.Errorf("unknown driver %q: use namespaces", u.driver)
+	}
+	return nil
+}
+
+func (u *localUp) run(ctx context.Context) error {
+	began := time.Now()
+	ctx, cancel := u.limit(ctx, changeTimeout)
+	defer cancel()
+	if err := u.open(); err != nil {
+		return err
+	}
+	if err := u.form(ctx); err != nil {
+		return fmt.Errorf("%w\nRun this again to resume, or clear up with `metroctl local down --name %s`", err, u.c.Name)
+	}
+	if err := u.done("the local cluster %s is up after %.1fs, and is the current context", u.c.Name, time.Since(began).Seconds()); err != nil {
+		return err
+	}
+	u.notef("Try `metroctl node list`, `metroctl kubectl get nodes`, or `metroctl kubeconfig` for your own kubectl.")
+	return nil
+}
+
+// open finds or records the cluster. All that can be refused is refused before any change.
+func (u *localUp) open() (err error) {
+	u.settings = config.Default()
+	if u.configFile != "" {
+		if u.settings, err = config.Load(u.configFile); err != nil {
+			return err
+		}
+	}
+	name := cmp.Or(u.name, u.contextName)
+	if u.settings.GetName() == config.Default().GetName() {
+		u.settings.Name = cmp.Or(name, defaultLocalName)
+	}
+	name = cmp.Or(name, u.settings.GetName())
+
+	u.c, err = u.host.Get(name)
+	if err != nil && !errors.Is(err, local.ErrNoCluster) {
+		return err
+	}
+	if _, err := u.store.Load(name); !errors.Is(err, contexts.ErrNotFound) && (u.c == nil || !u.hasContext(u.c)) {
+		return fmt.Errorf("the context %s is another cluster's; choose another --name, or run `metroctl context delete %[1]s`", name)
+	}
+	if u.c == nil {
+		if u.c, err = u.host.Create(name, u.settings, u.offline); err != nil {
+			return err
+		}
+	} else if u.offline && !u.c.Offline {
+		return fmt.Errorf("the local cluster %s exists and is not offline; first run `metroctl local down --name %[1]s`", name)
+	}
+	u.settings.Api.Address = cmp.Or(u.settings.GetApi().GetAddress(), u.c.APIAddress.String())
+	return nil
+}
+
+func (u *localUp) form(ctx context.Context) error {
+	owner, err := u.c.EnsureOwner()
+	if err != nil {
+		return err
+	}
+	for len(u.c.Nodes) < u.nodes {
+		if _, err := u.c.AddNode(); err != nil {
+			return err
+		}
+	}
+	if !u.c.Formed && u.c.Blank(u.c.Nodes[0]) {
+		if err := u.bootstrap(owner); err != nil {
+			return err
+		}
+	}
+	blank := slices.DeleteFunc(slices.Clone(u.c.Nodes), func(n local.Node) bool { return !u.c.Blank(n) })
+	enrolled := slices.DeleteFunc(slices.Clone(u.c.Nodes), u.c.Blank)
+	for _, n := range enrolled {
+		if err := u.revive(n); err != nil {
+			return err
+		}
+	}
+	if err := u.useContext(ctx, owner, enrolled); err != nil {
+		return err
+	}
+	s, err := u.connectTo(u.c.Name)
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	var tickets []*storedv1.Parameters
+	err = watching(ctx, u.c, enrolled, func(ctx context.Context) (err error) {
+		tickets, err = u.configure(ctx, s, blank)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	for i, n := range blank {
+		if err := errors.Join(u.c.Provision(n.Name(), tickets[i]), u.revive(n)); err != nil {
+			return err
+		}
+	}
+	if err := watching(ctx, u.c, u.c.Nodes, func(ctx context.Context) error { return u.awaitReady(ctx, s, blank) }); err != nil {
+		return err
+	}
+	return u.c.MarkFormed()
+}
+
+func (u *localUp) bootstrap(owner local.Owner) error {
+	if err := errors.Join(config.Validate(u.settings), config.CheckNodeNetwork(u.settings, u.c.Subnet)); err != nil {
+		return err
+	}
+	public, err := x509.MarshalPKIXPublicKey(owner.Key.Public())
+	if err != nil {
+		return err
+	}
+	return u.c.Provision(u.c.Nodes[0].Name(), &storedv1.Parameters{Enrolment: &storedv1.Parameters_Bootstrap{
+		Bootstrap: &storedv1.Bootstrap{OwnerPublicKey: public, Secret: owner.Secret, Settings: u.settings},
+	}})
+}
+
+// revive brings a node back from whatever failure was being rehearsed.
+func (u *localUp) revive(n local.Node) error {
+	status, err := u.c.Status(n)
+	if err != nil {
+		return err
+	}
+	if status.State != local.Stopped {
+		return errors.Join(u.c.Thaw(n.Name()), u.c.Heal(n.Name()))
+	}
+	u.notef("Starting %s at %s", n.Name(), n.Address)
+	u.booted[n.Name()] = time.Now()
+	return u.c.Start(n.Name())
+}
+
+// useContext makes the cluster's context the current one. If the caller has none, it claims the
+// cluster through whichever node first answers as a curator.
+func (u *localUp) useContext(ctx context.Context, owner local.Owner, nodes []local.Node) error {
+	if u.hasContext(u.c) {
+		return u.caller.do(func() error { return u.store.Use(u.c.Name) })
+	}
+	if len(nodes) == 0 {
+		return errors.New("all its nodes are blank")
+	}
+	saved := &contexts.Context{Name: u.c.Name}
+	u.progressf("Waiting for the first node to boot")
+	err := watching(ctx, u.c, nodes, func(ctx context.Context) error {
+		type claim struct {
+			creds client.Credentials
+			err   error
+		}
+		claims := make(chan claim, len(nodes))
+		for _, n := range nodes {
+			saved.Endpoints = append(saved.Endpoints, n.Address.String())
+			go func() {
+				creds, err := client.Claim(ctx, n.Address.String(), owner.Key, owner.Secret)
+				claims <- claim{creds, err}
+			}()
+		}
+		first := <-claims
+		saved.Credentials = first.creds
+		return first.err
+	})
+	if err != nil {
+		return err
+	}
+	return u.caller.do(func() error { return u.saveContext(saved) })
+}
+
+// configure makes the first node a worker, and returns a ticket with its roles for each blank node.
+// It waits for no role, so that all of them start side by side.
+func (u *localUp) configure(ctx context.Context, s *session, blank []local.Node) (tickets []*storedv1.Parameters, err error) {
+	if u.configFile != "" {
+		cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+		if err != nil {
+			return nil, err
+		}
+		if !proto.Equal(cluster.GetSettings(), u.settings) {
+			return nil, fmt.Errorf("the local cluster %s exists with other settings than those in %s", u.c.Name, u.configFile)
+		}
+	}
+	if !u.c.Formed {
+		first, err := s.awaitRegistered(ctx, u.c.Nodes[0].Name())
+		if err != nil {
+			return nil, err
+		}
+		if _, err := s.storeRoles(ctx, roleChange{roles: roleSet{kubernetesWorker}}, first); err != nil {
+			return nil, err
+		}
+	}
+	for _, n := range blank {
+		roles := roleSet{kubernetesWorker}
+		if n.Number <= u.controllers {
+			roles = roleSet{consensusMember, kubernetesController, kubernetesWorker}
+		}
+		ticket, err := s.localTicket(ctx, roles)
+		if err != nil {
+			return nil, err
+		}
+		tickets = append(tickets, ticket)
+	}
+	return tickets, nil
+}
+
+// awaitReady waits until every node runs its roles, every worker is Ready, and a pod can be made.
+// Once the cluster has formed, a node that the operator has deleted or not approved is passed over.
+func (u *localUp) awaitReady(ctx context.Context, s *session, joined []local.Node) error {
+	if !u.c.Formed {
+		joined = u.c.Nodes
+	}
+	for _, n := range joined {
+		if _, err := s.awaitRegistered(ctx, n.Name()); err != nil {
+			return err
+		}
+	}
+	nodes, err := s.nodes(ctx)
+	if err != nil {
+		return err
+	}
+	nodes = slices.DeleteFunc(nodes, func(node *pb.Node) bool {
+		_, err := u.c.Node(node.GetName())
+		return err != nil || node.GetState() == pb.NodeState_NODE_STATE_NEW || node.GetState() == pb.NodeState_NODE_STATE_LEAVING
+	})
+	for _, node := range nodes {
+		change := roleChange{roles: rolesOf(node.GetRoles())}
+		if _, _, err := s.awaitNode(ctx, fmt.Sprintf("%s to run %s", node.GetName(), change.roles), node, change.reached); err != nil {
+			return err
+		}
+	}
+	if len(holders(nodes, kubernetesController)) == 0 {
+		return nil
+	}
+	return s.awaitKubernetes(ctx, "Kubernetes", func(ctx context.Context, kube kubernetes.Interface) error {
+		for _, worker := range holders(nodes, kubernetesWorker) {
+			if err := readySince(ctx, kube, worker.GetName(), u.booted[worker.GetName()]); err != nil {
+				return err
+			}
+		}
+		_, err := kube.CoreV1().ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "default", metav1.GetOptions{})
+		if apierrors.IsNotFound(err) {
+			return notYet("the default ServiceAccount does not exist")
+		}
+		return err
+	})
+}
+
+// readySince returns nil if a Node's kubelet has said that it is Ready, and not just in an earlier boot.
+func readySince(ctx context.Context, kube kubernetes.Interface, name string, boot time.Time) error {
+	node, err := kubernetesNode(ctx, kube, name)
+	if err == nil {
+		err = nodeReady(node)
+	}
+	if err == nil && slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.LastHeartbeatTime.Unix() < boot.Unix()
+	}) {
+		err = notYet("its kubelet has not reported since it started")
+	}
+	if reason, ok := errors.AsType[notYet](err); ok {
+		return notYetf("%s is not Ready: %s", name, reason)
+	}
+	return err
+}

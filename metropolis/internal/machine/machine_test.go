@@ -1,0 +1,73 @@
+package machine
+
+// Init and Run are tested in real namespaces by package local, which makes them.
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"go.uber.org/zap/zapcore"
+
+	"metropolis.local/pkg/logtree"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+)
+
+func TestRefusesOutsideANode(t *testing.T) {
+	if err := checkRoot(); err == nil {
+		t.Fatal("the host's root was taken for a node's")
+	}
+	if err := RequireInit(); err == nil {
+		t.Error("RequireInit passed")
+	}
+	if status := Init(); status != exitBootFailed {
+		t.Errorf("Init returned %d", status)
+	}
+}
+
+func TestBadNetworkParameters(t *testing.T) {
+	links := func(l *storedv1.Link) []*storedv1.Link { return []*storedv1.Link{l} }
+	for want, p := range map[string]*storedv1.Network{
+		"no link":        nil,
+		"with a length":  {Links: links(&storedv1.Link{Name: "lo", Addresses: []string{"192.0.2.5"}})},
+		"the gateway":    {Links: links(&storedv1.Link{Name: "lo", Gateway: "router"})},
+		`link "absent9"`: {Links: links(&storedv1.Link{Name: "absent9"})},
+		"the nameserver": {Links: links(&storedv1.Link{Name: "lo"}), Nameservers: []string{"fe80::1%a\nsearch b"}},
+	} {
+		if _, err := parseNetwork(p); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want an error with %q", err, want)
+		}
+	}
+}
+
+func TestShow(t *testing.T) {
+	var console strings.Builder
+	show(&console, logtree.Entry{Path: "roleserver.worker.kubelet", Level: zapcore.WarnLevel, Message: "chatter"})
+	show(&console, logtree.Entry{Path: "roleserver.worker.kubelet", Level: zapcore.ErrorLevel, Message: "trouble"})
+	show(&console, logtree.Entry{Path: "curatorproxy", Level: zapcore.InfoLevel, Message: "one\n\x1b[2Jline"})
+	want := "00:00:00.000 ERROR roleserver.worker.kubelet: trouble\n00:00:00.000 INFO  curatorproxy: one  [2Jline\n"
+	if console.String() != want {
+		t.Errorf("got %q, want %q", console.String(), want)
+	}
+}
+
+func TestBoundedFileKeepsTheLatestWholeLines(t *testing.T) {
+	const limit = 1000
+	file, err := os.OpenFile(filepath.Join(t.TempDir(), "console"), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = file.Close() }()
+	all := "\n"
+	for i := range 1000 {
+		line := fmt.Sprintf("line %d\n", i)
+		all += line
+		_, _ = boundedFile{file, limit}.Write([]byte(line))
+		kept, err := os.ReadFile(file.Name())
+		if err != nil || len(kept) > limit || len(kept) < min(len(all)-1, limit/3) || !strings.HasSuffix(all, "\n"+string(kept)) {
+			t.Fatalf("after line %d the file holds %q (%v)", i, kept, err)
+		}
+	}
+}
