@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -85,6 +86,9 @@ func (c *Child) Ready(ctx context.Context) error {
 	}
 	return fmt.Errorf("waiting for %s: %w", c.path, ctx.Err())
 }
+
+// Watch yields the child's status, and then the latest after each change, until ctx ends.
+func (c *Child) Watch(ctx context.Context) iter.Seq[Status] { return c.status.Watch(ctx) }
 
 // Stop stops the child and all beneath it, waits for them, and removes them
 // from the tree. It may be called more than once, but not by a service that it

@@ -58,3 +58,13 @@ func pool(authority *x509.Certificate) *x509.CertPool {
 	roots.AddCert(authority)
 	return roots
 }
+
+// RequireNode is a tls.Config.VerifyConnection that tells one node's curator from another's.
+func RequireNode(id string) func(tls.ConnectionState) error {
+	return func(state tls.ConnectionState) error {
+		if found := state.PeerCertificates[0].Subject.CommonName; found != id {
+			return fmt.Errorf("reached %s instead of %s", found, id)
+		}
+		return nil
+	}
+}

@@ -1,0 +1,111 @@
+// Package consensus serves the ConsensusMember role: etcd, and the curator beside it.
+//
+// A node's etcd follows its seat, not the operator's wish. It starts once the curator's leader has
+// added the member, and stops only once the member's removal has committed, because that may need
+// its vote. Data is kept under the seat's member ID, so what an earlier seat left is never rejoined.
+package consensus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+
+	"metropolis.local/metropolis/internal/curator"
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	runDir = storage.RunDir + "/etcd"
+	// Endpoint is etcd's only client socket. Its directory's mode is what guards it.
+	Endpoint = "unix://" + runDir + "/client.sock"
+)
+
+// Member is one seat in etcd.
+type Member struct {
+	ID          uint64
+	Credentials *identity.Credentials
+	// QuotaBytes limits etcd's database. Zero is etcd's own default.
+	QuotaBytes int64
+	// Curator reaches the other members' curators. Only joining needs it.
+	Curator  pb.CuratorClient
+	Backends *event.Value[*pb.Backends]
+}
+
+// Run serves the role until ctx ends. It is healthy once the member votes and its curator serves.
+func (m *Member) Run(ctx context.Context) error {
+	membership, err := m.takeSeat(ctx)
+	if err != nil {
+		return err
+	}
+	client, err := dialEtcd()
+	if err != nil {
+		return err
+	}
+	supervisor.Start(ctx, "client", func(ctx context.Context) error {
+		return errors.Join(supervisor.Wait(ctx), client.Close())
+	})
+
+	etcd := supervisor.Start(ctx, "etcd", func(ctx context.Context) error { return m.runEtcd(ctx, client) })
+	if err := etcd.Ready(ctx); err != nil {
+		return err
+	}
+	if err := settle(ctx, client, membership); err != nil {
+		return err
+	}
+
+	c := &curator.Curator{NodeID: m.Credentials.ID(), Etcd: client, Listen: ports.On("", ports.Curator)}
+	if err := supervisor.Start(ctx, "curator", c.Run).Ready(ctx); err != nil {
+		return err
+	}
+	return supervisor.Wait(ctx)
+}
+
+// settle finishes a seat's first start: it writes a new cluster's records, and notes that the data
+// must exist from now on.
+func settle(ctx context.Context, client *clientv3.Client, membership *storedv1.Membership) error {
+	var founding storedv1.Founding
+	if err := storage.Load(foundingFile, &founding); err == nil {
+		if err := curator.Found(ctx, client, &founding); err != nil {
+			return err
+		}
+		if err := storage.Erase(foundingFile); err != nil {
+			return err
+		}
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return supervisor.Fatal(err)
+	}
+	if membership.GetJoined() {
+		return nil
+	}
+	membership.Joined = true
+	return storage.Save(membershipFile, membership)
+}
+
+func dialEtcd() (*clientv3.Client, error) {
+	client, err := clientv3.New(clientv3.Config{
+		Endpoints: []string{Endpoint},
+		Logger:    zap.NewNop(), // It logs only the errors that it returns.
+		// gRPC's backoff suits a network. This is a local socket, which boot waits for.
+		DialOptions: []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.2, MaxDelay: 500 * time.Millisecond},
+			MinConnectTimeout: 5 * time.Second,
+		})},
+	})
+	if err != nil {
+		return nil, fmt.Errorf("make etcd's client: %w", err)
+	}
+	return client, nil
+}

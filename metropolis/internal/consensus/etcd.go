@@ -1,0 +1,122 @@
+package consensus
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"metropolis.local/metropolis/internal/curator"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	peerPairFile = runDir + "/peer.pem"
+	peerCAFile   = runDir + "/peer-ca.pem"
+)
+
+// runEtcd is the service that runs etcd. It is healthy once the member votes: a learner refuses
+// writes and watches, so nothing can use it before.
+func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client) error {
+	var membership storedv1.Membership
+	if err := storage.Load(membershipFile, &membership); err != nil {
+		return err
+	}
+	bootstrap, err := m.bootstrapFlags(ctx, &membership)
+	if err != nil {
+		return err
+	}
+	if err := m.writePeerFiles(&membership); err != nil {
+		return err
+	}
+	return supervisor.Process{
+		Path:  "/proc/self/exe",
+		Args:  append(m.etcdArgs(), bootstrap...),
+		Env:   []string{"GOGC=50"},
+		Parse: supervisor.ParseJSON,
+		Ready: func(ctx context.Context) error {
+			status, err := client.Status(ctx, Endpoint)
+			if err == nil && status.IsLearner {
+				return errors.New("it is still a learner")
+			}
+			return err
+		},
+	}.Run(ctx)
+}
+
+func (m *Member) etcdArgs() []string {
+	return []string{
+		"etcd",
+		"--name=" + m.Credentials.ID(),
+		"--data-dir=" + dataDir(m.ID),
+		"--quota-backend-bytes=" + strconv.FormatInt(m.QuotaBytes, 10),
+		"--listen-client-urls=" + Endpoint,
+		"--advertise-client-urls=" + Endpoint,
+		"--enable-grpc-gateway=false",
+
+		"--listen-peer-urls=https://" + ports.On("0.0.0.0", ports.EtcdPeer),
+		"--initial-advertise-peer-urls=" + curator.PeerURL(m.Credentials.ID()),
+		"--peer-cert-file=" + peerPairFile,
+		"--peer-key-file=" + peerPairFile,
+		"--peer-trusted-ca-file=" + peerCAFile,
+		"--peer-client-cert-auth",
+		// etcd would otherwise refuse a peer that calls from a new address. The CA is still checked.
+		"--peer-skip-client-san-verification",
+		"--tls-min-version=TLS1.3",
+
+		// With etcd's one, a learner that never catches up would keep out every other.
+		"--max-learners=" + strconv.Itoa(curator.MaxMembers),
+		// The apiserver compacts far sooner, but a cluster need not have one.
+		"--auto-compaction-retention=1h",
+	}
+}
+
+// bootstrapFlags tells etcd how to begin if it has no log yet.
+func (m *Member) bootstrapFlags(ctx context.Context, membership *storedv1.Membership) ([]string, error) {
+	self := m.Credentials.ID()
+	logs, _ := filepath.Glob(filepath.Join(dataDir(m.ID), "member/wal/*.wal")) // The pattern is well-formed.
+	if membership.GetJoined() && len(logs) == 0 {
+		// A member that forgot its votes could undo an acknowledged write.
+		return nil, errors.New("this member's data is gone: remove its ConsensusMember role, then add it again")
+	}
+	if membership.GetFounder() || len(logs) > 0 {
+		return []string{"--initial-cluster=" + self + "=" + curator.PeerURL(self), "--initial-cluster-token=" + clusterToken}, nil
+	}
+
+	backends, err := m.Backends.Await(ctx, func(b *pb.Backends) bool {
+		return slices.ContainsFunc(b.GetMembers(), func(member *pb.Backend) bool { return member.GetNodeId() == self })
+	})
+	if err != nil {
+		return nil, err
+	}
+	var peers []string
+	for _, member := range backends.GetMembers() {
+		peers = append(peers, member.GetNodeId()+"="+curator.PeerURL(member.GetNodeId()))
+	}
+	return []string{"--initial-cluster=" + strings.Join(peers, ","), "--initial-cluster-state=existing"}, nil
+}
+
+func (m *Member) writePeerFiles(membership *storedv1.Membership) error {
+	key, err := x509.MarshalPKCS8PrivateKey(m.Credentials.Key)
+	if err != nil {
+		return fmt.Errorf("encode the node's key: %w", err)
+	}
+	encode := func(kind string, der []byte) []byte { return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}) }
+	return errors.Join(
+		os.MkdirAll(runDir, 0o700),
+		storage.WriteDerived(peerPairFile, append(encode("CERTIFICATE", membership.GetCertificate()), encode("PRIVATE KEY", key)...)),
+		storage.WriteDerived(peerCAFile, encode("CERTIFICATE", membership.GetAuthority())),
+	)
+}

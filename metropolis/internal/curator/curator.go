@@ -1,0 +1,109 @@
+// Package curator keeps the cluster's records in etcd, and serves them to nodes and operators.
+//
+//	operator ─ Management ─┐                ┌─ WatchNode, WatchBackends, ... ─► nodes
+//	stranger ─ Enrolment ──┼─► etcd ─► cache┤
+//	node ──── UpdateStatus ┘     ▲          └─► leader: etcd membership
+//	                             └──────── fenced writes ──┘
+//
+// A curator runs beside each voting member of etcd, and any of them answers any call. Before it
+// does, it brings its cache up to the latest write, so no caller sees the past. One elected leader
+// does the work that must be serial. Reads, heartbeats and certificates need no leader and no write.
+package curator
+
+import (
+	"context"
+	"fmt"
+	"net"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/pki"
+	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Curator is the curator of one node.
+type Curator struct {
+	NodeID string
+	// Etcd is a client of this node's own member.
+	Etcd *clientv3.Client
+	// Listen is the address to serve on. Other curators are sought on ports.Curator.
+	Listen string
+}
+
+// server is one run of a curator.
+type server struct {
+	pb.UnimplementedCuratorServer
+	pb.UnimplementedEnrolmentServer
+	pb.UnimplementedManagementServer
+
+	nodeID        string
+	etcd          *clientv3.Client
+	store         *store
+	heartbeats    *heartbeats
+	clusterPKI    *pki.Cluster
+	kubernetesPKI *pki.Kubernetes
+	credentials   *identity.Credentials
+}
+
+// Run serves until ctx ends. It is healthy once it takes calls.
+func (c *Curator) Run(ctx context.Context) error {
+	supervisor.Note(ctx, "waiting for etcd's quorum")
+	s, err := c.open(ctx)
+	if err != nil {
+		return err
+	}
+	if err := supervisor.Start(ctx, "cache", s.store.follow).Ready(ctx); err != nil {
+		return err
+	}
+	supervisor.Note(ctx, "")
+
+	api := supervisor.Start(ctx, "api", func(ctx context.Context) error { return s.serve(ctx, c.Listen) })
+	supervisor.Start(ctx, "heartbeats", s.gatherHeartbeats)
+	supervisor.Start(ctx, "handover", supervisor.While(&s.store.backends, s.when(false), s.handOver))
+	supervisor.Start(ctx, "leader", supervisor.While(&s.store.backends, s.when(true), s.lead))
+	if err := api.Ready(ctx); err != nil {
+		return err
+	}
+	return supervisor.Wait(ctx)
+}
+
+func (c *Curator) open(ctx context.Context) (*server, error) {
+	s := &server{nodeID: c.NodeID, etcd: c.Etcd, store: newStore(c.Etcd), heartbeats: newHeartbeats()}
+	var err error
+	if s.clusterPKI, err = loadPKI(ctx, c.Etcd); err != nil {
+		return nil, err
+	}
+	if s.kubernetesPKI, err = pki.EnsureKubernetes(ctx, c.Etcd); err != nil {
+		return nil, err
+	}
+	if s.credentials, err = s.clusterPKI.NewCurator(c.NodeID); err != nil {
+		return nil, fmt.Errorf("certify this curator: %w", err)
+	}
+	return s, nil
+}
+
+func (s *server) serve(ctx context.Context, address string) error {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	if err != nil {
+		return err
+	}
+	api := rpc.NewServer(s.credentials, s.authorize, supervisor.Log(ctx))
+	pb.RegisterCuratorServer(api, s)
+	pb.RegisterEnrolmentServer(api, s)
+	pb.RegisterManagementServer(api, s)
+	grpc_health_v1.RegisterHealthServer(api, readiness{store: s.store})
+	supervisor.Healthy(ctx)
+	return rpc.Serve(ctx, api, listener)
+}
+
+// when is a key for supervisor.While. It holds while this curator is one that should be used, or
+// while it is not.
+func (s *server) when(inUse bool) func(*pb.Backends) (struct{}, bool) {
+	return func(backends *pb.Backends) (struct{}, bool) {
+		return struct{}{}, backendOf(backends, s.nodeID).GetCurator() == inUse
+	}
+}

@@ -1,0 +1,51 @@
+package curator
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+func (s *server) raftStatus(ctx context.Context) (*clientv3.StatusResponse, error) {
+	return s.etcd.Status(ctx, s.etcd.Endpoints()[0])
+}
+
+// handOver is the service of a member on its way out. Only etcd's leader can name a successor, and
+// if it were removed without one, writes would stop for an election.
+func (s *server) handOver(ctx context.Context, _ struct{}) error {
+	supervisor.Healthy(ctx)
+	for tick := time.Tick(memberPoll); ; {
+		raft, err := s.raftStatus(ctx)
+		if err != nil {
+			return err
+		}
+		if raft.Leader == raft.Header.MemberId {
+			if err := s.moveRaftLeader(ctx); err != nil {
+				return fmt.Errorf("hand over etcd's leadership: %w", err)
+			}
+		}
+		select {
+		case <-tick:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func (s *server) moveRaftLeader(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
+	defer cancel()
+	for id := range s.callRoll(ctx) {
+		if node := read(s.store, func(r *records) *pb.Node { return r.nodes[id] }); isVoter(node) && wantsSeat(node) {
+			_, err := s.etcd.MoveLeader(ctx, node.GetSeat().GetMemberId())
+			return err
+		}
+	}
+	return errors.New("no member that stays is alive")
+}

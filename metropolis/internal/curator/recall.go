@@ -1,0 +1,47 @@
+package curator
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	recallInterval = 3 * time.Second
+	recallsAtOnce  = 32
+)
+
+// recall is the leader's service that tells silent nodes where the members are. A node that was
+// off while they all moved or were replaced has no one left to ask.
+func (s *server) recall(ctx context.Context) error {
+	supervisor.Healthy(ctx)
+	for tick := time.Tick(recallInterval); ; {
+		select {
+		case <-tick:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+		request := &pb.UpdateAddressesRequest{Backends: s.currentBackends()}
+		var calls errgroup.Group
+		calls.SetLimit(recallsAtOnce)
+		for _, node := range s.describeNodes() {
+			if !isEnrolled(node) || node.GetHealth() == pb.Health_HEALTH_HEALTHY {
+				continue
+			}
+			calls.Go(func() error {
+				address := ports.On(node.GetStatus().GetExternalAddress(), ports.Management)
+				return s.call(ctx, address, node.GetId(), node.GetId(), func(ctx context.Context, conn *grpc.ClientConn) error {
+					_, err := pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, request)
+					return err
+				})
+			})
+		}
+		_ = calls.Wait() // A silent node is most likely off, and its health says so already.
+	}
+}

@@ -1,0 +1,92 @@
+package curator
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/protobuf/proto"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/pki"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+)
+
+// format is the version of the records that this build writes, and the newest that it reads.
+const format = 1
+
+// The curator's keys in etcd. A key that ends in a slash is followed by an ID.
+const (
+	pkiKey    = "/curator/pki"    // storedv1.ClusterPKI
+	leaderKey = "/curator/leader" // the leader's node ID, on its lease
+
+	recordsPrefix = "/curator/records/"
+	clusterKey    = recordsPrefix + "cluster"     // storedv1.Cluster
+	nodeKey       = recordsPrefix + "nodes/"      // pb.Node, without its status
+	statusKey     = recordsPrefix + "statuses/"   // pb.NodeStatus
+	tombstoneKey  = recordsPrefix + "tombstones/" // storedv1.Tombstone
+	ticketKey     = recordsPrefix + "tickets/"    // storedv1.Ticket
+	userKey       = recordsPrefix + "users/"      // storedv1.User
+
+	// Every write touches changedKey, so its revision is that of the records as a whole. etcd's own
+	// revision also moves with Kubernetes' writes, which the cache never sees.
+	changedKey = recordsPrefix + "changed"
+	// Every write but a status touches editedKey, and is conditional on it. That makes edits serial.
+	editedKey = recordsPrefix + "edited"
+)
+
+// batch collects the writes of one transaction.
+type batch struct {
+	ops []clientv3.Op
+	err error
+}
+
+func (b *batch) put(key string, m proto.Message) {
+	data, err := proto.Marshal(m)
+	b.ops, b.err = append(b.ops, clientv3.OpPut(key, string(data))), errors.Join(b.err, err)
+}
+
+func (b *batch) delete(key string) { b.ops = append(b.ops, clientv3.OpDelete(key)) }
+
+func (b *batch) touch(key string) { b.ops = append(b.ops, clientv3.OpPut(key, "")) }
+
+// Found writes a new cluster's first records, unless etcd has them already.
+func Found(ctx context.Context, etcd clientv3.KV, founding *storedv1.Founding) error {
+	cluster := proto.CloneOf(founding.GetCluster())
+	cluster.Format, cluster.Epoch = format, 1
+	node := proto.CloneOf(founding.GetNode())
+	node.Status = nil
+
+	var b batch
+	b.put(pkiKey, founding.GetPki())
+	b.put(clusterKey, cluster)
+	b.put(nodeKey+node.GetId(), node)
+	b.put(statusKey+node.GetId(), founding.GetNode().GetStatus())
+	b.put(userKey+identity.KeyID(founding.GetOwnerPublicKey()), &storedv1.User{Name: identity.Owner})
+	b.touch(editedKey)
+	b.touch(changedKey)
+	if b.err != nil {
+		return b.err
+	}
+	_, err := etcd.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(clusterKey), "=", 0)).Then(b.ops...).Commit()
+	if err != nil {
+		return fmt.Errorf("write the cluster's first records: %w", err)
+	}
+	return nil
+}
+
+func loadPKI(ctx context.Context, etcd clientv3.KV) (*pki.Cluster, error) {
+	got, err := etcd.Get(ctx, pkiKey)
+	if err != nil {
+		return nil, fmt.Errorf("read the cluster's PKI: %w", err)
+	}
+	if len(got.Kvs) == 0 {
+		return nil, errors.New("etcd holds no cluster")
+	}
+	var stored storedv1.ClusterPKI
+	if err := proto.Unmarshal(got.Kvs[0].Value, &stored); err != nil {
+		return nil, fmt.Errorf("read the cluster's PKI: %w", err)
+	}
+	return pki.OpenCluster(&stored)
+}

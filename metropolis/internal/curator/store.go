@@ -1,0 +1,190 @@
+package curator
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"sync"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// etcdTimeout is long enough for an election, and short enough that a caller without a quorum is
+// told so before its own patience ends.
+const etcdTimeout = 5 * time.Second
+
+var errDeposed = errors.New("this curator is no longer the leader")
+
+// store caches the records from one etcd watch, and is the only way to write them.
+type store struct {
+	etcd *clientv3.Client
+	// revision is that of records, and is set once the views agree with them.
+	revision event.Value[int64]
+	// editing is held during an edit. etcd would order edits anyway, but by making all but one start over.
+	editing chan struct{}
+
+	mu      sync.RWMutex // guards records and views.nodes
+	records *records
+	views
+}
+
+func newStore(etcd *clientv3.Client) *store {
+	return &store{etcd: etcd, editing: make(chan struct{}, 1), records: newRecords(), views: newViews()}
+}
+
+// follow is the service that keeps the cache current. If etcd compacts what it has yet to see, it
+// fails, and its next run loads afresh. The views then get the difference, so their watchers miss nothing.
+func (s *store) follow(ctx context.Context) error {
+	loaded, err := s.load(ctx)
+	if err != nil {
+		return err
+	}
+	supervisor.Healthy(ctx)
+	for changes := range s.etcd.Watch(ctx, recordsPrefix, clientv3.WithPrefix(), clientv3.WithRev(loaded+1)) {
+		if err := changes.Err(); err != nil {
+			return fmt.Errorf("watch etcd: %w", err)
+		}
+		if err := s.apply(changes.Events); err != nil {
+			return err
+		}
+	}
+	return errors.New("etcd ended the watch")
+}
+
+// load replaces the cache, and returns the etcd revision that it read at.
+func (s *store) load(ctx context.Context) (int64, error) {
+	got, err := s.etcd.Get(ctx, recordsPrefix, clientv3.WithPrefix())
+	if err != nil {
+		return 0, fmt.Errorf("read the records: %w", err)
+	}
+	fresh := newRecords()
+	for _, kv := range got.Kvs {
+		if err := fresh.apply(kv, false); err != nil {
+			return 0, err
+		}
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	touched := slices.AppendSeq(slices.Collect(maps.Keys(s.records.nodes)), maps.Keys(fresh.nodes))
+	s.records = fresh
+	s.publish(fresh, touched)
+	s.revision.Set(fresh.changed)
+	return got.Header.Revision, nil
+}
+
+// apply takes in whole transactions: etcd does not split one between responses.
+func (s *store) apply(events []*clientv3.Event) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var touched []string
+	for _, e := range events {
+		if err := s.records.apply(e.Kv, e.Type == clientv3.EventTypeDelete); err != nil {
+			return err
+		}
+		if kind, id := path.Split(string(e.Kv.Key)); kind == nodeKey || kind == statusKey {
+			touched = append(touched, id)
+		}
+	}
+	s.publish(s.records, touched)
+	s.revision.Set(s.records.changed)
+	return nil
+}
+
+// sync returns once the cache holds every write that was acknowledged before the call.
+func (s *store) sync(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
+	defer cancel()
+	got, err := s.etcd.Get(ctx, changedKey)
+	if err != nil {
+		return etcdError(err)
+	}
+	if len(got.Kvs) == 0 {
+		return status.Error(codes.DataLoss, "the cluster's records are gone from etcd")
+	}
+	return s.reach(ctx, got.Kvs[0].ModRevision)
+}
+
+func (s *store) reach(ctx context.Context, revision int64) error {
+	if _, err := s.revision.Await(ctx, func(cached int64) bool { return cached >= revision }); err != nil {
+		return status.Error(codes.Unavailable, "this curator has fallen behind etcd")
+	}
+	return nil
+}
+
+// read returns what look makes of the cached records, which it must not keep.
+func read[T any](s *store, look func(*records) T) T {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return look(s.records)
+}
+
+// edit stores what decide adds to the batch, provided that only statuses have changed since the
+// records that it saw. Otherwise decide is asked again. A leader passes its term as the fence, and
+// gets errDeposed if that has ended.
+func (s *store) edit(ctx context.Context, decide func(*records, *batch) error, fence ...clientv3.Cmp) error {
+	if err := s.sync(ctx); err != nil {
+		return err
+	}
+	select {
+	case s.editing <- struct{}{}:
+		defer func() { <-s.editing }()
+	case <-ctx.Done():
+		return status.FromContextError(ctx.Err()).Err()
+	}
+	for {
+		var b batch
+		var seen int64
+		err := read(s, func(r *records) error {
+			seen = r.edited
+			return decide(r, &b)
+		})
+		if err != nil || len(b.ops) == 0 {
+			return err
+		}
+		b.touch(editedKey)
+		if stored, err := s.commit(ctx, &b, clientv3.Compare(clientv3.ModRevision(editedKey), "=", seen), fence); stored || err != nil {
+			return err
+		}
+		if err := s.sync(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+// setStatus stores a node's status, unless the node is gone. It does not hold up edits.
+func (s *store) setStatus(ctx context.Context, id string, report *pb.NodeStatus) error {
+	var b batch
+	b.put(statusKey+id, report)
+	_, err := s.commit(ctx, &b, clientv3.Compare(clientv3.CreateRevision(nodeKey+id), ">", 0), nil)
+	return err
+}
+
+// commit stores b if condition holds, and then waits until the cache has it.
+func (s *store) commit(ctx context.Context, b *batch, condition clientv3.Cmp, fence []clientv3.Cmp) (bool, error) {
+	if b.err != nil {
+		return false, status.Errorf(codes.InvalidArgument, "encode a record: %v", b.err)
+	}
+	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
+	defer cancel()
+	b.touch(changedKey)
+	result, err := s.etcd.Txn(ctx).If(fence...).Then(clientv3.OpTxn([]clientv3.Cmp{condition}, b.ops, nil)).Commit()
+	switch {
+	case err != nil:
+		return false, etcdError(err)
+	case !result.Succeeded:
+		return false, errDeposed
+	case !result.Responses[0].GetResponseTxn().Succeeded:
+		return false, nil
+	}
+	return true, s.reach(ctx, result.Header.Revision)
+}

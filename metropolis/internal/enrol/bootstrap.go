@@ -1,0 +1,83 @@
+package enrol
+
+import (
+	"cmp"
+	"crypto/hmac"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+
+	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/consensus"
+	"metropolis.local/metropolis/internal/curator"
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/pki"
+	"metropolis.local/metropolis/internal/uplink"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// minSecretBytes keeps the proof, which anyone can fetch, from being worth a guess.
+const minSecretBytes = 16
+
+// bootstrap leaves the disk as if a cluster had enrolled this node as its only member. From there,
+// a first boot is like any other.
+func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Identity) error {
+	settings := cmp.Or(parameters.GetSettings(), config.Default())
+	if err := cmp.Or(config.Validate(settings), config.CheckNodeNetwork(settings, a.address.Masked())); err != nil {
+		return err
+	}
+	stored, err := pki.NewCluster()
+	if err != nil {
+		return err
+	}
+	authorities, err := pki.OpenCluster(stored)
+	if err != nil {
+		return err
+	}
+	claim, err := newClaim(authorities, parameters)
+	if err != nil {
+		return err
+	}
+
+	podRange, _ := curator.PodRange(settings, 0) // Valid settings have room for a node.
+	node := &pb.Node{
+		Id:        a.id,
+		Name:      a.name,
+		PublicKey: a.publicKey,
+		State:     pb.NodeState_NODE_STATE_UP,
+		Roles:     &pb.Roles{ConsensusMember: &pb.Roles_ConsensusMember{}, KubernetesController: &pb.Roles_KubernetesController{}},
+		PodCidr:   podRange.String(),
+		Status:    &pb.NodeStatus{ExternalAddress: a.address.Addr().String()},
+	}
+	founding := &storedv1.Founding{
+		Pki:            stored,
+		Cluster:        &storedv1.Cluster{Settings: settings, Claim: claim},
+		Node:           node,
+		OwnerPublicKey: parameters.GetOwnerPublicKey(),
+	}
+	if err := consensus.Found(founding, authorities); err != nil {
+		return err
+	}
+	if err := uplink.Found(node, settings); err != nil {
+		return err
+	}
+	saved.Authority = authorities.Root.Certificate.Raw
+	saved.Certificate, err = authorities.IssueNode(a.publicKey)
+	return err
+}
+
+// newClaim makes what tells the owner that this CA is their node's. The secret is then not needed.
+func newClaim(authorities *pki.Cluster, parameters *storedv1.Bootstrap) (*pb.ClaimClusterResponse, error) {
+	if len(parameters.GetSecret()) < minSecretBytes {
+		return nil, errors.New("the bootstrap secret is missing or too short")
+	}
+	owner, err := authorities.IssueUser(identity.Owner, parameters.GetOwnerPublicKey())
+	if err != nil {
+		return nil, fmt.Errorf("certify the owner: %w", err)
+	}
+	authority := authorities.Root.Certificate.Raw
+	proof := hmac.New(sha256.New, parameters.GetSecret())
+	proof.Write(authority)
+	return &pb.ClaimClusterResponse{Authority: authority, Proof: proof.Sum(nil), OwnerCertificate: owner}, nil
+}

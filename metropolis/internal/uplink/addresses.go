@@ -1,0 +1,136 @@
+package uplink
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	// hostsFile is /etc/hosts, where etcd looks up its peers by their nodes' IDs.
+	hostsFile       = storage.RunDir + "/hosts"
+	announceTimeout = 2 * time.Second
+)
+
+// publishAddresses is the service that carries the address book to the disk, the hosts file and Backends.
+func (u *Uplink) publishAddresses(ctx context.Context) error {
+	if _, err := u.address.Await(ctx, nil); err != nil {
+		return err
+	}
+	for saved := u.book.Get(); ; {
+		moved := u.address.Changed()
+		self := u.address.Get().Addr()
+		u.book.Update(func(book *storedv1.AddressBook) *storedv1.AddressBook {
+			return withMove(book, u.credentials.ID(), self)
+		})
+		changed := u.book.Changed()
+		book := u.book.Get()
+		if withMove(book, u.credentials.ID(), self) != book {
+			continue // A new list came in between.
+		}
+
+		backends, malformed := corrected(book)
+		if malformed != nil {
+			supervisor.Log(ctx).Warn("dropped malformed entries of the address book", zap.Error(malformed))
+		}
+		if err := storage.WriteDerived(hostsFile, hosts(backends)); err != nil {
+			return err
+		}
+		u.Backends.Set(backends)
+		supervisor.Healthy(ctx)
+		if book != saved {
+			if err := storage.Save(addressBookFile, book); err != nil {
+				supervisor.Log(ctx).Error("the next boot will start from older addresses", zap.Error(err))
+			}
+			saved = book
+		}
+
+		select {
+		case <-moved:
+		case <-changed:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+func hosts(backends *pb.Backends) []byte {
+	file := []byte("127.0.0.1 localhost\n::1 localhost\n")
+	for _, member := range backends.GetMembers() {
+		file = fmt.Appendf(file, "%s %s\n", member.GetAddress(), member.GetNodeId())
+	}
+	return file
+}
+
+// UpdateAddresses serves the call of that name. A node is believed only about itself.
+func (u *Uplink) UpdateAddresses(caller identity.Caller, request *pb.UpdateAddressesRequest) error {
+	if request.GetBackends() != nil && caller.Kind != identity.Curator {
+		return status.Error(codes.PermissionDenied, "only a curator may give the whole list")
+	}
+	moves := map[string]netip.Addr{}
+	for id, text := range request.GetAddresses() {
+		if caller.Kind != identity.User && id != caller.ID {
+			return status.Error(codes.PermissionDenied, "a node may give only its own address")
+		}
+		address, err := netip.ParseAddr(text)
+		if err != nil || !address.Is4() {
+			return status.Errorf(codes.InvalidArgument, "%.80q is not an IPv4 address", text)
+		}
+		moves[id] = address
+	}
+	u.book.Update(func(book *storedv1.AddressBook) *storedv1.AddressBook {
+		if request.GetBackends() != nil {
+			book = withBackends(book, request.GetBackends())
+		}
+		for id, address := range moves {
+			book = withMove(book, id, address)
+		}
+		return book
+	})
+	return nil
+}
+
+// unannounced is a key for supervisor.While: this member's address, while the curators have another.
+func (u *Uplink) unannounced(book *storedv1.AddressBook) (string, bool) {
+	move := book.GetMoves()[u.credentials.ID()]
+	return move.GetTo(), move != nil
+}
+
+// announce tells the other members this one's new address. They may need it for their quorum.
+func (u *Uplink) announce(ctx context.Context, address string) error {
+	ctx, cancel := context.WithTimeout(ctx, announceTimeout)
+	defer cancel()
+	request := &pb.UpdateAddressesRequest{Addresses: map[string]string{u.credentials.ID(): address}}
+	var calls errgroup.Group
+	for _, member := range u.Backends.Get().GetMembers() {
+		if member.GetNodeId() == u.credentials.ID() {
+			continue
+		}
+		calls.Go(func() error {
+			conn, err := rpc.Dial(ports.On(member.GetAddress(), ports.Management), u.credentials.ClientTLS(member.GetNodeId()))
+			if err != nil {
+				return err
+			}
+			if _, err = pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, request); err != nil {
+				err = fmt.Errorf("tell %s of this node's new address: %w", member.GetName(), err)
+			}
+			return errors.Join(err, conn.Close())
+		})
+	}
+	return calls.Wait()
+}

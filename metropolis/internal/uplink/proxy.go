@@ -1,0 +1,68 @@
+package uplink
+
+import (
+	"context"
+	"errors"
+	"net"
+
+	"google.golang.org/grpc/health/grpc_health_v1"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+	"metropolis.local/pkg/tinylb"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Proxy is the curatorproxy: the service that balances this node's connection over the curators.
+func (u *Uplink) Proxy(ctx context.Context) error {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", proxyAddress)
+	if err != nil {
+		return err
+	}
+	balancer := &tinylb.Balancer{Backends: new(event.Value[[]tinylb.Backend]), NewProbe: u.newProbe}
+	supervisor.Start(ctx, "updater", func(ctx context.Context) error {
+		supervisor.Healthy(ctx)
+		for backends := range u.Backends.Watch(ctx) {
+			balancer.Backends.Set(curators(backends, u.seeds))
+		}
+		return ctx.Err()
+	})
+	return balancer.Serve(ctx, listener)
+}
+
+// curators falls back, if the list was lost, on the seeds and on this node itself.
+func curators(backends *pb.Backends, seeds []string) []tinylb.Backend {
+	var list []tinylb.Backend
+	for _, member := range backends.GetMembers() {
+		if member.GetCurator() {
+			list = append(list, tinylb.Backend{Name: member.GetName(), Address: ports.On(member.GetAddress(), ports.Curator)})
+		}
+	}
+	if list != nil {
+		return list
+	}
+	for _, seed := range seeds {
+		list = append(list, tinylb.Backend{Name: "seed " + seed, Address: ports.On(seed, ports.Curator)})
+	}
+	return append(list, tinylb.Backend{Name: "localhost", Address: ports.On("127.0.0.1", ports.Curator)})
+}
+
+func (u *Uplink) newProbe(backend tinylb.Backend) tinylb.Probe {
+	conn, err := rpc.Dial(backend.Address, u.credentials.ClientTLS(identity.CuratorName))
+	if err != nil {
+		return tinylb.Probe{Check: func(context.Context) error { return err }}
+	}
+	return tinylb.Probe{
+		Check: func(ctx context.Context) error {
+			health, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
+			if err == nil && health.GetStatus() != grpc_health_v1.HealthCheckResponse_SERVING {
+				return errors.New("it has no quorum")
+			}
+			return err
+		},
+		Close: func() { _ = conn.Close() },
+	}
+}

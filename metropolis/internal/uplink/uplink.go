@@ -1,0 +1,102 @@
+// Package uplink is a node's end of its conversation with the curators.
+//
+//	curators ◄─ curatorproxy ◄─┬─ watch ──► disk, then Assignment and Backends ─► services
+//	                           └─ status ◄─ Running ◄─ roleserver
+//
+// What the curators last said is saved, and published at the next boot before any of them answers.
+// So a node runs its roles with no quorum, and finds a cluster whose first members are long gone.
+package uplink
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"net/netip"
+
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/podnet"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	assignmentFile  = storage.StateDir + "/assignment"
+	addressBookFile = storage.StateDir + "/address-book"
+)
+
+// Uplink holds what a node knows of its cluster.
+type Uplink struct {
+	// Curator goes through the curatorproxy. Its calls wait for a connection until their context ends.
+	Curator pb.CuratorClient
+	// Assignment is always set. It is empty if the node has yet to hear about itself.
+	Assignment event.Value[*storedv1.Assignment]
+	// Backends has the best known address of each member.
+	Backends event.Value[*pb.Backends]
+	// Running is for the roleserver to set, and is reported.
+	Running event.Value[*pb.Roles]
+
+	credentials  *identity.Credentials
+	seeds        []string
+	address      *event.Value[netip.Prefix]
+	wireGuardKey []byte
+	bootID       string
+	book         event.Value[*storedv1.AddressBook]
+}
+
+// Open loads what the node last heard. Its connection is made on first use, and lasts as long as the process.
+func Open(credentials *identity.Credentials, seeds []string, address *event.Value[netip.Prefix], log *zap.Logger) (*Uplink, error) {
+	assignment, book := &storedv1.Assignment{}, &storedv1.AddressBook{}
+	if err := errors.Join(storage.LoadReplaceable(assignmentFile, assignment, log), storage.LoadReplaceable(addressBookFile, book, log)); err != nil {
+		return nil, err
+	}
+	wireGuardKey, err := podnet.PublicKey(credentials.Key)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := rpc.Dial(proxyAddress, credentials.ClientTLS(identity.CuratorName), grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
+	if err != nil {
+		return nil, err
+	}
+	u := &Uplink{
+		Curator:      pb.NewCuratorClient(conn),
+		credentials:  credentials,
+		seeds:        seeds,
+		address:      address,
+		wireGuardKey: wireGuardKey,
+		bootID:       rand.Text(),
+	}
+	u.Assignment.Set(assignment)
+	u.book.Set(book)
+	return u, nil
+}
+
+// AtEachAddress runs a service that is built around the node's address, anew whenever that changes.
+func (u *Uplink) AtEachAddress(ctx context.Context, run func(context.Context, netip.Addr) error) error {
+	return supervisor.While(u.address, func(p netip.Prefix) (netip.Addr, bool) { return p.Addr(), true }, run)(ctx)
+}
+
+// Found saves what the first node of a cluster would have heard, had there been a curator to ask.
+func Found(node *pb.Node, settings *pb.ClusterSettings) error {
+	self := &pb.Backend{NodeId: node.GetId(), Name: node.GetName(), Address: node.GetStatus().GetExternalAddress(), Curator: true}
+	return errors.Join(
+		storage.Save(assignmentFile, &storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: node, Settings: settings}}),
+		storage.Save(addressBookFile, &storedv1.AddressBook{Backends: &pb.Backends{Members: []*pb.Backend{self}}}),
+	)
+}
+
+// untilDeleted stops s for good when the cluster deletes this node.
+func (u *Uplink) untilDeleted(s supervisor.Service) supervisor.Service {
+	return supervisor.While(&u.Assignment,
+		func(a *storedv1.Assignment) (struct{}, bool) { return struct{}{}, !a.GetDeleted() },
+		func(ctx context.Context, _ struct{}) error { return s(ctx) })
+}
+
+var proxyAddress = ports.On("127.0.0.1", ports.CuratorProxy)

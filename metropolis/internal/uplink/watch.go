@@ -1,0 +1,104 @@
+package uplink
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"go.uber.org/zap"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Watch is the service that keeps Assignment and Backends current. It is healthy once Backends and
+// the hosts file hold what was saved, which needs no curator.
+func (u *Uplink) Watch(ctx context.Context) error {
+	if err := supervisor.Start(ctx, "addresses", u.publishAddresses).Ready(ctx); err != nil {
+		return err
+	}
+	supervisor.Start(ctx, "node", u.untilDeleted(u.watchNode))
+	supervisor.Start(ctx, "backends", u.untilDeleted(u.watchBackends))
+	supervisor.Start(ctx, "announce", supervisor.While(&u.book, u.unannounced, u.announce))
+	supervisor.Healthy(ctx)
+	if _, err := u.Assignment.Await(ctx, (*storedv1.Assignment).GetDeleted); err != nil {
+		return err
+	}
+	const deleted = "this node was deleted from the cluster, which now refuses it: wipe it to enrol it again"
+	supervisor.Note(ctx, deleted)
+	supervisor.Log(ctx).Error(deleted)
+	return supervisor.Wait(ctx)
+}
+
+func (u *Uplink) watchNode(ctx context.Context) error {
+	stream, err := u.Curator.WatchNode(ctx, &pb.WatchNodeRequest{})
+	for err == nil {
+		var heard *pb.WatchNodeResponse
+		if heard, err = stream.Recv(); err != nil {
+			break
+		}
+		if err = checkEpoch(heard.GetPosition(), u.Assignment.Get().GetWatched().GetPosition()); err == nil {
+			u.assign(ctx, &storedv1.Assignment{Watched: heard})
+			supervisor.Healthy(ctx)
+		}
+	}
+	if slices.ContainsFunc(status.Convert(err).Details(), func(detail any) bool { _, ok := detail.(*pb.NodeDeleted); return ok }) {
+		last := u.Assignment.Get().GetWatched().GetNode()
+		remains := &pb.Node{Id: u.credentials.ID(), Name: last.GetName(), State: pb.NodeState_NODE_STATE_LEAVING}
+		u.assign(ctx, &storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: remains}, Deleted: true})
+		return nil
+	}
+	return err
+}
+
+// assign saves and publishes an assignment. A full disk must not stop the node from following it.
+func (u *Uplink) assign(ctx context.Context, a *storedv1.Assignment) {
+	if !proto.Equal(lasting(a), lasting(u.Assignment.Get())) {
+		if err := storage.Save(assignmentFile, lasting(a)); err != nil {
+			supervisor.Log(ctx).Error("the next boot will start from older roles", zap.Error(err))
+		}
+	}
+	u.Assignment.Set(a)
+}
+
+// lasting leaves out what changes often and means nothing after a reboot.
+func lasting(a *storedv1.Assignment) *storedv1.Assignment {
+	a = proto.CloneOf(a)
+	if node := a.GetWatched().GetNode(); node != nil {
+		node.Status = nil
+	}
+	if position := a.GetWatched().GetPosition(); position != nil {
+		position.Revision = 0
+	}
+	return a
+}
+
+func (u *Uplink) watchBackends(ctx context.Context) error {
+	stream, err := u.Curator.WatchBackends(ctx, &pb.WatchBackendsRequest{})
+	if err != nil {
+		return err
+	}
+	for {
+		heard, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		if err := checkEpoch(heard.GetBackends().GetPosition(), u.book.Get().GetBackends().GetPosition()); err != nil {
+			return err
+		}
+		u.book.Update(func(book *storedv1.AddressBook) *storedv1.AddressBook { return withBackends(book, heard.GetBackends()) })
+		supervisor.Healthy(ctx)
+	}
+}
+
+// checkEpoch refuses a curator from before the cluster was last rebuilt.
+func checkEpoch(heard, known *pb.Position) error {
+	if heard.GetEpoch() < known.GetEpoch() {
+		return fmt.Errorf("the curator is from epoch %d, and this node has seen epoch %d", heard.GetEpoch(), known.GetEpoch())
+	}
+	return nil
+}

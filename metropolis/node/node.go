@@ -1,0 +1,153 @@
+// Package node is a Metropolis node: its init, and the supervisor tree that init starts.
+//
+//	init             PID 1: mounts, reaps, restarts the node process
+//	└─ node          a path in this tree is also a log path
+//	   ├─ console
+//	   ├─ machine       links and addresses
+//	   ├─ enrol         bootstrap or join, once; afterwards it loads the result
+//	   ├─ watch         the node's record and the members' addresses, saved for the next boot
+//	   ├─ hostname
+//	   ├─ curatorproxy  a balancer on localhost, in front of the curators
+//	   ├─ mgmt          status, logs and debugging; needs no quorum
+//	   ├─ status        heartbeats and status reports
+//	   ├─ podnet        the WireGuard mesh
+//	   └─ roleserver    consensus, controller and worker
+//
+// Services start from the top, and stop from the bottom.
+package node
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"google.golang.org/protobuf/proto"
+
+	"metropolis.local/metropolis/internal/enrol"
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/machine"
+	"metropolis.local/metropolis/internal/mgmt"
+	"metropolis.local/metropolis/internal/podnet"
+	"metropolis.local/metropolis/internal/roleserver"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/uplink"
+	"metropolis.local/pkg/logtree"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Init is PID 1, and returns its exit status. It refuses to run as anything else.
+func Init() int { return machine.Init() }
+
+// Main is the node process, and returns its exit status. It refuses to run unless Init started it.
+func Main() int {
+	if err := machine.RequireInit(); err != nil {
+		fmt.Fprintln(os.Stderr, err)
+		return 1
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+	logs := logtree.New()
+	n := &node{logs: logs, tree: supervisor.New(logs)}
+	if err := n.tree.Run(ctx, n.boot); err != nil {
+		return machine.FailBoot(err)
+	}
+	return 0
+}
+
+type node struct {
+	logs        *logtree.Tree
+	tree        *supervisor.Tree
+	machine     *machine.Machine
+	credentials *identity.Credentials
+	uplink      *uplink.Uplink
+}
+
+func (n *node) boot(ctx context.Context) error {
+	supervisor.Start(ctx, "console", machine.Console(n.logs))
+
+	parameters := &storedv1.Parameters{}
+	if err := storage.Load(storage.ParametersFile, parameters); err != nil {
+		return supervisor.Fatal(fmt.Errorf("read the node's parameters: %w", err))
+	}
+	n.machine = &machine.Machine{Parameters: parameters}
+	supervisor.Start(ctx, "machine", n.machine.Run)
+
+	enrolment := &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address}
+	if err := supervisor.Start(ctx, "enrol", enrolment.Run).Ready(ctx); err != nil {
+		return err
+	}
+	n.credentials = enrolment.Credentials
+
+	var err error
+	if n.uplink, err = uplink.Open(n.credentials, enrolment.Seeds, &n.machine.Address, supervisor.Log(ctx)); err != nil {
+		return supervisor.Fatal(err)
+	}
+	if err := supervisor.Start(ctx, "watch", n.uplink.Watch).Ready(ctx); err != nil {
+		return err
+	}
+	supervisor.Start(ctx, "hostname", supervisor.While(&n.uplink.Assignment, name, setHostname))
+	supervisor.Start(ctx, "curatorproxy", n.uplink.Proxy)
+	supervisor.Start(ctx, "mgmt", n.mgmt)
+	supervisor.Start(ctx, "status", n.uplink.Report)
+	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
+
+	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink}
+	supervisor.Start(ctx, "roleserver", roles.Run)
+	return supervisor.Wait(ctx)
+}
+
+func name(a *storedv1.Assignment) (string, bool) {
+	return a.GetWatched().GetNode().GetName(), a.GetWatched() != nil
+}
+
+func setHostname(_ context.Context, name string) error { return machine.SetHostname(name) }
+
+func (n *node) mgmt(ctx context.Context) error {
+	server := &mgmt.Server{
+		Credentials: n.credentials,
+		Tree:        n.tree,
+		Logs:        n.logs,
+		Curator:     n.uplink.Curator,
+		// The CA certifies no user but the owner, and what a node may say is checked in the call itself.
+		Authorize:       func(context.Context, identity.Caller, pb.Permission) error { return nil },
+		Status:          n.status,
+		UpdateAddresses: n.uplink.UpdateAddresses,
+	}
+	return server.Run(ctx)
+}
+
+func (n *node) status() *pb.GetStatusResponse {
+	assignment := n.uplink.Assignment.Get()
+	self := &pb.Node{Id: n.credentials.ID()}
+	proto.Merge(self, assignment.GetWatched().GetNode())
+	self.Status = n.uplink.Status()
+	return &pb.GetStatusResponse{Node: self, Backends: n.uplink.Backends.Get(), Deleted: assignment.GetDeleted()}
+}
+
+type ranges struct{ node, cluster netip.Prefix }
+
+// podRanges holds while the node has a pod range: from its approval to its deletion.
+func podRanges(a *storedv1.Assignment) (ranges, bool) {
+	node, nodeErr := netip.ParsePrefix(a.GetWatched().GetNode().GetPodCidr())
+	cluster, clusterErr := netip.ParsePrefix(a.GetWatched().GetSettings().GetNetwork().GetPodCidr())
+	return ranges{node, cluster}, nodeErr == nil && clusterErr == nil
+}
+
+func (n *node) podnet(ctx context.Context, r ranges) error {
+	return n.uplink.AtEachAddress(ctx, func(ctx context.Context, address netip.Addr) error {
+		mesh := &podnet.Mesh{
+			NodeID:      n.credentials.ID(),
+			NodeKey:     n.credentials.Key,
+			Address:     address,
+			PodCIDR:     r.node,
+			ClusterCIDR: r.cluster,
+			Curator:     n.uplink.Curator,
+		}
+		return mesh.Run(ctx)
+	})
+}
