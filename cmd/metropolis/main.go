@@ -26,6 +26,7 @@ import (
 )
 
 func main() {
+	node.PrepareProcess()
 	name := filepath.Base(os.Args[0])
 	// Otherwise top and the kernel's log call every program "exe". This fails
 	// for a machine's init, which has no /proc yet and the right name already.
