@@ -121,7 +121,7 @@ func watching(ctx context.Context, c *local.Cluster, nodes []local.Node, wait fu
 	var wg sync.WaitGroup
 	for _, n := range nodes {
 		wg.Go(func() {
-			if err := c.Watch(watched, n); err != nil {
+			if err := c.Watch(watched, n.Name()); err != nil {
 				deaths <- err
 				cancel()
 			}

@@ -22,7 +22,12 @@ const (
 
 // Watch returns nil when ctx ends. Before that it returns an error with the
 // cause if the node fails to boot, stops, or keeps crashing. It only reads c.
-func (c *Cluster) Watch(ctx context.Context, n Node) error {
+func (c *Cluster) Watch(ctx context.Context, name string) error {
+	node, err := c.Node(name)
+	if err != nil {
+		return err
+	}
+	n := *node
 	p, err := findInit(n)
 	if err != nil {
 		return err

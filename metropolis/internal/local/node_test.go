@@ -119,11 +119,11 @@ func TestWatchGivesTheCause(t *testing.T) {
 	c := newCluster(t, newHost(t), "a", true)
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	defer cancel()
-	wantError(t, c.Watch(ctx, startNode(t, c, "fail")), "node-1 failed to boot: the ticket is bad")
-	wantError(t, c.Watch(ctx, startNode(t, c, "panic")), "node-2 keeps crashing: out of cheese")
+	wantError(t, c.Watch(ctx, startNode(t, c, "fail").Name()), "node-1 failed to boot: the ticket is bad")
+	wantError(t, c.Watch(ctx, startNode(t, c, "panic").Name()), "node-2 keeps crashing: out of cheese")
 
 	must(t, os.Remove(filepath.Join(c.host.RootFS, "etc/hosts")))
-	wantError(t, c.Watch(ctx, startNode(t, c, "")), "not a Metropolis root file system")
+	wantError(t, c.Watch(ctx, startNode(t, c, "").Name()), "not a Metropolis root file system")
 }
 
 func TestDestroyAfterKilledLauncher(t *testing.T) {
