@@ -1,0 +1,96 @@
+package dns
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/coredns/caddy"
+	"github.com/coredns/caddy/caddyfile"
+	"github.com/coredns/coredns/plugin"
+	"github.com/coredns/coredns/plugin/kubernetes"
+	"github.com/coredns/coredns/plugin/pkg/nonwriter"
+	"github.com/coredns/coredns/request"
+	"github.com/miekg/dns"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+)
+
+// stanza holds the settings that the plugin takes only as text. An "insecure"
+// pod record is made from its name alone, which spares each node a watch on all pods.
+const stanza = `kubernetes {
+	pods insecure
+	fallthrough in-addr.arpa ip6.arpa
+}`
+
+// records answers for the cluster's names and addresses, and passes on the rest.
+type records struct {
+	zone string
+	next plugin.Handler
+
+	plugin event.Value[*kubernetes.Kubernetes] // unset until the API is first reached
+}
+
+func (r *records) Name() string { return "records" }
+
+func (r *records) ServeDNS(ctx context.Context, w dns.ResponseWriter, query *dns.Msg) (int, error) {
+	if k := r.plugin.Get(); k != nil {
+		return k.ServeDNS(ctx, w, query)
+	}
+	if dns.IsSubDomain(r.zone, query.Question[0].Name) {
+		return dns.RcodeServerFailure, nil
+	}
+	return r.next.ServeDNS(ctx, w, query)
+}
+
+// follow keeps the records current until ctx ends.
+func (r *records) follow(ctx context.Context, api *event.Value[*rest.Config]) error {
+	supervisor.Note(ctx, "waiting for an apiserver")
+	config, err := api.Await(ctx, nil)
+	if err != nil {
+		return err
+	}
+	parser := &caddy.Controller{
+		Dispenser:       caddyfile.NewDispenser("", strings.NewReader(stanza)),
+		ServerBlockKeys: []string{r.zone, "in-addr.arpa", "ip6.arpa"},
+	}
+	parser.Next()
+	k, err := kubernetes.ParseStanza(parser)
+	if err != nil {
+		return fmt.Errorf("configuring the zone %s: %w", r.zone, err)
+	}
+	k.Next, k.Upstream, k.ClientConfig = r.next, r, fixedConfig{config: config}
+	if _, _, err := k.InitKubeCache(ctx); err != nil {
+		return fmt.Errorf("making an API client: %w", err)
+	}
+	r.plugin.Set(k)
+	supervisor.Note(ctx, "")
+	supervisor.Healthy(ctx)
+	context.AfterFunc(ctx, func() { _ = k.APIConn.Stop() }) // only a second Stop fails
+	k.APIConn.Run()
+	return ctx.Err()
+}
+
+// Lookup resolves the target of an ExternalName Service. It never fails, or the
+// client would not be given the alias either.
+func (r *records) Lookup(ctx context.Context, state request.Request, name string, qtype uint16) (*dns.Msg, error) {
+	w := nonwriter.New(state.W)
+	if _, err := r.next.ServeDNS(ctx, w, state.NewWithQuestion(name, qtype).Req); err != nil || w.Msg == nil {
+		return new(dns.Msg), nil
+	}
+	return w.Msg, nil
+}
+
+// kubeconfig is the form in which the plugin takes its client's configuration.
+type kubeconfig = clientcmd.ClientConfig
+
+// fixedConfig has the one method of a kubeconfig that the plugin calls.
+type fixedConfig struct {
+	kubeconfig
+	config *rest.Config
+}
+
+func (c fixedConfig) ClientConfig() (*rest.Config, error) { return rest.CopyConfig(c.config), nil }
