@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 	"fmt"
+	"net"
 	"os"
 
 	"github.com/pelletier/go-toml/v2"
@@ -117,6 +118,12 @@ func runContainerd(ctx context.Context) error {
 	p := component("containerd", "--config="+containerdConfigFile)
 	p.Parse = supervisor.ParseJSON
 	p.Ready = func(ctx context.Context) error {
+		// gRPC would write each failure to dial to standard error.
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", containerdSocket)
+		if err != nil {
+			return err
+		}
+		_ = conn.Close()
 		return withCRI(func(runtime cri.RuntimeServiceClient) error {
 			_, err := runtime.Status(ctx, &cri.StatusRequest{})
 			return err

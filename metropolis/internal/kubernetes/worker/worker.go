@@ -14,6 +14,8 @@ import (
 	"net/netip"
 	"os"
 
+	"k8s.io/client-go/rest"
+
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/event"
@@ -46,6 +48,8 @@ func (w *Worker) Run(ctx context.Context) error {
 	}
 	containerd := supervisor.Start(ctx, "containerd", runContainerd)
 	images := supervisor.Start(ctx, "images", after(containerd, importImages))
+	var api event.Value[*rest.Config]
+	supervisor.Start(ctx, "dns", w.nameServer(&api))
 
 	var issued event.Value[identities]
 	supervisor.Start(ctx, "credentials", func(ctx context.Context) error { return w.keepIdentities(ctx, &issued) })
@@ -65,6 +69,7 @@ func (w *Worker) Run(ctx context.Context) error {
 		return err
 	}
 	supervisor.Note(ctx, "")
+	api.Set(ids.agent.RESTConfig(apiURL()))
 	kubelet := supervisor.Start(ctx, "kubelet", after(images, w.kubelet(ids.kubeletClient, ids.kubeletServing)))
 	supervisor.Start(ctx, "kube-proxy", after(kubelet, w.kubeProxy(ids.kubeProxy)))
 	if err := kubelet.Ready(ctx); err != nil {

@@ -1,0 +1,52 @@
+package worker
+
+import (
+	"os"
+	"testing"
+
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/apiserver/pkg/util/feature"
+	kubeletconfig "k8s.io/kubernetes/pkg/kubelet/apis/config"
+	kubeletscheme "k8s.io/kubernetes/pkg/kubelet/apis/config/scheme"
+	kubeletvalidation "k8s.io/kubernetes/pkg/kubelet/apis/config/validation"
+	"k8s.io/kubernetes/pkg/kubelet/eviction"
+	proxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
+	proxyscheme "k8s.io/kubernetes/pkg/proxy/apis/config/scheme"
+	proxyvalidation "k8s.io/kubernetes/pkg/proxy/apis/config/validation"
+
+	"metropolis.local/metropolis/internal/kubernetes/credentials"
+)
+
+// reload writes a configuration, and reads it as its component would.
+func reload(t *testing.T, config any, decoder runtime.Decoder) runtime.Object {
+	path := t.TempDir() + "/config.json"
+	must(t, writeJSON(path, config))
+	data, err := os.ReadFile(path)
+	must(t, err)
+	object, err := runtime.Decode(decoder, data)
+	must(t, err)
+	return object
+}
+
+func TestKubeletAcceptsItsConfiguration(t *testing.T) {
+	_, codecs, err := kubeletscheme.NewSchemeAndCodecs(serializer.EnableStrict)
+	must(t, err)
+	written := newWorker().kubeletConfig(credentials.Files{Pair: "/pair.pem", IdentityCA: "/ca.pem"})
+	c := reload(t, written, codecs.UniversalDecoder()).(*kubeletconfig.KubeletConfiguration)
+	must(t, kubeletvalidation.ValidateKubeletConfiguration(c, feature.DefaultFeatureGate))
+	_, err = eviction.ParseThresholdConfig(c.EnforceNodeAllocatable, c.EvictionHard, nil, nil, nil)
+	must(t, err)
+	if c.ReadOnlyPort != 0 || c.Authentication.Anonymous.Enabled || c.Authorization.Mode != "Webhook" {
+		t.Errorf("with defaults applied, the kubelet serves callers that it has not checked: %+v", c)
+	}
+}
+
+func TestKubeProxyAcceptsItsConfiguration(t *testing.T) {
+	written := newWorker().kubeProxyConfig("/kubeconfig")
+	c := reload(t, written, proxyscheme.Codecs.UniversalDecoder()).(*proxyconfig.KubeProxyConfiguration)
+	must(t, proxyvalidation.Validate(c).ToAggregate())
+	if *c.Linux.Conntrack.MaxPerCore != 0 {
+		t.Error("with defaults applied, kube-proxy resizes the host's conntrack table")
+	}
+}

@@ -1,0 +1,44 @@
+package worker
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+
+	"k8s.io/client-go/rest"
+
+	"metropolis.local/metropolis/internal/kubernetes/dns"
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+)
+
+// nameServer serves DNS on the gateway address, to this node and its pods.
+func (w *Worker) nameServer(api *event.Value[*rest.Config]) supervisor.Service {
+	return func(ctx context.Context) error {
+		server := dns.Server{
+			Domain:     w.Settings.GetNetwork().GetDomain(),
+			Clients:    []netip.Prefix{w.PodCIDR, netip.PrefixFrom(w.Address, w.Address.BitLen())},
+			API:        api,
+			ResolvConf: "/etc/resolv.conf",
+		}
+		for _, text := range []string{w.Settings.GetNetwork().GetPodCidr(), w.Settings.GetNetwork().GetServiceCidr()} {
+			prefix, err := netip.ParsePrefix(text)
+			if err != nil {
+				return fmt.Errorf("reading the cluster's ranges: %w", err)
+			}
+			server.Cluster = append(server.Cluster, prefix)
+		}
+
+		address := hostPort(w.gateway().String(), dns.Port)
+		udp, err := freeBind().ListenPacket(ctx, "udp", address)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = udp.Close() }()
+		tcp, err := freeBind().Listen(ctx, "tcp", address)
+		if err != nil {
+			return err
+		}
+		return server.Serve(ctx, udp, tcp)
+	}
+}
