@@ -1,0 +1,12 @@
+// Command metroctl manages Metropolis clusters.
+package main
+
+import (
+	"os"
+
+	"metropolis.local/metropolis/cli"
+)
+
+func main() {
+	os.Exit(cli.Main())
+}

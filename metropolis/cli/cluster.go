@@ -1,0 +1,65 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+func newClusterCommand(env *environment) *cobra.Command {
+	return group("cluster", "Inspect and repair the cluster",
+		&cobra.Command{
+			Use: "status", Short: "Show the consensus members, the leader, and how many failures the cluster can take", Args: arguments(0, 0),
+			RunE: env.withSession(queryTimeout, showCluster),
+		},
+		&cobra.Command{
+			Use: "rediscover ADDRESS...", Short: "Reunite consensus members whose addresses have all changed", Args: arguments(1, unlimited),
+			Long: "Give the new IP address of each consensus member, and of any other node that has moved.",
+			RunE: env.withSession(changeTimeout, rediscover),
+		},
+	)
+}
+
+func showCluster(ctx context.Context, s *session, _ []string) error {
+	cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+	if err != nil {
+		return err
+	}
+	s.glance(ctx)
+	if s.env.output != formatTable {
+		return s.env.show(message{cluster}, nil)
+	}
+
+	addresses := map[string]string{}
+	for _, backend := range cluster.GetBackends().GetMembers() {
+		addresses[backend.GetNodeId()] = backend.GetAddress()
+	}
+	names := map[string]string{}
+	members := [][]string{{"MEMBER", "ADDRESS", "SEAT", "ALIVE"}}
+	for _, member := range cluster.GetMembers() {
+		seat := "voter"
+		if member.GetLearner() {
+			seat = "learner"
+		}
+		id := member.GetNodeId()
+		names[id] = member.GetName()
+		members = append(members, []string{cmp.Or(member.GetName(), id), addresses[id], seat, yesNo(member.GetAlive())})
+	}
+	leader := func(id string) string { return cmp.Or(names[id], id, "being elected") }
+	err = s.env.table([][]string{
+		{"Cluster:", cluster.GetSettings().GetName()},
+		{"API address:", cluster.GetSettings().GetApi().GetAddress()},
+		{"Leader:", leader(cluster.GetLeaderId())},
+		{"etcd leader:", leader(cluster.GetRaftLeaderId())},
+		{"Failures tolerated:", strconv.FormatUint(uint64(cluster.GetFailuresTolerated()), 10)},
+		{},
+	})
+	if err != nil {
+		return err
+	}
+	return s.env.table(members)
+}

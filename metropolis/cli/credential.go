@@ -1,0 +1,142 @@
+package cli
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"encoding/json"
+	"encoding/pem"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	authv1 "k8s.io/client-go/pkg/apis/clientauthentication/v1"
+
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	// credentialCommand is written into kubeconfigs, so its name cannot change.
+	credentialCommand = "kubernetes-credential"
+	credentialFile    = "kubernetes-credential.json"
+)
+
+// kubernetesCredential is a short-lived client certificate, with its key and the apiservers' CA,
+// all in PEM.
+type kubernetesCredential struct {
+	Key         []byte    `json:"key"`
+	Certificate []byte    `json:"certificate"`
+	Authority   []byte    `json:"authority"`
+	Renew       time.Time `json:"renew"`
+	Expires     time.Time `json:"expires"`
+}
+
+func newCredentialCommand(env *environment) *cobra.Command {
+	return &cobra.Command{
+		Use:    credentialCommand,
+		Short:  "Give kubectl a client certificate",
+		Hidden: true,
+		Args:   arguments(0, 0),
+		RunE: env.withSession(queryTimeout, func(ctx context.Context, s *session, _ []string) error {
+			credential, err := s.awaitCredential(ctx)
+			if err != nil {
+				return err
+			}
+			// One that is overdue for renewal is asked for again halfway to its end.
+			askAgain := credential.Renew
+			if time.Now().After(askAgain) {
+				askAgain = halfwayTo(credential.Expires)
+			}
+			data, err := json.Marshal(authv1.ExecCredential{
+				TypeMeta: metav1.TypeMeta{APIVersion: authv1.SchemeGroupVersion.String(), Kind: "ExecCredential"},
+				Status: &authv1.ExecCredentialStatus{
+					ExpirationTimestamp:   &metav1.Time{Time: askAgain},
+					ClientCertificateData: string(credential.Certificate),
+					ClientKeyData:         string(credential.Key),
+				},
+			})
+			if err != nil {
+				return err
+			}
+			return env.write(append(data, '\n'))
+		}),
+	}
+}
+
+func (s *session) awaitCredential(ctx context.Context) (credential *kubernetesCredential, err error) {
+	err = s.await(ctx, "a Kubernetes certificate", func(ctx context.Context) (err error) {
+		credential, err = s.kubernetesCredential(ctx)
+		return err
+	})
+	return credential, err
+}
+
+// kubernetesCredential renews the cached credential once half of its life is over.
+// While no curator answers, the old one serves until it expires.
+func (s *session) kubernetesCredential(ctx context.Context) (*kubernetesCredential, error) {
+	var cached kubernetesCredential
+	data, err := os.ReadFile(s.store.Path(s.name, credentialFile))
+	valid := err == nil && json.Unmarshal(data, &cached) == nil && time.Now().Before(cached.Expires)
+	if valid {
+		if time.Now().Before(cached.Renew) {
+			return &cached, nil
+		}
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, glanceTimeout)
+		defer cancel()
+	}
+	fresh, err := s.issueCredential(ctx)
+	if valid && transient(err) {
+		return &cached, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	if data, err = json.Marshal(fresh); err == nil {
+		err = s.store.Write(s.name, credentialFile, data)
+	}
+	if err != nil {
+		s.env.warnf("cannot cache the Kubernetes certificate: %v", err)
+	}
+	// For someone who only runs kubectl, this is the one chance to follow the control plane.
+	s.glance(ctx)
+	return fresh, nil
+}
+
+func (s *session) issueCredential(ctx context.Context) (*kubernetesCredential, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	public, err := x509.MarshalPKIXPublicKey(key.Public())
+	if err != nil {
+		return nil, err
+	}
+	private, err := x509.MarshalPKCS8PrivateKey(key)
+	if err != nil {
+		return nil, err
+	}
+	reply, err := s.api.IssueKubernetesCredential(ctx, &pb.IssueKubernetesCredentialRequest{PublicKey: public})
+	if err != nil {
+		return nil, err
+	}
+	certificate, err := x509.ParseCertificate(reply.GetCertificate())
+	if err != nil {
+		return nil, fmt.Errorf("the Kubernetes certificate: %w", err)
+	}
+	return &kubernetesCredential{
+		Key:         pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}),
+		Certificate: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw}),
+		Authority:   pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: reply.GetAuthority()}),
+		Renew:       halfwayTo(certificate.NotAfter),
+		Expires:     certificate.NotAfter,
+	}, nil
+}
+
+func halfwayTo(end time.Time) time.Time {
+	return time.Now().Add(time.Until(end) / 2)
+}

@@ -1,0 +1,146 @@
+// Package contexts stores what metroctl knows of each cluster: a user's credentials, and where the
+// cluster's nodes were last seen.
+//
+// A context is a directory that only its owner can read. It appears whole or not at all, and its
+// credentials are written once, so no later crash or race can cost the user their key.
+package contexts
+
+import (
+	"crypto/ecdsa"
+	"crypto/x509"
+	"encoding/json"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+
+	"metropolis.local/metropolis/client"
+)
+
+const (
+	formatVersion = 1
+	maxExportSize = 1 << 20
+)
+
+// Context is one user's access to one cluster.
+type Context struct {
+	Name        string
+	Credentials client.Credentials
+	Memory
+}
+
+// Memory is what was last learned from the cluster, for when it cannot be asked.
+type Memory struct {
+	// Endpoints are the curators, each a host with an optional port.
+	Endpoints []string `json:"endpoints"`
+	Nodes     []Node   `json:"nodes,omitempty"`
+	// Deleted holds the nodes that most recently left Nodes.
+	Deleted []Node `json:"deleted,omitempty"`
+}
+
+// Node is enough to find a node and to verify it.
+type Node struct {
+	ID         string `json:"id"`
+	Name       string `json:"name"`
+	Address    string `json:"address,omitempty"`
+	Controller bool   `json:"controller,omitempty"`
+}
+
+var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$`)
+
+func checkName(name string) error {
+	if !validName.MatchString(name) {
+		return fmt.Errorf("%q cannot name a context: use up to 63 letters, digits, dots, dashes and underscores, starting with a letter or digit", name)
+	}
+	return nil
+}
+
+// exported is a context as one document. Its credentials are in PEM.
+type exported struct {
+	Version     int    `json:"version"`
+	Name        string `json:"name"`
+	Key         string `json:"key"`
+	Certificate string `json:"certificate"`
+	Authority   string `json:"authority"`
+	Memory
+}
+
+// Export returns the context, private key included, in the form that Import reads.
+func (c *Context) Export() ([]byte, error) {
+	e, err := c.encode()
+	if err != nil {
+		return nil, err
+	}
+	data, err := json.MarshalIndent(e, "", "  ")
+	return append(data, '\n'), err
+}
+
+// Import reads a context that Export wrote.
+func Import(r io.Reader) (*Context, error) {
+	data, err := io.ReadAll(io.LimitReader(r, maxExportSize+1))
+	if err != nil {
+		return nil, err
+	}
+	if len(data) > maxExportSize {
+		return nil, errors.New("not an exported context: it is over 1 MiB")
+	}
+	var e exported
+	if err := json.Unmarshal(data, &e); err != nil {
+		return nil, fmt.Errorf("not an exported context: %w", err)
+	}
+	if e.Version != formatVersion {
+		return nil, fmt.Errorf("the context has format %d, and this metroctl reads format %d", e.Version, formatVersion)
+	}
+	return e.decode()
+}
+
+func (c *Context) encode() (*exported, error) {
+	if err := c.Credentials.Validate(); err != nil {
+		return nil, err
+	}
+	key, err := x509.MarshalPKCS8PrivateKey(c.Credentials.Key)
+	if err != nil {
+		return nil, err
+	}
+	text := func(kind string, der []byte) string {
+		return string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))
+	}
+	return &exported{
+		Version:     formatVersion,
+		Name:        c.Name,
+		Key:         text("PRIVATE KEY", key),
+		Certificate: text("CERTIFICATE", c.Credentials.Certificate.Raw),
+		Authority:   text("CERTIFICATE", c.Credentials.Authority.Raw),
+		Memory:      c.Memory,
+	}, nil
+}
+
+func (e *exported) decode() (*Context, error) {
+	key, keyErr := parsePEM("the key", e.Key, x509.ParsePKCS8PrivateKey)
+	certificate, certificateErr := parsePEM("the certificate", e.Certificate, x509.ParseCertificate)
+	authority, authorityErr := parsePEM("the CA certificate", e.Authority, x509.ParseCertificate)
+	if err := errors.Join(keyErr, certificateErr, authorityErr); err != nil {
+		return nil, err
+	}
+	ecdsaKey, ok := key.(*ecdsa.PrivateKey)
+	if !ok {
+		return nil, errors.New("the key is not an ECDSA key")
+	}
+	creds := client.Credentials{Key: ecdsaKey, Certificate: certificate, Authority: authority}
+	if err := creds.Validate(); err != nil {
+		return nil, err
+	}
+	return &Context{Name: e.Name, Credentials: creds, Memory: e.Memory}, nil
+}
+
+func parsePEM[T any](what, text string, parse func([]byte) (T, error)) (value T, err error) {
+	block, _ := pem.Decode([]byte(text))
+	if block == nil {
+		return value, fmt.Errorf("%s is not in PEM", what)
+	}
+	if value, err = parse(block.Bytes); err != nil {
+		return value, fmt.Errorf("%s: %w", what, err)
+	}
+	return value, nil
+}

@@ -1,0 +1,208 @@
+package contexts
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+)
+
+// HomeVariable names the environment variable that moves the store.
+const HomeVariable = "METROCTL_HOME"
+
+// The credentials are separate PEM files so that other tools, such as grpcurl, can use them.
+const (
+	keyFile         = "key.pem"
+	certificateFile = "certificate.pem"
+	authorityFile   = "authority.pem"
+	memoryFile      = "cluster.json"
+)
+
+var (
+	// ErrNotFound means that no context has the name.
+	ErrNotFound = errors.New("no such context")
+	// ErrExists means that the name belongs to a context with other credentials.
+	ErrExists = errors.New("the name is taken by a context with other credentials")
+)
+
+// Store is a directory of contexts.
+type Store struct {
+	// Dir is absolute, and need not exist yet.
+	Dir string
+}
+
+// DefaultStore is at $METROCTL_HOME, else in the user's configuration folder.
+func DefaultStore() (Store, error) {
+	dir := os.Getenv(HomeVariable)
+	if dir == "" {
+		config, err := os.UserConfigDir()
+		if err != nil {
+			return Store{}, fmt.Errorf("finding a place for contexts: %w; set %s", err, HomeVariable)
+		}
+		dir = filepath.Join(config, "metroctl")
+	}
+	dir, err := filepath.Abs(dir)
+	return Store{Dir: dir}, err
+}
+
+// Path returns the path of a file in a context's directory.
+func (s Store) Path(name, file string) string {
+	return filepath.Join(s.Dir, "contexts", name, file)
+}
+
+// Names lists the contexts in order.
+func (s Store) Names() ([]string, error) {
+	entries, err := os.ReadDir(s.Path("", ""))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var names []string
+	for _, entry := range entries {
+		if entry.IsDir() && checkName(entry.Name()) == nil {
+			names = append(names, entry.Name())
+		}
+	}
+	return names, err
+}
+
+// Load reads a context. A damaged Memory reads as empty, since the cluster can fill it again.
+func (s Store) Load(name string) (*Context, error) {
+	if err := s.check(name); err != nil {
+		return nil, err
+	}
+	e := exported{Name: name}
+	for file, text := range e.files() {
+		data, err := os.ReadFile(s.Path(name, file))
+		if err != nil {
+			return nil, fmt.Errorf("context %s: %w", name, err)
+		}
+		*text = string(data)
+	}
+	if data, err := os.ReadFile(s.Path(name, memoryFile)); err != nil || json.Unmarshal(data, &e.Memory) != nil {
+		e.Memory = Memory{}
+	}
+	c, err := e.decode()
+	if err != nil {
+		return nil, fmt.Errorf("the context in %s is damaged: %w", s.Path(name, ""), err)
+	}
+	return c, nil
+}
+
+// Save stores a context. It never replaces one that has other credentials.
+func (s Store) Save(c *Context) error {
+	if err := checkName(c.Name); err != nil {
+		return err
+	}
+	switch old, err := s.Load(c.Name); {
+	case errors.Is(err, ErrNotFound):
+		return s.create(c)
+	case err != nil:
+		return err
+	case !old.Credentials.Key.Equal(c.Credentials.Key) || !old.Credentials.Authority.Equal(c.Credentials.Authority):
+		return fmt.Errorf("context %s: %w", c.Name, ErrExists)
+	}
+	return s.Remember(c.Name, c.Memory)
+}
+
+func (s Store) create(c *Context) error {
+	e, err := c.encode()
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(s.Path("", ""), 0o700); err != nil {
+		return err
+	}
+	staging, err := os.MkdirTemp(s.Path("", ""), ".new-")
+	if err != nil {
+		return err
+	}
+	defer func() { _ = os.RemoveAll(staging) }()
+	for file, text := range e.files() {
+		if err := replaceFile(filepath.Join(staging, file), []byte(*text)); err != nil {
+			return err
+		}
+	}
+	if err := s.Remember(filepath.Base(staging), c.Memory); err != nil {
+		return err
+	}
+	return os.Rename(staging, s.Path(c.Name, ""))
+}
+
+func (e *exported) files() map[string]*string {
+	return map[string]*string{keyFile: &e.Key, certificateFile: &e.Certificate, authorityFile: &e.Authority}
+}
+
+// Remember replaces a context's Memory.
+func (s Store) Remember(name string, m Memory) error {
+	data, err := json.MarshalIndent(m, "", "  ")
+	if err != nil {
+		return err
+	}
+	return s.Write(name, memoryFile, data)
+}
+
+// Write atomically replaces a file in a context's directory. It cannot revive a deleted context.
+func (s Store) Write(name, file string, data []byte) error {
+	return replaceFile(s.Path(name, file), data)
+}
+
+// Delete removes a context, if there is one, and all files in its directory.
+func (s Store) Delete(name string) error {
+	if err := checkName(name); err != nil {
+		return err
+	}
+	if s.Current() == name {
+		if err := os.Remove(s.currentFile()); err != nil {
+			return err
+		}
+	}
+	return os.RemoveAll(s.Path(name, ""))
+}
+
+// Current returns the name of the context in use, or "" if there is none.
+func (s Store) Current() string {
+	data, _ := os.ReadFile(s.currentFile())
+	return strings.TrimSpace(string(data))
+}
+
+// Use makes a context the current one.
+func (s Store) Use(name string) error {
+	if err := s.check(name); err != nil {
+		return err
+	}
+	return replaceFile(s.currentFile(), []byte(name+"\n"))
+}
+
+func (s Store) currentFile() string {
+	return filepath.Join(s.Dir, "current-context")
+}
+
+func (s Store) check(name string) error {
+	if err := checkName(name); err != nil {
+		return err
+	}
+	_, err := os.Stat(s.Path(name, ""))
+	if errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%w: %s; see `metroctl context list`", ErrNotFound, name)
+	}
+	return err
+}
+
+// replaceFile stands in for renameio, which does not build for Windows.
+func replaceFile(path string, data []byte) error {
+	f, err := os.CreateTemp(filepath.Dir(path), ".new-")
+	if err != nil {
+		return err
+	}
+	_, err = f.Write(data)
+	if err = errors.Join(err, f.Sync(), f.Close()); err == nil {
+		err = os.Rename(f.Name(), path)
+	}
+	if err != nil {
+		_ = os.Remove(f.Name())
+	}
+	return err
+}

@@ -1,0 +1,147 @@
+// Package drain moves the pods off a Kubernetes Node.
+//
+// It picks pods as kubectl does, so DaemonSets' pods stay, and evicts them, so disruption budgets
+// hold. It never lifts a cordon that it did not make. It does no waiting of its own: the caller
+// repeats Step, through whichever apiserver is then alive.
+package drain
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	policyv1 "k8s.io/api/policy/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
+	kubectldrain "k8s.io/kubectl/pkg/drain"
+)
+
+// Drain is one attempt to empty a Node.
+type Drain struct {
+	Node string
+	// Force deletes the pods that cannot be evicted.
+	Force bool
+	// Dead says that the kubelet is gone, and will never confirm that a pod has stopped.
+	Dead bool
+	// Warn is told, once each, of what is lost and of what stands in the way.
+	Warn func(string)
+
+	started bool
+	// chosen is fixed by the first Step. A pod that is pinned to the Node ignores the cordon, and
+	// its replacements would otherwise be evicted without end.
+	chosen map[types.UID]bool
+	warned map[string]bool
+}
+
+// Started reports whether the Node may have been cordoned.
+func (d *Drain) Started() bool { return d.started }
+
+// Step cordons the Node and evicts what it can. It describes what remains, or returns "" when done.
+func (d *Drain) Step(ctx context.Context, kube kubernetes.Interface) (string, error) {
+	d.started = true
+	if err := cordon(ctx, kube, d.Node); err != nil {
+		return "", fmt.Errorf("cordoning: %w", err)
+	}
+	pods, err := d.pods(ctx, kube)
+	if err != nil {
+		return "", fmt.Errorf("listing pods: %w", err)
+	}
+	var blocked, stopping []string
+	for _, pod := range pods {
+		obstacle, err := d.remove(ctx, kube, &pod)
+		switch {
+		case err != nil:
+			return "", fmt.Errorf("evicting pod %s: %w", nameOf(&pod), err)
+		case obstacle != "":
+			blocked = append(blocked, obstacle)
+		default:
+			stopping = append(stopping, fmt.Sprintf("pod %s is stopping", nameOf(&pod)))
+		}
+	}
+	remaining := slices.Concat(blocked, stopping)
+	const most = 5
+	switch {
+	case d.Dead:
+		return "", nil
+	case len(remaining) > most:
+		return fmt.Sprintf("%s; and %d more", strings.Join(remaining[:most], "; "), len(remaining)-most), nil
+	}
+	return strings.Join(remaining, "; "), nil
+}
+
+func (d *Drain) pods(ctx context.Context, kube kubernetes.Interface) ([]corev1.Pod, error) {
+	helper := kubectldrain.Helper{Ctx: ctx, Client: kube, Force: true, IgnoreAllDaemonSets: true, DeleteEmptyDirData: true}
+	list, errs := helper.GetPodsForDeletion(d.Node)
+	if len(errs) > 0 {
+		return nil, errors.Join(errs...)
+	}
+	pods := list.Pods()
+	if d.chosen == nil {
+		d.chosen, d.warned = map[types.UID]bool{}, map[string]bool{}
+		for _, pod := range pods {
+			d.chosen[pod.UID] = true
+		}
+	}
+	return slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return !d.chosen[pod.UID] }), nil
+}
+
+// remove starts a pod's end, or says what prevents that.
+func (d *Drain) remove(ctx context.Context, kube kubernetes.Interface, pod *corev1.Pod) (obstacle string, err error) {
+	if pod.DeletionTimestamp != nil {
+		return "", nil
+	}
+	options := metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(pod.UID))}
+	err = evict(ctx, kube, pod, &options)
+	if reason, refused := refusal(err); refused {
+		obstacle = fmt.Sprintf("pod %s cannot be evicted: %s", nameOf(pod), reason)
+		if !d.Force {
+			d.warn(obstacle)
+			return obstacle, nil
+		}
+		d.warn(obstacle + "; deleting it")
+		err = kube.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, options)
+	}
+	if err == nil && metav1.GetControllerOf(pod) == nil {
+		d.warn(fmt.Sprintf("pod %s has no controller to replace it", nameOf(pod)))
+	}
+	if apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
+		return "", nil
+	}
+	return "", err
+}
+
+// evict makes one request. The typed client would sleep through each Retry-After and hide the cause.
+func evict(ctx context.Context, kube kubernetes.Interface, pod *corev1.Pod, options *metav1.DeleteOptions) error {
+	eviction := &policyv1.Eviction{ObjectMeta: metav1.ObjectMeta{Name: pod.Name, Namespace: pod.Namespace}, DeleteOptions: options}
+	return kube.PolicyV1().RESTClient().Post().AbsPath("/api/v1").
+		Namespace(pod.Namespace).Resource("pods").Name(pod.Name).SubResource("eviction").
+		MaxRetries(0).Body(eviction).Do(ctx).Error()
+}
+
+// refusal returns the apiserver's reason for keeping a pod, which names the budget if there is one.
+func refusal(err error) (string, bool) {
+	var status apierrors.APIStatus
+	if !errors.As(err, &status) || apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
+		return "", false
+	}
+	if cause, ok := apierrors.StatusCause(err, policyv1.DisruptionBudgetCause); ok {
+		return cause.Message, true
+	}
+	return err.Error(), true
+}
+
+func (d *Drain) warn(text string) {
+	if !d.warned[text] {
+		d.warned[text] = true
+		d.Warn(text)
+	}
+}
+
+func nameOf(pod *corev1.Pod) string {
+	return pod.Namespace + "/" + pod.Name
+}

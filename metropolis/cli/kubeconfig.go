@@ -1,0 +1,149 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spf13/cobra"
+	authv1 "k8s.io/client-go/pkg/apis/clientauthentication/v1"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+func newKubeconfigCommand(env *environment) *cobra.Command {
+	return &cobra.Command{
+		Use:   "kubeconfig [-]",
+		Short: "Add the cluster to your kubeconfig and use it, or with -, print one",
+		Args: func(cmd *cobra.Command, args []string) error {
+			if argument(args, 0) == "-" {
+				return arguments(1, 1)(cmd, args)
+			}
+			return arguments(0, 0)(cmd, args)
+		},
+		RunE: env.withSession(queryTimeout, func(ctx context.Context, s *session, args []string) error {
+			if len(args) == 0 {
+				path, err := s.mergeKubeconfig(ctx)
+				if err != nil {
+					return err
+				}
+				return env.done("using %s in %s", kubeconfigEntry(s.name), path)
+			}
+			config, err := s.kubeconfig(ctx)
+			if err != nil {
+				return err
+			}
+			data, err := clientcmd.Write(*config)
+			if err != nil {
+				return err
+			}
+			return env.write(data)
+		}),
+	}
+}
+
+// kubeconfigEntry is the name of a context's cluster, user and context in a kubeconfig.
+func kubeconfigEntry(contextName string) string {
+	return "metropolis-" + contextName
+}
+
+// kubeconfig returns a kubeconfig for the floating address, or if there is none, a live controller.
+func (s *session) kubeconfig(ctx context.Context) (*clientcmdapi.Config, error) {
+	cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+	if err != nil {
+		return nil, err
+	}
+	address := cluster.GetSettings().GetApi().GetAddress()
+	if address == "" {
+		live, err := s.awaitAPIServer(ctx)
+		if err != nil {
+			return nil, err
+		}
+		return s.kubeconfigFor(live.Host, live.CAData)
+	}
+	s.glance(ctx)
+	credential, err := s.awaitCredential(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.kubeconfigFor(apiServerURL(address), credential.Authority)
+}
+
+// kubeconfigFor holds no secret and never expires: it calls this program for certificates.
+func (s *session) kubeconfigFor(server string, authority []byte) (*clientcmdapi.Config, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, fmt.Errorf("finding metroctl's own path: %w", err)
+	}
+	entry := kubeconfigEntry(s.name)
+	config := clientcmdapi.NewConfig()
+	config.CurrentContext = entry
+	config.Contexts[entry] = &clientcmdapi.Context{Cluster: entry, AuthInfo: entry}
+	config.Clusters[entry] = &clientcmdapi.Cluster{Server: server, CertificateAuthorityData: authority}
+	config.AuthInfos[entry] = &clientcmdapi.AuthInfo{Exec: &clientcmdapi.ExecConfig{
+		APIVersion:      authv1.SchemeGroupVersion.String(),
+		Command:         self,
+		Args:            []string{credentialCommand, "--context", s.name},
+		Env:             []clientcmdapi.ExecEnvVar{homeOf(s.store)},
+		InteractiveMode: clientcmdapi.NeverExecInteractiveMode,
+		InstallHint:     "metroctl has moved. Run `metroctl kubeconfig` again.",
+	}}
+	return config, nil
+}
+
+func homeOf(store contexts.Store) clientcmdapi.ExecEnvVar {
+	return clientcmdapi.ExecEnvVar{Name: contexts.HomeVariable, Value: store.Dir}
+}
+
+// mergeKubeconfig adds the cluster to the user's kubeconfig as its current context,
+// and returns the file's path.
+func (s *session) mergeKubeconfig(ctx context.Context) (string, error) {
+	ours, err := s.kubeconfig(ctx)
+	if err != nil {
+		return "", err
+	}
+	files := clientcmd.NewDefaultPathOptions()
+	config, err := files.GetStartingConfig()
+	if err != nil {
+		return "", err
+	}
+	entry := ours.CurrentContext
+	// An entry that exists is rewritten in its own file, and keeps its namespace.
+	if old := config.Clusters[entry]; old != nil {
+		ours.Clusters[entry].LocationOfOrigin = old.LocationOfOrigin
+	}
+	if old := config.AuthInfos[entry]; old != nil {
+		ours.AuthInfos[entry].LocationOfOrigin = old.LocationOfOrigin
+	}
+	if old := config.Contexts[entry]; old != nil {
+		ours.Contexts[entry].LocationOfOrigin, ours.Contexts[entry].Namespace = old.LocationOfOrigin, old.Namespace
+	}
+	config.Clusters[entry], config.AuthInfos[entry], config.Contexts[entry] = ours.Clusters[entry], ours.AuthInfos[entry], ours.Contexts[entry]
+	config.CurrentContext = entry
+	return files.GetDefaultFilename(), clientcmd.ModifyConfig(files, *config, false)
+}
+
+// removeKubeconfig undoes mergeKubeconfig. It leaves an entry that another store's context made.
+func removeKubeconfig(store contexts.Store, contextName string) error {
+	files := clientcmd.NewDefaultPathOptions()
+	config, err := files.GetStartingConfig()
+	if err != nil {
+		return err
+	}
+	entry := kubeconfigEntry(contextName)
+	user := config.AuthInfos[entry]
+	if user == nil || user.Exec == nil || !slices.Contains(user.Exec.Env, homeOf(store)) {
+		return nil
+	}
+	delete(config.Clusters, entry)
+	delete(config.AuthInfos, entry)
+	delete(config.Contexts, entry)
+	if config.CurrentContext == entry {
+		config.CurrentContext = ""
+	}
+	return clientcmd.ModifyConfig(files, *config, false)
+}

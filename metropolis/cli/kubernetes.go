@@ -1,0 +1,168 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/internal/ports"
+)
+
+// errNoController is not transient: only an operator can mend it.
+var errNoController = fmt.Errorf("no node is a %s; add one with `metroctl node add role cm,kc NODE`", kubernetesController)
+
+// kubernetes waits for a ready apiserver, and returns an administrator's client of it.
+func (s *session) kubernetes(ctx context.Context) (kubernetes.Interface, error) {
+	config, err := s.awaitAPIServer(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return kubernetes.NewForConfig(config)
+}
+
+func (s *session) awaitAPIServer(ctx context.Context) (config *rest.Config, err error) {
+	err = s.await(ctx, "an apiserver", func(ctx context.Context) (err error) {
+		config, err = s.findAPIServer(ctx)
+		return err
+	})
+	return config, err
+}
+
+// awaitKubernetes is await for a function that needs an apiserver. After any failure but notYet
+// or a refusal, it moves to whichever apiserver is then ready.
+func (s *session) awaitKubernetes(ctx context.Context, what string, try func(context.Context, kubernetes.Interface) error) error {
+	var kube kubernetes.Interface
+	return s.await(ctx, what, func(ctx context.Context) error {
+		if kube == nil {
+			config, err := s.findAPIServer(ctx)
+			if err != nil {
+				return err
+			}
+			if kube, err = kubernetes.NewForConfig(config); err != nil {
+				return err
+			}
+		}
+		err := try(ctx, kube)
+		if _, pending := err.(notYet); pending || err == nil || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) {
+			return err
+		}
+		kube = nil
+		return notYet(err.Error())
+	})
+}
+
+// findAPIServer returns the configuration for the first controller to say that it is ready.
+func (s *session) findAPIServer(ctx context.Context) (*rest.Config, error) {
+	glance, cancel := context.WithTimeout(ctx, glanceTimeout)
+	_, unanswered := s.refresh(glance)
+	cancel()
+	controllers := slices.DeleteFunc(slices.Clone(s.remembered().Nodes), func(n contexts.Node) bool { return !n.Controller })
+	if len(controllers) == 0 {
+		if unanswered != nil {
+			return nil, unanswered
+		}
+		return nil, errNoController
+	}
+	credential, err := s.kubernetesCredential(ctx)
+	if err != nil {
+		return nil, err
+	}
+
+	race, cancel := context.WithTimeout(ctx, attemptTimeout/2)
+	defer cancel()
+	type verdict struct {
+		config *rest.Config
+		err    error
+	}
+	verdicts := make(chan verdict, len(controllers))
+	for _, node := range controllers {
+		go func() {
+			config := credential.restConfig(node.Address)
+			if err := checkReady(race, config); err != nil {
+				verdicts <- verdict{err: fmt.Errorf("%s: %w", node.Name, err)}
+				return
+			}
+			verdicts <- verdict{config: config}
+		}()
+	}
+	var faults []string
+	for range controllers {
+		v := <-verdicts
+		if v.err == nil {
+			return v.config, nil
+		}
+		faults = append(faults, v.err.Error())
+	}
+	slices.Sort(faults)
+	return nil, notYetf("no apiserver is ready (%s)", strings.Join(faults, "; "))
+}
+
+func checkReady(ctx context.Context, config *rest.Config) error {
+	tls, err := rest.TLSConfigFor(config)
+	if err != nil {
+		return err
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, config.Host+"/readyz", nil)
+	if err != nil {
+		return err
+	}
+	response, err := (&http.Transport{TLSClientConfig: tls, DisableKeepAlives: true}).RoundTrip(request)
+	if err != nil {
+		return err
+	}
+	_, _ = io.Copy(io.Discard, response.Body)
+	if response.StatusCode != http.StatusOK {
+		_ = response.Body.Close()
+		return fmt.Errorf("/readyz says %s", response.Status)
+	}
+	return response.Body.Close()
+}
+
+func apiServerURL(address string) string {
+	return "https://" + ports.On(address, ports.APIServer)
+}
+
+func (c *kubernetesCredential) restConfig(address string) *rest.Config {
+	return &rest.Config{
+		Host:            apiServerURL(address),
+		TLSClientConfig: rest.TLSClientConfig{CertData: c.Certificate, KeyData: c.Key, CAData: c.Authority},
+		Proxy:           func(*http.Request) (*url.URL, error) { return nil, nil },
+		QPS:             100,
+		Burst:           200,
+		WarningHandler:  rest.NoWarnings{},
+	}
+}
+
+// kubernetesNode fetches a Node, whose absence is a thing to wait out.
+func kubernetesNode(ctx context.Context, kube kubernetes.Interface, name string) (*corev1.Node, error) {
+	node, err := kube.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return nil, notYet("its kubelet has not registered")
+	}
+	return node, err
+}
+
+// nodeReady returns nil if a Node is Ready, and otherwise notYet with the kubelet's reason.
+func nodeReady(node *corev1.Node) error {
+	for _, condition := range node.Status.Conditions {
+		if condition.Type != corev1.NodeReady {
+			continue
+		}
+		if condition.Status == corev1.ConditionTrue {
+			return nil
+		}
+		return notYet(condition.Message)
+	}
+	return notYet("its kubelet has not reported")
+}

@@ -1,0 +1,100 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+func newDeleteCommand(env *environment) *cobra.Command {
+	var force, noWait bool
+	cmd := &cobra.Command{
+		Use:               "delete NODE...",
+		Short:             "Remove nodes from the cluster for good, draining workers first",
+		Args:              arguments(1, unlimited),
+		ValidArgsFunction: env.completeNodes,
+		RunE: func(cmd *cobra.Command, names []string) error {
+			s, err := env.connect()
+			if err != nil {
+				return err
+			}
+			defer s.close()
+			return s.deleteNodes(cmd.Context(), names, force, noWait)
+		},
+	}
+	addForceFlag(cmd, &force)
+	addNoWaitFlag(cmd, &noWait)
+	return cmd
+}
+
+// deleteNodes starts the timeout afresh after it has asked, since thinking takes time.
+func (s *session) deleteNodes(ctx context.Context, names []string, force, noWait bool) error {
+	checking, cancel := s.env.limit(ctx, queryTimeout)
+	defer cancel()
+	results, err := s.selectNodes(checking, names)
+	if err != nil {
+		return err
+	}
+	var doomed []string
+	for o := range results.pending() {
+		if o.err = s.requestDeletion(checking, o.node, true); o.err == nil {
+			doomed = append(doomed, fmt.Sprintf("%s (%s)", o.name, o.node.GetId()))
+		}
+	}
+	if len(doomed) > 0 {
+		loss := fmt.Sprintf("This deletes %s. A deleted node loses its roles and its pods, its volumes go out of reach, and it must be wiped to join again.", strings.Join(doomed, ", "))
+		if err := s.env.confirm(ctx, loss); err != nil {
+			return err
+		}
+	}
+
+	ctx, cancel = s.env.limit(ctx, changeTimeout)
+	defer cancel()
+	lostMember := false
+	for _, o := range results {
+		switch {
+		case errors.Is(o.err, errDeletedNode):
+			o.err = nil
+		case o.err == nil:
+			o.err = s.deleteNode(ctx, o.node, force, noWait)
+			lostMember = lostMember || (o.err == nil && holds(o.node, consensusMember))
+		}
+	}
+	if lostMember {
+		s.warnOfEvenMembers(ctx)
+	}
+	return s.env.report(results, "is deleted")
+}
+
+func (s *session) deleteNode(ctx context.Context, node *pb.Node, force, noWait bool) error {
+	request := func() error { return s.requestDeletion(ctx, node, false) }
+	var err error
+	if holds(node, kubernetesWorker) && !dead(node) && node.GetState() == pb.NodeState_NODE_STATE_UP {
+		// An earlier deletion in this command may have changed the answer.
+		if err = s.requestDeletion(ctx, node, true); err == nil {
+			err = s.drainThen(ctx, node, force, request)
+		}
+	} else {
+		err = request()
+	}
+	if err != nil || noWait {
+		return err
+	}
+	_, _, err = s.awaitNode(ctx, node.GetName()+" to leave", node, func(*pb.Node) error {
+		return notYet("it is still a member of etcd; see `metroctl cluster status`")
+	})
+	if errors.Is(err, errDeletedNode) {
+		return nil
+	}
+	return err
+}
+
+func (s *session) requestDeletion(ctx context.Context, node *pb.Node, dryRun bool) error {
+	_, err := call(ctx, s, s.api.DeleteNode, &pb.DeleteNodeRequest{Node: selector(node), DryRun: dryRun})
+	return err
+}

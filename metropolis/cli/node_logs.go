@@ -1,0 +1,74 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"metropolis.local/metropolis/client"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+func newLogsCommand(env *environment) *cobra.Command {
+	request := &pb.GetLogsRequest{}
+	var tail int64
+	var severity string
+	cmd := &cobra.Command{
+		Use:               "logs NODE [PATH]",
+		Short:             "Print a node's logs, or those at and beneath a path in `debug tree`",
+		Args:              arguments(1, 2),
+		ValidArgsFunction: byPosition(env.completeNodes, nil),
+		PreRunE: func(_ *cobra.Command, args []string) (err error) {
+			if tail >= 0 {
+				request.Tail = new(uint32(min(tail, math.MaxUint32)))
+			}
+			request.Path = argument(args, 1)
+			request.MinSeverity, err = parseSeverity(severity)
+			return err
+		},
+		RunE: env.withNode(func(ctx context.Context, node *client.Node, _ []string) error {
+			stream, err := node.GetLogs(ctx, request)
+			if err != nil {
+				return err
+			}
+			return receive(ctx, stream, request.GetFollow(), func(reply *pb.GetLogsResponse) error {
+				return env.showItem(reply.GetEntry(), formatLogEntry(reply.GetEntry()))
+			})
+		}),
+	}
+	cmd.Flags().BoolVarP(&request.Follow, "follow", "f", false, "go on printing new entries")
+	cmd.Flags().Int64Var(&tail, "tail", -1, "how many past entries to print, or -1 for all")
+	cmd.Flags().StringVar(&severity, "severity", "debug", "the least severity to print: debug, info, warning or error")
+	completeFlag(cmd, "severity", cobra.FixedCompletions([]string{"debug", "info", "warning", "error"}, cobra.ShellCompDirectiveNoFileComp))
+	return cmd
+}
+
+func parseSeverity(text string) (pb.Severity, error) {
+	if strings.EqualFold(text, "warn") {
+		return pb.Severity_SEVERITY_WARNING, nil
+	}
+	if value := pb.Severity_value["SEVERITY_"+strings.ToUpper(text)]; value != 0 {
+		return pb.Severity(value), nil
+	}
+	return 0, fmt.Errorf("unknown severity %q: use debug, info, warning or error", text)
+}
+
+// formatLogEntry indents a message's later lines, so that none can pass for an entry.
+func formatLogEntry(entry *pb.LogEntry) string {
+	return fmt.Sprintf("%s %-7s %s: %s",
+		entry.GetTime().AsTime().Format("2006-01-02T15:04:05.000Z"),
+		strings.TrimPrefix(entry.GetSeverity().String(), "SEVERITY_"),
+		printable(orRoot(entry.GetPath())),
+		strings.ReplaceAll(strings.TrimRight(entry.GetMessage(), "\n"), "\n", "\n    "))
+}
+
+// orRoot names the root of a node's tree, whose path is empty.
+func orRoot(path string) string {
+	if path == "" {
+		return "(root)"
+	}
+	return path
+}

@@ -1,0 +1,210 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/spf13/cobra"
+
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// roleChange adds roles to nodes or removes them.
+type roleChange struct {
+	roles  roleSet
+	remove bool
+	// force takes the worker role even if the node's pods cannot be evicted.
+	force bool
+	// noWait returns once the cluster has stored the change.
+	noWait bool
+}
+
+func newRoleCommand(env *environment, remove bool) *cobra.Command {
+	change := roleChange{remove: remove}
+	cmd := &cobra.Command{
+		Use:   "role ROLE[,ROLE] NODE...",
+		Short: "Give nodes roles, and wait until they run",
+		Long:  "ROLE is ConsensusMember (cm), KubernetesController (kc) or KubernetesWorker (kw).\nA list of roles is applied atomically.",
+		Args:  arguments(2, unlimited),
+		PreRunE: func(_ *cobra.Command, args []string) (err error) {
+			change.roles, err = parseRoles(args[0])
+			return err
+		},
+		RunE: env.withSession(changeTimeout, func(ctx context.Context, s *session, args []string) error {
+			result := "runs"
+			switch {
+			case change.noWait && remove:
+				result = "will stop"
+			case change.noWait:
+				result = "will run"
+			case remove:
+				result = "no longer has"
+			}
+			outcomes, err := s.changeRoles(ctx, change, args[1:])
+			if err != nil {
+				return err
+			}
+			if change.roles.has(consensusMember) && len(outcomes.failures()) < len(outcomes) {
+				s.warnOfEvenMembers(ctx)
+			}
+			return env.report(outcomes, result+" "+change.roles.String())
+		}),
+		ValidArgsFunction: byPosition(completeRoles, env.completeNodes),
+	}
+	addNoWaitFlag(cmd, &change.noWait)
+	if remove {
+		cmd.Short = "Take roles from nodes, draining workers first"
+		addForceFlag(cmd, &change.force)
+	}
+	return cmd
+}
+
+// addRoles gives roles to the named nodes, and waits until they run and workers are Ready.
+// It prints no results.
+func (s *session) addRoles(ctx context.Context, roles roleSet, names ...string) error {
+	outcomes, err := s.changeRoles(ctx, roleChange{roles: roles}, names)
+	if err != nil {
+		return err
+	}
+	return errors.Join(outcomes.failures()...)
+}
+
+func (s *session) changeRoles(ctx context.Context, change roleChange, names []string) (outcomes, error) {
+	results, err := s.selectNodes(ctx, names)
+	if err != nil {
+		return nil, err
+	}
+	// Nodes start roles side by side, but give them up in turn: each removal must be judged by
+	// the quorum and the disruption budgets that the last one left.
+	var wg sync.WaitGroup
+	for o := range results.pending() {
+		if o.node, o.err = s.storeRoles(ctx, change, o.node); o.err != nil {
+			continue
+		}
+		wait := func() { o.node, o.err = s.awaitRoles(ctx, change, o.node) }
+		if change.remove {
+			wait()
+		} else {
+			wg.Go(wait)
+		}
+	}
+	wg.Wait()
+	return results, nil
+}
+
+func (s *session) storeRoles(ctx context.Context, change roleChange, node *pb.Node) (*pb.Node, error) {
+	wish := func(r role) *bool {
+		if !change.roles.has(r) {
+			return nil
+		}
+		return new(!change.remove)
+	}
+	stored := node
+	update := func(dryRun bool) error {
+		reply, err := call(ctx, s, s.api.UpdateNodeRoles, &pb.UpdateNodeRolesRequest{
+			Node:                 selector(node),
+			ConsensusMember:      wish(consensusMember),
+			KubernetesController: wish(kubernetesController),
+			KubernetesWorker:     wish(kubernetesWorker),
+			DryRun:               dryRun,
+		})
+		stored = reply.GetNode()
+		return err
+	}
+	if !change.remove || !change.roles.has(kubernetesWorker) || !holds(node, kubernetesWorker) {
+		err := update(false)
+		return stored, err
+	}
+	if err := update(true); err != nil {
+		return nil, err
+	}
+	err := s.drainThen(ctx, node, change.force, func() error { return update(false) })
+	return stored, err
+}
+
+func (s *session) awaitRoles(ctx context.Context, change roleChange, node *pb.Node) (*pb.Node, error) {
+	addsWorker := !change.remove && change.roles.has(kubernetesWorker)
+	if change.noWait {
+		if addsWorker {
+			s.liftCordon(ctx, node)
+		}
+		return node, nil
+	}
+	what := fmt.Sprintf("%s to run %s", node.GetName(), change.roles)
+	if change.remove {
+		what = fmt.Sprintf("%s to give up %s", node.GetName(), change.roles)
+	}
+	node, nodes, err := s.awaitNode(ctx, what, node, change.reached)
+	if err != nil || change.remove {
+		return node, err
+	}
+	controllers := holders(nodes, kubernetesController)
+	// Workers that came back while there was no controller are still cordoned.
+	if change.roles.has(kubernetesController) && len(controllers) == 1 {
+		for _, worker := range holders(nodes, kubernetesWorker) {
+			s.liftCordon(ctx, worker)
+		}
+	}
+	if addsWorker && len(controllers) > 0 {
+		return node, s.awaitSchedulable(ctx, node)
+	}
+	return node, nil
+}
+
+// reached returns nil if the node shows the change's result, and otherwise what is missing.
+func (c roleChange) reached(node *pb.Node) error {
+	running := rolesOf(node.GetStatus().GetRunning())
+	for _, r := range c.roles {
+		var err error
+		if c.remove {
+			err = roleGone(node, r, running.has(r))
+		} else {
+			err = roleRuns(node, r, running.has(r))
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func roleRuns(node *pb.Node, r role, running bool) error {
+	switch {
+	case !holds(node, r):
+		return notYetf("it does not hold %s", r)
+	case node.GetState() == pb.NodeState_NODE_STATE_NEW:
+		return notYetf("it needs `metroctl node approve %s`", node.GetName())
+	case dead(node):
+		return notYet("it sends no heartbeat")
+	case r == consensusMember && node.GetSeat() == nil:
+		return notYet("it has not been added to etcd")
+	case r == consensusMember && node.GetSeat().GetLearner():
+		return notYetf("its etcd has not caught up; see `metroctl debug tree %s`", node.GetName())
+	case !running:
+		return notYetf("%s is starting; see `metroctl debug tree %s`", r, node.GetName())
+	}
+	return nil
+}
+
+func roleGone(node *pb.Node, r role, running bool) error {
+	switch {
+	case holds(node, r):
+		return notYetf("it still holds %s", r)
+	case r == consensusMember && node.GetSeat() != nil:
+		return notYet("it is still a member of etcd; see `metroctl cluster status`")
+	case running && !dead(node):
+		return notYetf("%s is stopping; see `metroctl debug tree %s`", r, node.GetName())
+	}
+	return nil
+}
+
+func (s *session) warnOfEvenMembers(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, glanceTimeout)
+	defer cancel()
+	nodes, _ := s.nodes(ctx) // The change stands, with or without this advice.
+	if n := len(holders(nodes, consensusMember)); n > 0 && n%2 == 0 {
+		s.env.warnf("%d consensus members survive no more failures than %d would; an odd number is better", n, n-1)
+	}
+}

@@ -1,0 +1,120 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// rediscover learns which node is at each address, tells every node, and waits for a quorum.
+func rediscover(ctx context.Context, s *session, addresses []string) error {
+	for _, address := range addresses {
+		if !isIP(address) {
+			return fmt.Errorf("%q is not an IP address", address)
+		}
+	}
+	book := map[string]string{}
+	var moved []contexts.Node
+	for _, address := range slices.Compact(slices.Sorted(slices.Values(addresses))) {
+		node, err := s.identify(ctx, address)
+		if err != nil {
+			return err
+		}
+		if other, ok := book[node.ID]; ok {
+			return fmt.Errorf("%s answers at both %s and %s; give one address for each node", node.Name, other, address)
+		}
+		book[node.ID] = address
+		moved = append(moved, node)
+	}
+	for _, node := range moved {
+		err := s.env.await(ctx, node.Name+" to take the addresses", func(ctx context.Context) error { return s.tell(ctx, node, book) })
+		if err != nil {
+			return err
+		}
+	}
+
+	others := slices.DeleteFunc(slices.Clone(s.remembered().Nodes), func(n contexts.Node) bool { return book[n.ID] != "" })
+	s.remember(func(m *contexts.Memory) {
+		m.Endpoints = slices.Concat(m.Endpoints, addresses)
+		m.Nodes = slices.Concat(moved, others)
+	})
+	s.tellOthers(ctx, others, book)
+	if err := s.awaitAddresses(ctx, book); err != nil {
+		return err
+	}
+	s.glance(ctx)
+	for _, node := range moved {
+		if err := s.env.done("%s is at %s", node.Name, node.Address); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *session) identify(ctx context.Context, address string) (contexts.Node, error) {
+	var reply *pb.GetStatusResponse
+	err := s.env.await(ctx, "a node of this cluster at "+address, func(ctx context.Context) (err error) {
+		reply, err = s.nodeStatus(ctx, contexts.Node{Address: address})
+		return err
+	})
+	switch {
+	case err != nil:
+		return contexts.Node{}, err
+	case reply.GetDeleted():
+		return contexts.Node{}, fmt.Errorf("%s: %w", address, errDeletedNode)
+	case reply.GetNode().GetId() == "":
+		return contexts.Node{}, errors.New("the node at " + address + " gave no ID")
+	}
+	node := summarize([]*pb.Node{reply.GetNode()})[0]
+	node.Address = address
+
+	// So far the ID is only the node's word. Dialling it by that ID makes it prove it.
+	if _, err := s.nodeStatus(ctx, node); err != nil {
+		return contexts.Node{}, fmt.Errorf("verifying that %s is %s: %w", address, node.ID, err)
+	}
+	return node, nil
+}
+
+func (s *session) tell(ctx context.Context, target contexts.Node, book map[string]string) error {
+	node, err := client.DialNode(s.creds, target.Address, target.ID)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = node.Close() }()
+	_, err = node.UpdateAddresses(ctx, &pb.UpdateAddressesRequest{Addresses: book})
+	return err
+}
+
+// tellOthers reaches the nodes that have not moved: they have lost the curators too.
+func (s *session) tellOthers(ctx context.Context, others []contexts.Node, book map[string]string) {
+	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
+	defer cancel()
+	var wg sync.WaitGroup
+	for _, node := range others {
+		wg.Go(func() {
+			if err := s.tell(ctx, node, book); err != nil {
+				s.env.warnf("%s was not told, and may need another run with its address: %s", node.Name, explain(err))
+			}
+		})
+	}
+	wg.Wait()
+}
+
+// awaitAddresses does not remember what it reads, since the cluster's first answers are stale.
+func (s *session) awaitAddresses(ctx context.Context, book map[string]string) error {
+	return s.env.await(ctx, "a quorum", func(ctx context.Context) error {
+		nodes, err := s.api.Nodes(ctx, "")
+		for _, node := range nodes {
+			if address, ok := book[node.GetId()]; ok && node.GetStatus().GetExternalAddress() != address {
+				return notYetf("%s has not reported from %s", node.GetName(), address)
+			}
+		}
+		return err
+	})
+}
