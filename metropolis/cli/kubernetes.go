@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -21,15 +22,6 @@ import (
 
 // errNoController is not transient: only an operator can mend it.
 var errNoController = fmt.Errorf("no node is a %s; add one with `metroctl node add role cm,kc NODE`", kubernetesController)
-
-// kubernetes waits for a ready apiserver, and returns an administrator's client of it.
-func (s *session) kubernetes(ctx context.Context) (kubernetes.Interface, error) {
-	config, err := s.awaitAPIServer(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return kubernetes.NewForConfig(config)
-}
 
 func (s *session) awaitAPIServer(ctx context.Context) (config *rest.Config, err error) {
 	err = s.await(ctx, "an apiserver", func(ctx context.Context) (err error) {
@@ -54,7 +46,7 @@ func (s *session) awaitKubernetes(ctx context.Context, what string, try func(con
 			}
 		}
 		err := try(ctx, kube)
-		if _, pending := err.(notYet); pending || err == nil || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) {
+		if _, pending := errors.AsType[notYet](err); pending || err == nil || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) {
 			return err
 		}
 		kube = nil

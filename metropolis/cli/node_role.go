@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 
@@ -59,16 +58,6 @@ func newRoleCommand(env *environment, remove bool) *cobra.Command {
 		addForceFlag(cmd, &change.force)
 	}
 	return cmd
-}
-
-// addRoles gives roles to the named nodes, and waits until they run and workers are Ready.
-// It prints no results.
-func (s *session) addRoles(ctx context.Context, roles roleSet, names ...string) error {
-	outcomes, err := s.changeRoles(ctx, roleChange{roles: roles}, names)
-	if err != nil {
-		return err
-	}
-	return errors.Join(outcomes.failures()...)
 }
 
 func (s *session) changeRoles(ctx context.Context, change roleChange, names []string) (outcomes, error) {
@@ -174,8 +163,6 @@ func roleRuns(node *pb.Node, r role, running bool) error {
 	switch {
 	case !holds(node, r):
 		return notYetf("it does not hold %s", r)
-	case node.GetState() == pb.NodeState_NODE_STATE_NEW:
-		return notYetf("it needs `metroctl node approve %s`", node.GetName())
 	case dead(node):
 		return notYet("it sends no heartbeat")
 	case r == consensusMember && node.GetSeat() == nil:
