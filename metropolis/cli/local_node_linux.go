@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -96,14 +97,24 @@ func (l *localCLI) resolve(c *local.Cluster, text string) (string, error) {
 func (l *localCLI) newStartCommand() *cobra.Command {
 	var text string
 	var address netip.Addr
+	var noWait bool
+	booted := map[string]time.Time{}
 	cmd := l.newAction("start", "Boot stopped nodes", "is running", func(ctx context.Context, c *local.Cluster, node string) error {
 		if address.IsValid() {
+			// Members that have all moved cannot take up their roles until they are told.
+			noWait = true
 			if err := l.move(c, node, address); err != nil {
 				return err
 			}
 		}
+		if n, err := c.Node(node); err == nil {
+			if status, err := c.Status(*n); err == nil && status.State == local.Stopped {
+				booted[node] = time.Now()
+			}
+		}
 		return l.boot(ctx, c, node)
 	})
+	cmd.Flags().BoolVar(&noWait, "no-wait", false, "return once the nodes can be managed")
 	cmd.Flags().StringVar(&text, "address", "", "come back at another address of the cluster's subnet")
 	cmd.PreRunE = func(cmd *cobra.Command, args []string) (err error) {
 		if !cmd.Flags().Changed("address") {
@@ -114,6 +125,13 @@ func (l *localCLI) newStartCommand() *cobra.Command {
 		}
 		return arguments(1, 1)(cmd, args)
 	}
+	cmd.PostRunE = l.asRoot(func(ctx context.Context, _ []string) error {
+		c, _, err := l.cluster()
+		if err != nil || noWait {
+			return err
+		}
+		return l.settle(ctx, c, booted)
+	})
 	return cmd
 }
 

@@ -56,6 +56,7 @@ func Main() int {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	logs := logtree.New()
+	captureLibraryLogs(logs)
 	n := &node{logs: logs, tree: supervisor.New(logs)}
 	if err := n.tree.Run(ctx, n.boot); err != nil {
 		return machine.FailBoot(err)
