@@ -35,17 +35,14 @@ func Save(path string, m proto.Message) error {
 	if err != nil {
 		return fmt.Errorf("encode %s: %w", path, err)
 	}
-	data, err := proto.Marshal(&storedv1.File{
-		Format:   format,
-		Type:     string(proto.MessageName(m)),
-		Content:  content,
-		Checksum: checksum(content),
-	})
-	if err != nil {
+	// The type goes last. In the usual order, a file cut off after it would read as an empty message.
+	data, bodyErr := proto.Marshal(&storedv1.File{Format: format, Content: content, Checksum: checksum(format, content)})
+	tail, tailErr := proto.Marshal(&storedv1.File{Type: string(proto.MessageName(m))})
+	if err := errors.Join(bodyErr, tailErr); err != nil {
 		return fmt.Errorf("encode %s: %w", path, err)
 	}
 	dir := filepath.Dir(path)
-	if err := renameio.WriteFile(path, data, 0o600, renameio.WithTempDir(dir)); err != nil {
+	if err := renameio.WriteFile(path, append(data, tail...), 0o600, renameio.WithTempDir(dir)); err != nil {
 		return fmt.Errorf("save %s: %w", path, err)
 	}
 	return syncDir(dir)
@@ -59,7 +56,7 @@ func Load(path string, m proto.Message) error {
 	}
 	var file storedv1.File
 	switch {
-	case proto.Unmarshal(data, &file) != nil, file.GetChecksum() != checksum(file.GetContent()), file.GetFormat() == 0:
+	case proto.Unmarshal(data, &file) != nil, file.GetChecksum() != checksum(file.GetFormat(), file.GetContent()), file.GetFormat() == 0:
 		return fmt.Errorf("%s is %w", path, ErrDamaged)
 	case file.GetFormat() > format:
 		return fmt.Errorf("%s was %w: its format is %d, and this one reads up to %d", path, ErrNewerFormat, file.GetFormat(), format)
@@ -98,8 +95,10 @@ func Erase(path string) error {
 	return syncDir(filepath.Dir(path))
 }
 
-func checksum(content []byte) uint32 {
-	return crc32.Checksum(content, crc32.MakeTable(crc32.Castagnoli))
+// checksum is seeded with the format, so that a damaged format does not pass for a newer one.
+// In format 1 it is the plain CRC-32C.
+func checksum(format uint32, content []byte) uint32 {
+	return crc32.Update(format-1, crc32.MakeTable(crc32.Castagnoli), content)
 }
 
 // syncDir makes a rename or removal in dir durable.

@@ -12,6 +12,10 @@ import (
 // RemoveTree removes path and all beneath it. It fails at a mount point, a bind mount of the same
 // file system included, and touches nothing behind one. It follows no symbolic link.
 func RemoveTree(path string) error {
+	path = filepath.Clean(path)
+	if name := filepath.Base(path); name == "." || name == ".." || name == "/" {
+		return &fs.PathError{Op: "remove", Path: path, Err: fs.ErrInvalid}
+	}
 	parent, err := os.Open(filepath.Dir(path))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil

@@ -45,11 +45,12 @@ func Parse(text string) (*storedv1.TicketText, error) {
 		return nil, fmt.Errorf("not a ticket: it is over %d bytes long", maxLength)
 	}
 	text = strings.ToLower(strings.Trim(strings.Join(strings.Fields(text), ""), "\ufeff\"'"))
-	encoded, ok := strings.CutPrefix(text, prefix)
-	if !ok && strings.HasPrefix(text, family) {
-		return nil, errors.New("the ticket is from a newer release of Metropolis")
-	} else if !ok {
+	if !strings.HasPrefix(text, family) {
 		return nil, fmt.Errorf("not a ticket: one starts with %q", prefix)
+	}
+	head, encoded, whole := strings.Cut(text, "_")
+	if whole && head+"_" != prefix {
+		return nil, errors.New("the ticket is from a newer release of Metropolis")
 	}
 
 	var t storedv1.TicketText
