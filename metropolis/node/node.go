@@ -28,7 +28,6 @@ import (
 
 	"metropolis.local/metropolis/internal/enrol"
 	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/mgmt"
 	"metropolis.local/metropolis/internal/podnet"
@@ -40,9 +39,6 @@ import (
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
-
-// PrepareProcess must come first in every program on a node, Kubernetes' own included.
-func PrepareProcess() { credentials.ReloadPromptly() }
 
 // Init is PID 1, and returns its exit status. It refuses to run as anything else.
 func Init() int { return machine.Init() }
