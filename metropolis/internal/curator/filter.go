@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/google/cel-go/cel"
+	"github.com/google/cel-go/common/ast"
 
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -67,7 +68,13 @@ func compileFilter(filter string) (cel.Program, error) {
 	if err != nil {
 		return nil, err
 	}
-	checked, issues := env.Compile(filter)
+	checked, issues := env.Parse(filter)
+	if issues.Err() == nil {
+		if err := checkGrowth(checked); err != nil {
+			return nil, err
+		}
+		checked, issues = env.Check(checked)
+	}
 	if issues.Err() != nil {
 		first := issues.Errors()[0]
 		return nil, fmt.Errorf("bad filter, at column %d: %s", max(first.Location.Column(), 0)+1, first.Message)
@@ -76,4 +83,23 @@ func compileFilter(filter string) (cel.Program, error) {
 		return nil, fmt.Errorf("bad filter: it must be true or false, but is of type %v", checked.OutputType())
 	}
 	return env.Program(checked, cel.CostLimit(maxFilterCost), cel.InterruptCheckFrequency(100))
+}
+
+// checkGrowth refuses the one way to double a value at each step. CEL counts neither checking the
+// type of such a value nor comparing it, and cannot interrupt either.
+func checkGrowth(parsed *cel.Ast) error {
+	root := ast.NavigateAST(parsed.NativeRep())
+	variables := map[string]bool{}
+	for _, loop := range ast.MatchDescendants(root, ast.KindMatcher(ast.ComprehensionKind)) {
+		variables[loop.AsComprehension().IterVar()] = true
+	}
+	isLiteral := func(e ast.NavigableExpr) bool { return e.Kind() == ast.ListKind || e.Kind() == ast.MapKind }
+	for _, literal := range ast.MatchDescendants(root, isLiteral) {
+		for _, name := range ast.MatchDescendants(literal, ast.KindMatcher(ast.IdentKind)) {
+			if variables[name.AsIdent()] {
+				return fmt.Errorf("the filter is too costly: it builds a list or map from the loop variable %s; use all or exists", name.AsIdent())
+			}
+		}
+	}
+	return nil
 }

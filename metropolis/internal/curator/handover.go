@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"metropolis.local/pkg/supervisor"
@@ -21,14 +22,8 @@ func (s *server) raftStatus(ctx context.Context) (*clientv3.StatusResponse, erro
 func (s *server) handOver(ctx context.Context, _ struct{}) error {
 	supervisor.Healthy(ctx)
 	for tick := time.Tick(memberPoll); ; {
-		raft, err := s.raftStatus(ctx)
-		if err != nil {
-			return err
-		}
-		if raft.Leader == raft.Header.MemberId {
-			if err := s.moveRaftLeader(ctx); err != nil {
-				return fmt.Errorf("hand over etcd's leadership: %w", err)
-			}
+		if err := s.moveRaftLeader(ctx); err != nil && !errors.Is(err, rpctypes.ErrNotLeader) {
+			return fmt.Errorf("hand over etcd's leadership: %w", err)
 		}
 		select {
 		case <-tick:
@@ -41,6 +36,14 @@ func (s *server) handOver(ctx context.Context, _ struct{}) error {
 func (s *server) moveRaftLeader(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
 	defer cancel()
+	// A move to itself asks whether this member leads. Status would make etcd panic once it is removed.
+	own := read(s.store, func(r *records) *pb.Seat { return r.nodes[s.nodeID].GetSeat() })
+	if own == nil {
+		return nil
+	}
+	if _, err := s.etcd.MoveLeader(ctx, own.GetMemberId()); err != nil {
+		return err
+	}
 	for id := range s.callRoll(ctx) {
 		if node := read(s.store, func(r *records) *pb.Node { return r.nodes[id] }); isVoter(node) && wantsSeat(node) {
 			_, err := s.etcd.MoveLeader(ctx, node.GetSeat().GetMemberId())

@@ -94,11 +94,14 @@ func (h *heartbeats) health(id string) (pb.Health, *durationpb.Duration) {
 
 // Heartbeat answers only while the caller is a node of the cluster.
 func (s *server) Heartbeat(stream grpc.BidiStreamingServer[pb.HeartbeatRequest, pb.HeartbeatResponse]) error {
-	return s.asNode(stream.Context(), func(ctx context.Context, _ *nodeView) error {
-		for ctx.Err() == nil {
+	return s.asNode(stream.Context(), func(ctx context.Context, view *nodeView) error {
+		for {
 			if _, err := stream.Recv(); errors.Is(err, io.EOF) {
 				return nil
 			} else if err != nil {
+				return err
+			}
+			if err := view.exists.Err(); err != nil {
 				return err
 			}
 			s.heartbeats.hear(rpc.CallerOf(ctx).ID)
@@ -106,7 +109,6 @@ func (s *server) Heartbeat(stream grpc.BidiStreamingServer[pb.HeartbeatRequest, 
 				return err
 			}
 		}
-		return ctx.Err()
 	})
 }
 

@@ -52,10 +52,10 @@ func (s *server) WatchPeers(_ *pb.WatchPeersRequest, stream grpc.ServerStreaming
 }
 
 func (s *server) WatchRoster(_ *pb.WatchRosterRequest, stream grpc.ServerStreamingServer[pb.WatchRosterResponse]) error {
-	return s.asNode(stream.Context(), func(ctx context.Context, view *nodeView) error {
+	return s.asNode(stream.Context(), func(ctx context.Context, _ *nodeView) error {
 		for c := range s.store.roster.watch(ctx) {
 			// A seat is enough: its holder has these records on disk, and may still be stopping its controller.
-			if view.Get().GetNode().GetSeat() == nil {
+			if s.callingNode(ctx).GetSeat() == nil {
 				return status.Error(codes.PermissionDenied, "only a ConsensusMember may watch the roster")
 			}
 			if err := stream.Send(&pb.WatchRosterResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
 	"time"
 
 	"metropolis.local/metropolis/internal/config"
@@ -49,8 +48,8 @@ func (k *Kubernetes) IssueForNode(node *pb.Node, settings *pb.ClusterSettings, r
 			return nil, fmt.Errorf("%w: %s is not a KubernetesWorker", ErrRoleNotHeld, node.GetName())
 		}
 	}
-	if _, err := netip.ParseAddr(request.GetAddress()); err != nil && p.hosts != nil {
-		return nil, fmt.Errorf("a serving certificate needs the node's address: %w", err)
+	if p.hosts != nil && net.ParseIP(request.GetAddress()) == nil {
+		return nil, fmt.Errorf("a serving certificate needs the node's IP address, not %.80q", request.GetAddress())
 	}
 	if p.lifetime == 0 {
 		p.lifetime = settings.GetCertificates().GetLifetime().AsDuration()
