@@ -1,0 +1,79 @@
+// Package e2e tells the stories of whole clusters. Each test starts one, and its subtests are the
+// steps of its story: they share the cluster, run in order, and stop at the first that fails.
+//
+// Run them with `make test-cluster`, and add ARGS=-v to see the times and sizes that they measure.
+package e2e
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"metropolis.local/metropolis/test/internal/cluster"
+)
+
+// step ends the story if f fails, since what follows builds on it.
+func step(t *testing.T, name string, f func(*testing.T)) {
+	t.Helper()
+	if !t.Run(name, f) {
+		t.FailNow()
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	cluster.Must(t, err)
+}
+
+func contains(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	must(t, cluster.Contains(text, parts...))
+}
+
+func equal[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Fatalf("%s:\n got %+v\nwant %+v", what, got, want)
+	}
+}
+
+// within logs how long something took, and holds it to a bound that the product promises.
+func within(t *testing.T, what string, took, bound time.Duration) {
+	t.Helper()
+	t.Logf("%s: %.2f s", what, took.Seconds())
+	if took > bound {
+		t.Errorf("%s must take at most %s", what, bound)
+	}
+}
+
+// without returns a list less some of its items.
+func without(all []string, items ...string) []string {
+	return slices.DeleteFunc(slices.Clone(all), func(s string) bool { return slices.Contains(items, s) })
+}
+
+// runsOnly checks that a node runs its init, its node process, these programs and nothing else.
+func runsOnly(t *testing.T, node cluster.Node, programs ...string) {
+	t.Helper()
+	all, err := node.Processes()
+	must(t, err)
+	for _, p := range all {
+		if p.Program != "metropolis" && p.Program != "metropolis-node" && !slices.Contains(programs, p.Program) {
+			t.Errorf("%s still runs %s", node.Name, p.Program)
+		}
+	}
+}
+
+// undisturbed notes a node's processes, and returns a check that they are still the same ones.
+func undisturbed(t *testing.T, node cluster.Node, programs ...string) func() {
+	t.Helper()
+	var before []cluster.Process
+	for _, program := range programs {
+		before = append(before, node.Process(t, program))
+	}
+	return func() {
+		t.Helper()
+		for _, p := range before {
+			equal(t, "the process of "+p.Program, node.Process(t, p.Program), p)
+		}
+	}
+}
