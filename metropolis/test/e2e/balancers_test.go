@@ -39,6 +39,8 @@ func TestBalancers(t *testing.T) {
 	step(t, "a frozen apiserver is left", b.silence(freezeAPIServer))
 	step(t, "an apiserver whose packets are dropped is left", b.silence(dropAPIServerPackets))
 	step(t, "an apiserver cut off from etcd is left", b.silence(cutOffFromEtcd))
+	// By now the worker is well past its start, during which programs hold more memory.
+	t.Logf("a worker with one idle pod, sharing its program with three nodes: %d MiB (PSS)", b.Node(t, "node-4").PSS(t))
 	step(t, "a controller that loses its role hands over at once", b.handOver)
 	step(t, "the controller-manager and scheduler survive a crash", b.crashLeaseHolders)
 	step(t, "the floating address lapses on a frozen node before it moves", b.freezeAddressHolder)
@@ -51,7 +53,6 @@ func (b *balancers) up(t *testing.T) {
 	b.Metroctl(t, "node remove role kw", b.controllers...)
 	worker := b.Node(t, "node-4")
 	runsOnly(t, worker, "containerd", "kubelet", "kube-proxy")
-	t.Logf("an idle worker, sharing its program with three other nodes: %d MiB (PSS)", worker.PSS(t))
 	b.doors = []door{
 		{"the worker", worker.Init(), ports.On("127.0.0.1", ports.APIProxy)},
 		{"a pod", b.RunPod(t, "client", "node-4").Process, kubernetesService},

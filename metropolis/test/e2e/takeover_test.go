@@ -75,7 +75,6 @@ func (b *balancers) awaitTakeover(t *testing.T, from string, components []string
 }
 
 func (b *balancers) handOver(t *testing.T) {
-	b.hold(t) // All three serve again, and leases have stopped moving.
 	b.eachLeaseHolder(t, func(node string, components []string) {
 		held := b.hold(t)
 		began := time.Now()
