@@ -31,12 +31,15 @@ func TestSingleNode(t *testing.T) {
 	s.hostBefore = s.Footprint(t)
 
 	step(t, "local up runs the demo", s.up)
+	settled := time.After(17 * time.Second) // Programs hold more memory in their first 15 s.
 	step(t, "the node is PID 1 of its own namespaces", s.checkNamespaces)
 	step(t, "metroctl describes it", s.describe)
 	step(t, "kubectl gets logs, runs commands and forwards ports", s.useKubectl)
 	step(t, "a pod finds the Service by name", s.resolve)
 	step(t, "the debug commands look inside", s.debug)
 	step(t, "bad commands get clear errors", s.refuseBadCommands)
+	<-settled
+	t.Logf("idle with one pod: %d MiB (PSS)", s.node.PSS(t))
 	step(t, "killed components restart, and the pod is untouched", s.killComponents)
 	step(t, "removing the controller leaves pods running", s.cycleController)
 	step(t, "removing the worker evicts, and leaves nothing of it", s.removeWorker)
