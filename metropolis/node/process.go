@@ -10,7 +10,7 @@ import (
 
 const (
 	startupTime         = 15 * time.Second
-	startupBallastBytes = 256 << 20
+	startupBallastBytes = 96 << 20
 )
 
 // PrepareProcess must come first in every program on a node, Kubernetes' own included.
