@@ -44,9 +44,10 @@ func newMachine() machine { return machines[machinesTaken.Add(1)] }
 func TestMain(m *testing.M) {
 	if os.Args[0] == "sandboxed" {
 		must(0, furnishSandbox())
-		// etcd leaves its peers' connections to time out. The curator itself serves no net/http.
+		// etcd leaves its peers' connections to time out. The curator itself uses no net/http.
 		goleak.VerifyTestMain(m,
-			goleak.IgnoreAnyFunction("net/http.(*conn).serve"), goleak.IgnoreAnyFunction("net/http.(*connReader).backgroundRead"))
+			goleak.IgnoreAnyFunction("net/http.(*conn).serve"), goleak.IgnoreAnyFunction("net/http.(*connReader).backgroundRead"),
+			goleak.IgnoreAnyFunction("net/http.(*persistConn).readLoop"), goleak.IgnoreAnyFunction("net/http.(*persistConn).writeLoop"))
 		return
 	}
 	// The tests mostly wait for etcd's timers, so more can run at once than there are processors.
