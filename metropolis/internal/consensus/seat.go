@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/types"
 	etcdmembership "go.etcd.io/etcd/server/v3/etcdserver/api/membership"
@@ -29,6 +30,7 @@ const (
 	// clusterToken goes into the IDs of the cluster and its first member. The node's ID, which goes
 	// in too, makes them unique.
 	clusterToken = "metropolis"
+	issueTimeout = 15 * time.Second
 )
 
 func dataDir(memberID uint64) string {
@@ -74,14 +76,14 @@ func (m *Member) takeSeat(ctx context.Context) (*storedv1.Membership, error) {
 	if err := storage.LoadReplaceable(membershipFile, saved, supervisor.Log(ctx)); err != nil || saved.GetMemberId() == m.ID {
 		return saved, err
 	}
-	if err := eraseData(ctx, m.ID); err != nil {
-		return nil, err
-	}
-	supervisor.Note(ctx, "waiting for a peer certificate")
-	defer supervisor.Note(ctx, "")
+	ctx, cancel := context.WithTimeout(ctx, issueTimeout)
+	defer cancel()
 	issued, err := m.Curator.IssuePeerCertificate(ctx, &pb.IssuePeerCertificateRequest{})
 	if err != nil {
-		return nil, fmt.Errorf("get a peer certificate: %w", err)
+		return nil, fmt.Errorf("%s holds no peer certificate for this seat, and no other member gave one: %w", membershipFile, err)
+	}
+	if err := eraseData(ctx, m.ID); err != nil {
+		return nil, err
 	}
 	saved = &storedv1.Membership{MemberId: m.ID, Certificate: issued.GetCertificate(), Authority: issued.GetAuthority()}
 	return saved, storage.Save(membershipFile, saved)

@@ -66,6 +66,8 @@ func (k *Kubernetes) controllerProfiles(node *pb.Node, settings *pb.ClusterSetti
 	client := func(user string, groups ...string) profile {
 		return profile{authority: k.identity, user: user, groups: append(groups, identity.ControllerGroupPrefix+node.GetId())}
 	}
+	debug := client("metropolis:debug:"+node.GetName(), identity.AdminsGroup)
+	debug.lifetime = userLifetime
 	hosts := append([]string{
 		"localhost", "127.0.0.1", node.GetName(), address, config.ServiceIP(settings, 1).String(),
 		"kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc." + settings.GetNetwork().GetDomain(),
@@ -80,9 +82,7 @@ func (k *Kubernetes) controllerProfiles(node *pb.Node, settings *pb.ClusterSetti
 		pb.KubernetesIdentity_KUBERNETES_IDENTITY_CONTROLLER_MANAGER:       client("system:kube-controller-manager"),
 		pb.KubernetesIdentity_KUBERNETES_IDENTITY_SCHEDULER:                client("system:kube-scheduler"),
 		pb.KubernetesIdentity_KUBERNETES_IDENTITY_CONTROLLER_AGENT:         client(identity.ControllerAgentUser, identity.ControllerAgentsGroup),
-		pb.KubernetesIdentity_KUBERNETES_IDENTITY_DEBUG_ADMIN: {
-			authority: k.identity, user: "metropolis:debug:" + node.GetName(), groups: []string{identity.AdminsGroup}, lifetime: userLifetime,
-		},
+		pb.KubernetesIdentity_KUBERNETES_IDENTITY_DEBUG_ADMIN:              debug,
 	}
 }
 

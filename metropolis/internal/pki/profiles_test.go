@@ -42,7 +42,7 @@ func TestEachIdentityNeedsItsRole(t *testing.T) {
 		"CONTROLLER_MANAGER":       {false, k.identity, "system:kube-controller-manager metropolis:controller:ID"},
 		"SCHEDULER":                {false, k.identity, "system:kube-scheduler metropolis:controller:ID"},
 		"CONTROLLER_AGENT":         {false, k.identity, "metropolis:controller-agent metropolis:controller-agents metropolis:controller:ID"},
-		"DEBUG_ADMIN":              {false, k.identity, "metropolis:debug:name metropolis:admins"},
+		"DEBUG_ADMIN":              {false, k.identity, "metropolis:debug:name metropolis:admins metropolis:controller:ID"},
 		"KUBELET_CLIENT":           {true, k.identity, "system:node:name metropolis:worker:ID system:nodes"},
 		"KUBELET_SERVING":          {true, k.kubeletServing, "system:node:name"},
 		"KUBE_PROXY":               {true, k.identity, "system:kube-proxy metropolis:worker:ID"},

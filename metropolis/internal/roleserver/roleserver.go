@@ -5,6 +5,7 @@
 package roleserver
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 
@@ -42,12 +43,13 @@ func (r *Roleserver) Run(ctx context.Context) error {
 
 // seat is the consensus role's key: the member ID, or zero for none.
 func seat(a *storedv1.Assignment) (uint64, bool) {
-	if a.GetWatched() == nil {
-		// With its assignment lost, a member must still start: it may be the only one who could tell it.
-		saved := consensus.SavedSeat()
-		return saved, saved != 0
+	assigned := a.GetWatched().GetNode().GetSeat().GetMemberId()
+	if uplink.Confirmed(a) {
+		return assigned, true
 	}
-	return a.GetWatched().GetNode().GetSeat().GetMemberId(), true
+	// Until a curator speaks, etcd's data is believed over the assignment, and none is erased.
+	held := cmp.Or(consensus.SavedSeat(), assigned)
+	return held, held != 0
 }
 
 func (r *Roleserver) consensus(ctx context.Context, memberID uint64) error {

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
+	"google.golang.org/grpc/tap"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
@@ -45,7 +46,7 @@ type guard struct {
 
 func (g *guard) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (_ any, err error) {
 	defer g.catchPanic(info.FullMethod, &err)
-	if ctx, err = g.admit(ctx, info.FullMethod); err != nil {
+	if err := g.admit(ctx, info.FullMethod); err != nil {
 		return nil, err
 	}
 	if m, ok := request.(proto.Message); ok && CallerOf(ctx).Kind == identity.Anonymous && proto.Size(m) > maxStrangerBytes {
@@ -56,43 +57,41 @@ func (g *guard) unary(ctx context.Context, request any, info *grpc.UnaryServerIn
 
 func (g *guard) stream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handle grpc.StreamHandler) (err error) {
 	defer g.catchPanic(info.FullMethod, &err)
-	ctx, err := g.admit(stream.Context(), info.FullMethod)
-	if err != nil {
+	if err := g.admit(stream.Context(), info.FullMethod); err != nil {
 		return err
 	}
-	return handle(service, admittedStream{stream, ctx})
+	return handle(service, stream)
 }
 
-type admittedStream struct {
-	grpc.ServerStream
-	ctx context.Context
-}
-
-func (s admittedStream) Context() context.Context { return s.ctx }
-
-// admit returns ctx with the caller in it, if the caller may call method.
-func (g *guard) admit(ctx context.Context, method string) (context.Context, error) {
+// identify runs before a call's request is read, so that a stranger cannot make the server hold
+// any but a few. It must not block.
+func (g *guard) identify(ctx context.Context, info *tap.Info) (context.Context, error) {
 	remote, _ := peer.FromContext(ctx)
 	session, _ := remote.AuthInfo.(credentials.TLSInfo)
 	caller := identity.Identify(session.State.PeerCertificates, g.authority)
-	if caller.Kind == identity.Anonymous && !g.strangers.allow(remote.Addr) {
-		return nil, status.Error(codes.ResourceExhausted, "too many calls without a certificate: try again later")
-	}
-	ctx = context.WithValue(ctx, callerKey{}, caller)
-
-	declared := permissionsOf(method)
-	if slices.Contains(declared, pb.Permission_PERMISSION_PUBLIC) {
-		return ctx, nil
-	}
 	if caller.Kind == identity.Anonymous {
-		return nil, status.Error(codes.Unauthenticated, "this call needs a certificate from this cluster")
-	}
-	for _, permission := range declared {
-		if canHold(caller.Kind, permission) {
-			return ctx, g.authorize(ctx, caller, permission)
+		if !g.strangers.allow(remote.Addr) {
+			return nil, status.Error(codes.ResourceExhausted, "too many calls without a certificate: try again later")
+		}
+		if !slices.Contains(permissionsOf(info.FullMethodName), pb.Permission_PERMISSION_PUBLIC) {
+			return nil, status.Error(codes.Unauthenticated, "this call needs a certificate from this cluster")
 		}
 	}
-	return nil, status.Errorf(codes.PermissionDenied, "a %s may not call %s", caller.Kind, method)
+	return context.WithValue(ctx, callerKey{}, caller), nil
+}
+
+// admit says why the caller may not call method.
+func (g *guard) admit(ctx context.Context, method string) error {
+	caller := CallerOf(ctx)
+	for _, permission := range permissionsOf(method) {
+		if permission == pb.Permission_PERMISSION_PUBLIC {
+			return nil
+		}
+		if canHold(caller.Kind, permission) {
+			return g.authorize(ctx, caller, permission)
+		}
+	}
+	return status.Errorf(codes.PermissionDenied, "a %s may not call %s", caller.Kind, method)
 }
 
 func canHold(kind identity.Kind, permission pb.Permission) bool {

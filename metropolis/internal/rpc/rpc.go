@@ -36,6 +36,7 @@ func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logge
 	g := &guard{authority: creds.Authority, authorize: authorize, strangers: newRateLimit(), log: log}
 	server := grpc.NewServer(
 		grpc.Creds(credentials.NewTLS(creds.ServerTLS())),
+		grpc.InTapHandle(g.identify),
 		grpc.UnaryInterceptor(g.unary),
 		grpc.StreamInterceptor(g.stream),
 		grpc.MaxRecvMsgSize(maxRequestBytes),

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -56,8 +57,9 @@ func (u *Uplink) publishAddresses(ctx context.Context) error {
 		if book != saved {
 			if err := storage.Save(addressBookFile, book); err != nil {
 				supervisor.Log(ctx).Error("the next boot will start from older addresses", zap.Error(err))
+			} else {
+				saved = book
 			}
-			saved = book
 		}
 
 		select {
@@ -105,19 +107,18 @@ func (u *Uplink) UpdateAddresses(caller identity.Caller, request *pb.UpdateAddre
 	return nil
 }
 
-// unannounced is a key for supervisor.While: this member's address, while the curators have another.
-func (u *Uplink) unannounced(book *storedv1.AddressBook) (string, bool) {
-	move := book.GetMoves()[u.credentials.ID()]
-	return move.GetTo(), move != nil
-}
-
-// announce tells the other members this one's new address. They may need it for their quorum.
-func (u *Uplink) announce(ctx context.Context, address string) error {
+// announce tells the other members where this one is. They may need that for their quorum, and
+// nothing tells this node what they believe, so it does so at each boot and each new address.
+func (u *Uplink) announce(ctx context.Context, address netip.Addr) error {
+	members := u.Backends.Get().GetMembers()
+	if !slices.ContainsFunc(members, func(member *pb.Backend) bool { return member.GetNodeId() == u.credentials.ID() }) {
+		return nil
+	}
 	ctx, cancel := context.WithTimeout(ctx, announceTimeout)
 	defer cancel()
-	request := &pb.UpdateAddressesRequest{Addresses: map[string]string{u.credentials.ID(): address}}
+	request := &pb.UpdateAddressesRequest{Addresses: map[string]string{u.credentials.ID(): address.String()}}
 	var calls errgroup.Group
-	for _, member := range u.Backends.Get().GetMembers() {
+	for _, member := range members {
 		if member.GetNodeId() == u.credentials.ID() {
 			continue
 		}
@@ -127,7 +128,7 @@ func (u *Uplink) announce(ctx context.Context, address string) error {
 				return err
 			}
 			if _, err = pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, request); err != nil {
-				err = fmt.Errorf("tell %s of this node's new address: %w", member.GetName(), err)
+				err = fmt.Errorf("tell %s of this node's address: %w", member.GetName(), err)
 			}
 			return errors.Join(err, conn.Close())
 		})

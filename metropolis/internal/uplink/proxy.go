@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"net/netip"
 
 	"google.golang.org/grpc/health/grpc_health_v1"
 
@@ -17,7 +18,10 @@ import (
 )
 
 // Proxy is the curatorproxy: the service that balances this node's connection over the curators.
-func (u *Uplink) Proxy(ctx context.Context) error {
+// It starts anew at a new address, since connections from the old one lead nowhere and say nothing.
+func (u *Uplink) Proxy(ctx context.Context) error { return u.AtEachAddress(ctx, u.balance) }
+
+func (u *Uplink) balance(ctx context.Context, _ netip.Addr) error {
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", proxyAddress)
 	if err != nil {
 		return err

@@ -48,6 +48,7 @@ type Uplink struct {
 	address      *event.Value[netip.Prefix]
 	wireGuardKey []byte
 	bootID       string
+	saved        *storedv1.Assignment // what assignmentFile holds
 	book         event.Value[*storedv1.AddressBook]
 }
 
@@ -71,6 +72,7 @@ func Open(credentials *identity.Credentials, seeds []string, address *event.Valu
 		seeds:        seeds,
 		address:      address,
 		wireGuardKey: wireGuardKey,
+		saved:        assignment,
 		bootID:       rand.Text(),
 	}
 	u.Assignment.Set(assignment)

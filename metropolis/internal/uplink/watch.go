@@ -23,7 +23,7 @@ func (u *Uplink) Watch(ctx context.Context) error {
 	}
 	supervisor.Start(ctx, "node", u.untilDeleted(u.watchNode))
 	supervisor.Start(ctx, "backends", u.untilDeleted(u.watchBackends))
-	supervisor.Start(ctx, "announce", supervisor.While(&u.book, u.unannounced, u.announce))
+	supervisor.Start(ctx, "announce", u.untilDeleted(func(ctx context.Context) error { return u.AtEachAddress(ctx, u.announce) }))
 	supervisor.Healthy(ctx)
 	if _, err := u.Assignment.Await(ctx, (*storedv1.Assignment).GetDeleted); err != nil {
 		return err
@@ -57,12 +57,20 @@ func (u *Uplink) watchNode(ctx context.Context) error {
 
 // assign saves and publishes an assignment. A full disk must not stop the node from following it.
 func (u *Uplink) assign(ctx context.Context, a *storedv1.Assignment) {
-	if !proto.Equal(lasting(a), lasting(u.Assignment.Get())) {
-		if err := storage.Save(assignmentFile, lasting(a)); err != nil {
+	if keep := lasting(a); !proto.Equal(keep, u.saved) {
+		if err := storage.Save(assignmentFile, keep); err != nil {
 			supervisor.Log(ctx).Error("the next boot will start from older roles", zap.Error(err))
+		} else {
+			u.saved = keep
 		}
 	}
 	u.Assignment.Set(a)
+}
+
+// Confirmed reports whether an assignment is safe to destroy data for. One that was only loaded
+// may be older than that data, if the disk was full when its successor came.
+func Confirmed(a *storedv1.Assignment) bool {
+	return a.GetDeleted() || a.GetWatched().GetPosition().GetRevision() != 0
 }
 
 // lasting leaves out what changes often and means nothing after a reboot.
