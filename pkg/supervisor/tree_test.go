@@ -126,14 +126,14 @@ func TestBackoffGrowsToItsCapAndResets(t *testing.T) {
 			return errBroken
 		})
 		lifetimes <- 0
-		for i, ms := range []time.Duration{100, 200, 400, 800, 1600, 3200, 5000, 5000, 100, 200} {
+		for i, ms := range []int{100, 200, 400, 800, 1600, 3200, 5000, 5000, 100, 200} {
 			since := <-failed
 			if i == 7 {
 				lifetimes <- stableRun
 			} else {
 				lifetimes <- 0
 			}
-			if got, want := time.Since(since), ms*time.Millisecond; got > want || got < want*4/5 {
+			if got, want := time.Since(since), time.Duration(ms)*time.Millisecond; got > want || got < want*4/5 {
 				t.Errorf("pause %d was %v, want about %v", i, got, want)
 			}
 		}

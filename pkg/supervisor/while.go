@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -70,8 +71,7 @@ func (c *Child) runUntil(ctx context.Context, changed, s Service) error {
 		c.enter(StateDone)
 	} else if !errors.Is(err, errInterrupted) {
 		cancel()
-		<-watched
-		return err
+		return cmp.Or(err, <-watched)
 	}
 	return <-watched
 }

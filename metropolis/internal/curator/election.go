@@ -33,7 +33,7 @@ func (s *server) lead(ctx context.Context, _ struct{}) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go func() {
-		for range renewals { //nolint:revive // Only their end is news.
+		for range renewals { // Only their end is news.
 		}
 		cancel(errors.New("the lease ran out"))
 	}()

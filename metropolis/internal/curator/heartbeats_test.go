@@ -20,13 +20,13 @@ func TestHealthOverTime(t *testing.T) {
 		h := newHeartbeats()
 		time.Sleep(heartbeatTimeout - 1)
 		wantHealth(t, h, pb.Health_HEALTH_UNKNOWN, 0)
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		wantHealth(t, h, pb.Health_HEALTH_HEARTBEAT_TIMEOUT, 0)
 
 		h.hear("node")
 		time.Sleep(heartbeatTimeout - 1)
 		wantHealth(t, h, pb.Health_HEALTH_HEALTHY, heartbeatTimeout-1)
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		wantHealth(t, h, pb.Health_HEALTH_HEARTBEAT_TIMEOUT, heartbeatTimeout)
 
 		h.doubt()

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -75,9 +76,10 @@ func (s *seed) Register(ctx context.Context, _ *pb.RegisterRequest) (*pb.Registe
 func startSeed(t *testing.T, address string, cluster *pki.Cluster, credentials *identity.Credentials) *seed {
 	s, server := &seed{cluster: cluster}, rpc.NewServer(credentials, nil, zap.NewNop())
 	pb.RegisterEnrolmentServer(server, s)
-	listener, served := must(net.Listen("tcp", ports.On(address, ports.Curator))), make(chan error)
-	go func() { served <- rpc.Serve(t.Context(), server, listener) }()
-	t.Cleanup(func() { <-served })
+	listener := must(net.Listen("tcp", ports.On(address, ports.Curator)))
+	var serving sync.WaitGroup
+	serving.Go(func() { _ = rpc.Serve(t.Context(), server, listener) }) // A client would notice a failure.
+	t.Cleanup(serving.Wait)
 	return s
 }
 
