@@ -1,4 +1,4 @@
-// Package config reads, checks and prints the cluster file.
+// Package config reads, checks and prints the cluster file and a node's parameters.
 //
 // Settings that come out of this package have every default filled in and have
 // passed Validate. A mistake is never read past: it is refused with its file,

@@ -23,6 +23,11 @@ type (
 	list func() shape
 	// A scalar gets a value as it was written, whatever type YAML would give it.
 	scalar func(value string) error
+	// An optional shape tells when it is there.
+	optional struct {
+		shape   shape
+		present func()
+	}
 )
 
 // text is a scalar that is stored as it is.
@@ -140,6 +145,11 @@ func (l list) decode(d *document, key string, n ast.Node) error {
 		}
 	}
 	return nil
+}
+
+func (o optional) decode(d *document, key string, n ast.Node) error {
+	o.present()
+	return o.shape.decode(d, key, n)
 }
 
 func (s scalar) decode(d *document, key string, n ast.Node) error {

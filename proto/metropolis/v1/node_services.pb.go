@@ -78,6 +78,59 @@ func (Severity) EnumDescriptor() ([]byte, []int) {
 	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{0}
 }
 
+type ShutdownAction int32
+
+const (
+	ShutdownAction_SHUTDOWN_ACTION_UNSPECIFIED ShutdownAction = 0
+	ShutdownAction_SHUTDOWN_ACTION_REBOOT      ShutdownAction = 1
+	ShutdownAction_SHUTDOWN_ACTION_POWER_OFF   ShutdownAction = 2
+	// Wipe the node and reboot. It is for the caller to delete the node from the cluster first.
+	ShutdownAction_SHUTDOWN_ACTION_RESET ShutdownAction = 3
+)
+
+// Enum value maps for ShutdownAction.
+var (
+	ShutdownAction_name = map[int32]string{
+		0: "SHUTDOWN_ACTION_UNSPECIFIED",
+		1: "SHUTDOWN_ACTION_REBOOT",
+		2: "SHUTDOWN_ACTION_POWER_OFF",
+		3: "SHUTDOWN_ACTION_RESET",
+	}
+	ShutdownAction_value = map[string]int32{
+		"SHUTDOWN_ACTION_UNSPECIFIED": 0,
+		"SHUTDOWN_ACTION_REBOOT":      1,
+		"SHUTDOWN_ACTION_POWER_OFF":   2,
+		"SHUTDOWN_ACTION_RESET":       3,
+	}
+)
+
+func (x ShutdownAction) Enum() *ShutdownAction {
+	p := new(ShutdownAction)
+	*p = x
+	return p
+}
+
+func (x ShutdownAction) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ShutdownAction) Descriptor() protoreflect.EnumDescriptor {
+	return file_metropolis_v1_node_services_proto_enumTypes[1].Descriptor()
+}
+
+func (ShutdownAction) Type() protoreflect.EnumType {
+	return &file_metropolis_v1_node_services_proto_enumTypes[1]
+}
+
+func (x ShutdownAction) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ShutdownAction.Descriptor instead.
+func (ShutdownAction) EnumDescriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{1}
+}
+
 type GetStatusRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -120,7 +173,9 @@ type GetStatusResponse struct {
 	Node     *Node     `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	Backends *Backends `protobuf:"bytes,2,opt,name=backends,proto3" json:"backends,omitempty"`
 	// The cluster has deleted this node, and refuses it.
-	Deleted       bool `protobuf:"varint,3,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	Deleted bool `protobuf:"varint,3,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	// What the node is about to do, from a Shutdown or its power button.
+	ShuttingDown  ShutdownAction `protobuf:"varint,4,opt,name=shutting_down,json=shuttingDown,proto3,enum=metropolis.v1.ShutdownAction" json:"shutting_down,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -174,6 +229,13 @@ func (x *GetStatusResponse) GetDeleted() bool {
 		return x.Deleted
 	}
 	return false
+}
+
+func (x *GetStatusResponse) GetShuttingDown() ShutdownAction {
+	if x != nil {
+		return x.ShuttingDown
+	}
+	return ShutdownAction_SHUTDOWN_ACTION_UNSPECIFIED
 }
 
 type GetLogsRequest struct {
@@ -448,6 +510,347 @@ func (*UpdateAddressesResponse) Descriptor() ([]byte, []int) {
 	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
 }
 
+type GetConfigRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetConfigRequest) Reset() {
+	*x = GetConfigRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetConfigRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetConfigRequest) ProtoMessage() {}
+
+func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetConfigRequest.ProtoReflect.Descriptor instead.
+func (*GetConfigRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
+}
+
+type GetConfigResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The saved parameters, in YAML, without any secret.
+	Config        string `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetConfigResponse) Reset() {
+	*x = GetConfigResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetConfigResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetConfigResponse) ProtoMessage() {}
+
+func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetConfigResponse.ProtoReflect.Descriptor instead.
+func (*GetConfigResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *GetConfigResponse) GetConfig() string {
+	if x != nil {
+		return x.Config
+	}
+	return ""
+}
+
+type TryConfigRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Parameters in YAML. Only the network may differ from the saved ones.
+	Config string `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	// From 5 seconds to 10 minutes.
+	RevertAfter   *durationpb.Duration `protobuf:"bytes,2,opt,name=revert_after,json=revertAfter,proto3" json:"revert_after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TryConfigRequest) Reset() {
+	*x = TryConfigRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TryConfigRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TryConfigRequest) ProtoMessage() {}
+
+func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TryConfigRequest.ProtoReflect.Descriptor instead.
+func (*TryConfigRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *TryConfigRequest) GetConfig() string {
+	if x != nil {
+		return x.Config
+	}
+	return ""
+}
+
+func (x *TryConfigRequest) GetRevertAfter() *durationpb.Duration {
+	if x != nil {
+		return x.RevertAfter
+	}
+	return nil
+}
+
+type TryConfigResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TryConfigResponse) Reset() {
+	*x = TryConfigResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TryConfigResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TryConfigResponse) ProtoMessage() {}
+
+func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TryConfigResponse.ProtoReflect.Descriptor instead.
+func (*TryConfigResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
+}
+
+type KeepConfigRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As it was given to TryConfig.
+	Config        string `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepConfigRequest) Reset() {
+	*x = KeepConfigRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepConfigRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepConfigRequest) ProtoMessage() {}
+
+func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepConfigRequest.ProtoReflect.Descriptor instead.
+func (*KeepConfigRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *KeepConfigRequest) GetConfig() string {
+	if x != nil {
+		return x.Config
+	}
+	return ""
+}
+
+type KeepConfigResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeepConfigResponse) Reset() {
+	*x = KeepConfigResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeepConfigResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeepConfigResponse) ProtoMessage() {}
+
+func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeepConfigResponse.ProtoReflect.Descriptor instead.
+func (*KeepConfigResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
+}
+
+type ShutdownRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Action ShutdownAction         `protobuf:"varint,1,opt,name=action,proto3,enum=metropolis.v1.ShutdownAction" json:"action,omitempty"`
+	// Check that the node could do it, but do nothing.
+	DryRun        bool `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShutdownRequest) Reset() {
+	*x = ShutdownRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShutdownRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShutdownRequest) ProtoMessage() {}
+
+func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShutdownRequest.ProtoReflect.Descriptor instead.
+func (*ShutdownRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ShutdownRequest) GetAction() ShutdownAction {
+	if x != nil {
+		return x.Action
+	}
+	return ShutdownAction_SHUTDOWN_ACTION_UNSPECIFIED
+}
+
+func (x *ShutdownRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+type ShutdownResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShutdownResponse) Reset() {
+	*x = ShutdownResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShutdownResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShutdownResponse) ProtoMessage() {}
+
+func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShutdownResponse.ProtoReflect.Descriptor instead.
+func (*ShutdownResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
+}
+
 type GetTreeRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -456,7 +859,7 @@ type GetTreeRequest struct {
 
 func (x *GetTreeRequest) Reset() {
 	*x = GetTreeRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -468,7 +871,7 @@ func (x *GetTreeRequest) String() string {
 func (*GetTreeRequest) ProtoMessage() {}
 
 func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -481,7 +884,7 @@ func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeRequest.ProtoReflect.Descriptor instead.
 func (*GetTreeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
 }
 
 type ServiceStatus struct {
@@ -499,7 +902,7 @@ type ServiceStatus struct {
 
 func (x *ServiceStatus) Reset() {
 	*x = ServiceStatus{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +914,7 @@ func (x *ServiceStatus) String() string {
 func (*ServiceStatus) ProtoMessage() {}
 
 func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +927,7 @@ func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceStatus.ProtoReflect.Descriptor instead.
 func (*ServiceStatus) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ServiceStatus) GetPath() string {
@@ -579,7 +982,7 @@ type GetTreeResponse struct {
 
 func (x *GetTreeResponse) Reset() {
 	*x = GetTreeResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -591,7 +994,7 @@ func (x *GetTreeResponse) String() string {
 func (*GetTreeResponse) ProtoMessage() {}
 
 func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -604,7 +1007,7 @@ func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeResponse.ProtoReflect.Descriptor instead.
 func (*GetTreeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *GetTreeResponse) GetServices() []*ServiceStatus {
@@ -622,7 +1025,7 @@ type GetKubeconfigRequest struct {
 
 func (x *GetKubeconfigRequest) Reset() {
 	*x = GetKubeconfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -634,7 +1037,7 @@ func (x *GetKubeconfigRequest) String() string {
 func (*GetKubeconfigRequest) ProtoMessage() {}
 
 func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -647,7 +1050,7 @@ func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigRequest.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
 }
 
 type GetKubeconfigResponse struct {
@@ -659,7 +1062,7 @@ type GetKubeconfigResponse struct {
 
 func (x *GetKubeconfigResponse) Reset() {
 	*x = GetKubeconfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -671,7 +1074,7 @@ func (x *GetKubeconfigResponse) String() string {
 func (*GetKubeconfigResponse) ProtoMessage() {}
 
 func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -684,7 +1087,7 @@ func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigResponse.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetKubeconfigResponse) GetKubeconfig() string {
@@ -706,7 +1109,7 @@ type GetProfileRequest struct {
 
 func (x *GetProfileRequest) Reset() {
 	*x = GetProfileRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -718,7 +1121,7 @@ func (x *GetProfileRequest) String() string {
 func (*GetProfileRequest) ProtoMessage() {}
 
 func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -731,7 +1134,7 @@ func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileRequest.ProtoReflect.Descriptor instead.
 func (*GetProfileRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetProfileRequest) GetName() string {
@@ -758,7 +1161,7 @@ type GetProfileResponse struct {
 
 func (x *GetProfileResponse) Reset() {
 	*x = GetProfileResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -770,7 +1173,7 @@ func (x *GetProfileResponse) String() string {
 func (*GetProfileResponse) ProtoMessage() {}
 
 func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -783,7 +1186,7 @@ func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileResponse.ProtoReflect.Descriptor instead.
 func (*GetProfileResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetProfileResponse) GetData() []byte {
@@ -802,7 +1205,7 @@ type GetKernelLogRequest struct {
 
 func (x *GetKernelLogRequest) Reset() {
 	*x = GetKernelLogRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -814,7 +1217,7 @@ func (x *GetKernelLogRequest) String() string {
 func (*GetKernelLogRequest) ProtoMessage() {}
 
 func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -827,7 +1230,7 @@ func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogRequest.ProtoReflect.Descriptor instead.
 func (*GetKernelLogRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetKernelLogRequest) GetFollow() bool {
@@ -846,7 +1249,7 @@ type GetKernelLogResponse struct {
 
 func (x *GetKernelLogResponse) Reset() {
 	*x = GetKernelLogResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -858,7 +1261,7 @@ func (x *GetKernelLogResponse) String() string {
 func (*GetKernelLogResponse) ProtoMessage() {}
 
 func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -871,7 +1274,7 @@ func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogResponse.ProtoReflect.Descriptor instead.
 func (*GetKernelLogResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetKernelLogResponse) GetLine() string {
@@ -894,7 +1297,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +1309,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +1322,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *TraceRequest) GetEvents() []string {
@@ -952,7 +1355,7 @@ type TraceResponse struct {
 
 func (x *TraceResponse) Reset() {
 	*x = TraceResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -964,7 +1367,7 @@ func (x *TraceResponse) String() string {
 func (*TraceResponse) ProtoMessage() {}
 
 func (x *TraceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -977,7 +1380,7 @@ func (x *TraceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceResponse.ProtoReflect.Descriptor instead.
 func (*TraceResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *TraceResponse) GetLine() string {
@@ -992,11 +1395,12 @@ var File_metropolis_v1_node_services_proto protoreflect.FileDescriptor
 const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\n" +
 	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\x8b\x01\n" +
+	"\x10GetStatusRequest\"\xcf\x01\n" +
 	"\x11GetStatusResponse\x12'\n" +
 	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x12\x18\n" +
-	"\adeleted\x18\x03 \x01(\bR\adeleted\"\x9a\x01\n" +
+	"\adeleted\x18\x03 \x01(\bR\adeleted\x12B\n" +
+	"\rshutting_down\x18\x04 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\fshuttingDown\"\x9a\x01\n" +
 	"\x0eGetLogsRequest\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12:\n" +
 	"\fmin_severity\x18\x02 \x01(\x0e2\x17.metropolis.v1.SeverityR\vminSeverity\x12\x17\n" +
@@ -1016,7 +1420,21 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x0eAddressesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x19\n" +
-	"\x17UpdateAddressesResponse\"\x10\n" +
+	"\x17UpdateAddressesResponse\"\x12\n" +
+	"\x10GetConfigRequest\"+\n" +
+	"\x11GetConfigResponse\x12\x16\n" +
+	"\x06config\x18\x01 \x01(\tR\x06config\"h\n" +
+	"\x10TryConfigRequest\x12\x16\n" +
+	"\x06config\x18\x01 \x01(\tR\x06config\x12<\n" +
+	"\frevert_after\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\vrevertAfter\"\x13\n" +
+	"\x11TryConfigResponse\"+\n" +
+	"\x11KeepConfigRequest\x12\x16\n" +
+	"\x06config\x18\x01 \x01(\tR\x06config\"\x14\n" +
+	"\x12KeepConfigResponse\"a\n" +
+	"\x0fShutdownRequest\x125\n" +
+	"\x06action\x18\x01 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\x06action\x12\x17\n" +
+	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"\x12\n" +
+	"\x10ShutdownResponse\"\x10\n" +
 	"\x0eGetTreeRequest\"\xba\x01\n" +
 	"\rServiceStatus\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x14\n" +
@@ -1053,11 +1471,21 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x0eSEVERITY_DEBUG\x10\x01\x12\x11\n" +
 	"\rSEVERITY_INFO\x10\x02\x12\x14\n" +
 	"\x10SEVERITY_WARNING\x10\x03\x12\x12\n" +
-	"\x0eSEVERITY_ERROR\x10\x042\xa4\x02\n" +
+	"\x0eSEVERITY_ERROR\x10\x04*\x87\x01\n" +
+	"\x0eShutdownAction\x12\x1f\n" +
+	"\x1bSHUTDOWN_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16SHUTDOWN_ACTION_REBOOT\x10\x01\x12\x1d\n" +
+	"\x19SHUTDOWN_ACTION_POWER_OFF\x10\x02\x12\x19\n" +
+	"\x15SHUTDOWN_ACTION_RESET\x10\x032\x80\x05\n" +
 	"\x0eNodeManagement\x12U\n" +
 	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12Q\n" +
 	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12h\n" +
-	"\x0fUpdateAddresses\x12%.metropolis.v1.UpdateAddressesRequest\x1a&.metropolis.v1.UpdateAddressesResponse\"\x06ҧ\x19\x02\x02\x052\xca\x03\n" +
+	"\x0fUpdateAddresses\x12%.metropolis.v1.UpdateAddressesRequest\x1a&.metropolis.v1.UpdateAddressesResponse\"\x06ҧ\x19\x02\x02\x05\x12U\n" +
+	"\tGetConfig\x12\x1f.metropolis.v1.GetConfigRequest\x1a .metropolis.v1.GetConfigResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
+	"\tTryConfig\x12\x1f.metropolis.v1.TryConfigRequest\x1a .metropolis.v1.TryConfigResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
+	"\n" +
+	"KeepConfig\x12 .metropolis.v1.KeepConfigRequest\x1a!.metropolis.v1.KeepConfigResponse\"\x05ҧ\x19\x01\x05\x12R\n" +
+	"\bShutdown\x12\x1e.metropolis.v1.ShutdownRequest\x1a\x1f.metropolis.v1.ShutdownResponse\"\x05ҧ\x19\x01\x052\xca\x03\n" +
 	"\tNodeDebug\x12O\n" +
 	"\aGetTree\x12\x1d.metropolis.v1.GetTreeRequest\x1a\x1e.metropolis.v1.GetTreeResponse\"\x05ҧ\x19\x01\x04\x12a\n" +
 	"\rGetKubeconfig\x12#.metropolis.v1.GetKubeconfigRequest\x1a$.metropolis.v1.GetKubeconfigResponse\"\x05ҧ\x19\x01\x05\x12Z\n" +
@@ -1078,67 +1506,87 @@ func file_metropolis_v1_node_services_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_node_services_proto_rawDescData
 }
 
-var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(Severity)(0),                   // 0: metropolis.v1.Severity
-	(*GetStatusRequest)(nil),        // 1: metropolis.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),       // 2: metropolis.v1.GetStatusResponse
-	(*GetLogsRequest)(nil),          // 3: metropolis.v1.GetLogsRequest
-	(*LogEntry)(nil),                // 4: metropolis.v1.LogEntry
-	(*GetLogsResponse)(nil),         // 5: metropolis.v1.GetLogsResponse
-	(*UpdateAddressesRequest)(nil),  // 6: metropolis.v1.UpdateAddressesRequest
-	(*UpdateAddressesResponse)(nil), // 7: metropolis.v1.UpdateAddressesResponse
-	(*GetTreeRequest)(nil),          // 8: metropolis.v1.GetTreeRequest
-	(*ServiceStatus)(nil),           // 9: metropolis.v1.ServiceStatus
-	(*GetTreeResponse)(nil),         // 10: metropolis.v1.GetTreeResponse
-	(*GetKubeconfigRequest)(nil),    // 11: metropolis.v1.GetKubeconfigRequest
-	(*GetKubeconfigResponse)(nil),   // 12: metropolis.v1.GetKubeconfigResponse
-	(*GetProfileRequest)(nil),       // 13: metropolis.v1.GetProfileRequest
-	(*GetProfileResponse)(nil),      // 14: metropolis.v1.GetProfileResponse
-	(*GetKernelLogRequest)(nil),     // 15: metropolis.v1.GetKernelLogRequest
-	(*GetKernelLogResponse)(nil),    // 16: metropolis.v1.GetKernelLogResponse
-	(*TraceRequest)(nil),            // 17: metropolis.v1.TraceRequest
-	(*TraceResponse)(nil),           // 18: metropolis.v1.TraceResponse
-	nil,                             // 19: metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	(*Node)(nil),                    // 20: metropolis.v1.Node
-	(*Backends)(nil),                // 21: metropolis.v1.Backends
-	(*timestamppb.Timestamp)(nil),   // 22: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 23: google.protobuf.Duration
+	(ShutdownAction)(0),             // 1: metropolis.v1.ShutdownAction
+	(*GetStatusRequest)(nil),        // 2: metropolis.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),       // 3: metropolis.v1.GetStatusResponse
+	(*GetLogsRequest)(nil),          // 4: metropolis.v1.GetLogsRequest
+	(*LogEntry)(nil),                // 5: metropolis.v1.LogEntry
+	(*GetLogsResponse)(nil),         // 6: metropolis.v1.GetLogsResponse
+	(*UpdateAddressesRequest)(nil),  // 7: metropolis.v1.UpdateAddressesRequest
+	(*UpdateAddressesResponse)(nil), // 8: metropolis.v1.UpdateAddressesResponse
+	(*GetConfigRequest)(nil),        // 9: metropolis.v1.GetConfigRequest
+	(*GetConfigResponse)(nil),       // 10: metropolis.v1.GetConfigResponse
+	(*TryConfigRequest)(nil),        // 11: metropolis.v1.TryConfigRequest
+	(*TryConfigResponse)(nil),       // 12: metropolis.v1.TryConfigResponse
+	(*KeepConfigRequest)(nil),       // 13: metropolis.v1.KeepConfigRequest
+	(*KeepConfigResponse)(nil),      // 14: metropolis.v1.KeepConfigResponse
+	(*ShutdownRequest)(nil),         // 15: metropolis.v1.ShutdownRequest
+	(*ShutdownResponse)(nil),        // 16: metropolis.v1.ShutdownResponse
+	(*GetTreeRequest)(nil),          // 17: metropolis.v1.GetTreeRequest
+	(*ServiceStatus)(nil),           // 18: metropolis.v1.ServiceStatus
+	(*GetTreeResponse)(nil),         // 19: metropolis.v1.GetTreeResponse
+	(*GetKubeconfigRequest)(nil),    // 20: metropolis.v1.GetKubeconfigRequest
+	(*GetKubeconfigResponse)(nil),   // 21: metropolis.v1.GetKubeconfigResponse
+	(*GetProfileRequest)(nil),       // 22: metropolis.v1.GetProfileRequest
+	(*GetProfileResponse)(nil),      // 23: metropolis.v1.GetProfileResponse
+	(*GetKernelLogRequest)(nil),     // 24: metropolis.v1.GetKernelLogRequest
+	(*GetKernelLogResponse)(nil),    // 25: metropolis.v1.GetKernelLogResponse
+	(*TraceRequest)(nil),            // 26: metropolis.v1.TraceRequest
+	(*TraceResponse)(nil),           // 27: metropolis.v1.TraceResponse
+	nil,                             // 28: metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	(*Node)(nil),                    // 29: metropolis.v1.Node
+	(*Backends)(nil),                // 30: metropolis.v1.Backends
+	(*timestamppb.Timestamp)(nil),   // 31: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 32: google.protobuf.Duration
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
-	20, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
-	21, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
-	0,  // 2: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
-	22, // 3: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
-	0,  // 4: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
-	4,  // 5: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
-	19, // 6: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	21, // 7: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	22, // 8: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	9,  // 9: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	23, // 10: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
-	1,  // 11: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
-	3,  // 12: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	6,  // 13: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	8,  // 14: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	11, // 15: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	13, // 16: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	15, // 17: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	17, // 18: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	2,  // 19: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	5,  // 20: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	7,  // 21: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	10, // 22: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	12, // 23: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	14, // 24: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	16, // 25: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	18, // 26: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	19, // [19:27] is the sub-list for method output_type
-	11, // [11:19] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	29, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
+	30, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
+	1,  // 2: metropolis.v1.GetStatusResponse.shutting_down:type_name -> metropolis.v1.ShutdownAction
+	0,  // 3: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
+	31, // 4: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
+	0,  // 5: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
+	5,  // 6: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
+	28, // 7: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	30, // 8: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
+	32, // 9: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
+	1,  // 10: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
+	31, // 11: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	18, // 12: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	32, // 13: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	2,  // 14: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
+	4,  // 15: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
+	7,  // 16: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	9,  // 17: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	11, // 18: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	13, // 19: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	15, // 20: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	17, // 21: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	20, // 22: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	22, // 23: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	24, // 24: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	26, // 25: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	3,  // 26: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	6,  // 27: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	8,  // 28: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	10, // 29: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	12, // 30: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	14, // 31: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	16, // 32: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	19, // 33: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	21, // 34: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	23, // 35: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	25, // 36: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	27, // 37: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	26, // [26:38] is the sub-list for method output_type
+	14, // [14:26] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_services_proto_init() }
@@ -1155,8 +1603,8 @@ func file_metropolis_v1_node_services_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_node_services_proto_rawDesc), len(file_metropolis_v1_node_services_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   19,
+			NumEnums:      2,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -22,6 +22,10 @@ const (
 	NodeManagement_GetStatus_FullMethodName       = "/metropolis.v1.NodeManagement/GetStatus"
 	NodeManagement_GetLogs_FullMethodName         = "/metropolis.v1.NodeManagement/GetLogs"
 	NodeManagement_UpdateAddresses_FullMethodName = "/metropolis.v1.NodeManagement/UpdateAddresses"
+	NodeManagement_GetConfig_FullMethodName       = "/metropolis.v1.NodeManagement/GetConfig"
+	NodeManagement_TryConfig_FullMethodName       = "/metropolis.v1.NodeManagement/TryConfig"
+	NodeManagement_KeepConfig_FullMethodName      = "/metropolis.v1.NodeManagement/KeepConfig"
+	NodeManagement_Shutdown_FullMethodName        = "/metropolis.v1.NodeManagement/Shutdown"
 )
 
 // NodeManagementClient is the client API for NodeManagement service.
@@ -35,6 +39,15 @@ type NodeManagementClient interface {
 	// UpdateAddresses tells a node where members are, when it may have no way to ask.
 	// A node may give only its own address.
 	UpdateAddresses(ctx context.Context, in *UpdateAddressesRequest, opts ...grpc.CallOption) (*UpdateAddressesResponse, error)
+	GetConfig(ctx context.Context, in *GetConfigRequest, opts ...grpc.CallOption) (*GetConfigResponse, error)
+	// TryConfig puts a network on trial. Unless KeepConfig follows in time, or if the node restarts
+	// first, the saved one returns. The answer may be lost with the old address.
+	TryConfig(ctx context.Context, in *TryConfigRequest, opts ...grpc.CallOption) (*TryConfigResponse, error)
+	// KeepConfig saves the network that is on trial. It fails with UNAVAILABLE until that is in
+	// effect, and with ABORTED if it is neither on trial nor saved.
+	KeepConfig(ctx context.Context, in *KeepConfigRequest, opts ...grpc.CallOption) (*KeepConfigResponse, error)
+	// Shutdown answers at once. Then the node stops its pods, its services and itself.
+	Shutdown(ctx context.Context, in *ShutdownRequest, opts ...grpc.CallOption) (*ShutdownResponse, error)
 }
 
 type nodeManagementClient struct {
@@ -84,6 +97,46 @@ func (c *nodeManagementClient) UpdateAddresses(ctx context.Context, in *UpdateAd
 	return out, nil
 }
 
+func (c *nodeManagementClient) GetConfig(ctx context.Context, in *GetConfigRequest, opts ...grpc.CallOption) (*GetConfigResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetConfigResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_GetConfig_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) TryConfig(ctx context.Context, in *TryConfigRequest, opts ...grpc.CallOption) (*TryConfigResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(TryConfigResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_TryConfig_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) KeepConfig(ctx context.Context, in *KeepConfigRequest, opts ...grpc.CallOption) (*KeepConfigResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(KeepConfigResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_KeepConfig_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) Shutdown(ctx context.Context, in *ShutdownRequest, opts ...grpc.CallOption) (*ShutdownResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ShutdownResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_Shutdown_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // NodeManagementServer is the server API for NodeManagement service.
 // All implementations must embed UnimplementedNodeManagementServer
 // for forward compatibility.
@@ -95,6 +148,15 @@ type NodeManagementServer interface {
 	// UpdateAddresses tells a node where members are, when it may have no way to ask.
 	// A node may give only its own address.
 	UpdateAddresses(context.Context, *UpdateAddressesRequest) (*UpdateAddressesResponse, error)
+	GetConfig(context.Context, *GetConfigRequest) (*GetConfigResponse, error)
+	// TryConfig puts a network on trial. Unless KeepConfig follows in time, or if the node restarts
+	// first, the saved one returns. The answer may be lost with the old address.
+	TryConfig(context.Context, *TryConfigRequest) (*TryConfigResponse, error)
+	// KeepConfig saves the network that is on trial. It fails with UNAVAILABLE until that is in
+	// effect, and with ABORTED if it is neither on trial nor saved.
+	KeepConfig(context.Context, *KeepConfigRequest) (*KeepConfigResponse, error)
+	// Shutdown answers at once. Then the node stops its pods, its services and itself.
+	Shutdown(context.Context, *ShutdownRequest) (*ShutdownResponse, error)
 	mustEmbedUnimplementedNodeManagementServer()
 }
 
@@ -113,6 +175,18 @@ func (UnimplementedNodeManagementServer) GetLogs(*GetLogsRequest, grpc.ServerStr
 }
 func (UnimplementedNodeManagementServer) UpdateAddresses(context.Context, *UpdateAddressesRequest) (*UpdateAddressesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateAddresses not implemented")
+}
+func (UnimplementedNodeManagementServer) GetConfig(context.Context, *GetConfigRequest) (*GetConfigResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetConfig not implemented")
+}
+func (UnimplementedNodeManagementServer) TryConfig(context.Context, *TryConfigRequest) (*TryConfigResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method TryConfig not implemented")
+}
+func (UnimplementedNodeManagementServer) KeepConfig(context.Context, *KeepConfigRequest) (*KeepConfigResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method KeepConfig not implemented")
+}
+func (UnimplementedNodeManagementServer) Shutdown(context.Context, *ShutdownRequest) (*ShutdownResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Shutdown not implemented")
 }
 func (UnimplementedNodeManagementServer) mustEmbedUnimplementedNodeManagementServer() {}
 func (UnimplementedNodeManagementServer) testEmbeddedByValue()                        {}
@@ -182,6 +256,78 @@ func _NodeManagement_UpdateAddresses_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _NodeManagement_GetConfig_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetConfigRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).GetConfig(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_GetConfig_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).GetConfig(ctx, req.(*GetConfigRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_TryConfig_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(TryConfigRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).TryConfig(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_TryConfig_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).TryConfig(ctx, req.(*TryConfigRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_KeepConfig_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(KeepConfigRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).KeepConfig(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_KeepConfig_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).KeepConfig(ctx, req.(*KeepConfigRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_Shutdown_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ShutdownRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).Shutdown(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_Shutdown_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).Shutdown(ctx, req.(*ShutdownRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // NodeManagement_ServiceDesc is the grpc.ServiceDesc for NodeManagement service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -196,6 +342,22 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UpdateAddresses",
 			Handler:    _NodeManagement_UpdateAddresses_Handler,
+		},
+		{
+			MethodName: "GetConfig",
+			Handler:    _NodeManagement_GetConfig_Handler,
+		},
+		{
+			MethodName: "TryConfig",
+			Handler:    _NodeManagement_TryConfig_Handler,
+		},
+		{
+			MethodName: "KeepConfig",
+			Handler:    _NodeManagement_KeepConfig_Handler,
+		},
+		{
+			MethodName: "Shutdown",
+			Handler:    _NodeManagement_Shutdown_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -9,6 +9,7 @@ package storedv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	v1 "metropolis.local/proto/metropolis/v1"
 	reflect "reflect"
 	sync "sync"
@@ -352,6 +353,51 @@ func (x *Membership) GetFounder() bool {
 	return false
 }
 
+// Clock is a time that NTP confirmed. No later boot starts before it.
+type Clock struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Confirmed     *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=confirmed,proto3" json:"confirmed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Clock) Reset() {
+	*x = Clock{}
+	mi := &file_metropolis_stored_v1_disk_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Clock) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Clock) ProtoMessage() {}
+
+func (x *Clock) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_stored_v1_disk_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Clock.ProtoReflect.Descriptor instead.
+func (*Clock) Descriptor() ([]byte, []int) {
+	return file_metropolis_stored_v1_disk_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Clock) GetConfirmed() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Confirmed
+	}
+	return nil
+}
+
 // Move corrects a member's address for as long as the curators still give the old one.
 type AddressBook_Move struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -363,7 +409,7 @@ type AddressBook_Move struct {
 
 func (x *AddressBook_Move) Reset() {
 	*x = AddressBook_Move{}
-	mi := &file_metropolis_stored_v1_disk_proto_msgTypes[5]
+	mi := &file_metropolis_stored_v1_disk_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -375,7 +421,7 @@ func (x *AddressBook_Move) String() string {
 func (*AddressBook_Move) ProtoMessage() {}
 
 func (x *AddressBook_Move) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_disk_proto_msgTypes[5]
+	mi := &file_metropolis_stored_v1_disk_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -409,7 +455,7 @@ var File_metropolis_stored_v1_disk_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_disk_proto_rawDesc = "" +
 	"\n" +
-	"\x1fmetropolis/stored/v1/disk.proto\x12\x14metropolis.stored.v1\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1bmetropolis/v1/curator.proto\"h\n" +
+	"\x1fmetropolis/stored/v1/disk.proto\x12\x14metropolis.stored.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1bmetropolis/v1/curator.proto\"h\n" +
 	"\x04File\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x12\n" +
 	"\x04type\x18\x02 \x01(\tR\x04type\x12\x18\n" +
@@ -440,7 +486,9 @@ const file_metropolis_stored_v1_disk_proto_rawDesc = "" +
 	"\vcertificate\x18\x02 \x01(\fR\vcertificate\x12\x1c\n" +
 	"\tauthority\x18\x03 \x01(\fR\tauthority\x12\x16\n" +
 	"\x06joined\x18\x04 \x01(\bR\x06joined\x12\x18\n" +
-	"\afounder\x18\x05 \x01(\bR\afounderB6Z4metropolis.local/proto/metropolis/stored/v1;storedv1b\x06proto3"
+	"\afounder\x18\x05 \x01(\bR\afounder\"A\n" +
+	"\x05Clock\x128\n" +
+	"\tconfirmed\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tconfirmedB6Z4metropolis.local/proto/metropolis/stored/v1;storedv1b\x06proto3"
 
 var (
 	file_metropolis_stored_v1_disk_proto_rawDescOnce sync.Once
@@ -454,28 +502,31 @@ func file_metropolis_stored_v1_disk_proto_rawDescGZIP() []byte {
 	return file_metropolis_stored_v1_disk_proto_rawDescData
 }
 
-var file_metropolis_stored_v1_disk_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_metropolis_stored_v1_disk_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_metropolis_stored_v1_disk_proto_goTypes = []any{
-	(*File)(nil),                 // 0: metropolis.stored.v1.File
-	(*Identity)(nil),             // 1: metropolis.stored.v1.Identity
-	(*Assignment)(nil),           // 2: metropolis.stored.v1.Assignment
-	(*AddressBook)(nil),          // 3: metropolis.stored.v1.AddressBook
-	(*Membership)(nil),           // 4: metropolis.stored.v1.Membership
-	(*AddressBook_Move)(nil),     // 5: metropolis.stored.v1.AddressBook.Move
-	nil,                          // 6: metropolis.stored.v1.AddressBook.MovesEntry
-	(*v1.WatchNodeResponse)(nil), // 7: metropolis.v1.WatchNodeResponse
-	(*v1.Backends)(nil),          // 8: metropolis.v1.Backends
+	(*File)(nil),                  // 0: metropolis.stored.v1.File
+	(*Identity)(nil),              // 1: metropolis.stored.v1.Identity
+	(*Assignment)(nil),            // 2: metropolis.stored.v1.Assignment
+	(*AddressBook)(nil),           // 3: metropolis.stored.v1.AddressBook
+	(*Membership)(nil),            // 4: metropolis.stored.v1.Membership
+	(*Clock)(nil),                 // 5: metropolis.stored.v1.Clock
+	(*AddressBook_Move)(nil),      // 6: metropolis.stored.v1.AddressBook.Move
+	nil,                           // 7: metropolis.stored.v1.AddressBook.MovesEntry
+	(*v1.WatchNodeResponse)(nil),  // 8: metropolis.v1.WatchNodeResponse
+	(*v1.Backends)(nil),           // 9: metropolis.v1.Backends
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 }
 var file_metropolis_stored_v1_disk_proto_depIdxs = []int32{
-	7, // 0: metropolis.stored.v1.Assignment.watched:type_name -> metropolis.v1.WatchNodeResponse
-	8, // 1: metropolis.stored.v1.AddressBook.backends:type_name -> metropolis.v1.Backends
-	6, // 2: metropolis.stored.v1.AddressBook.moves:type_name -> metropolis.stored.v1.AddressBook.MovesEntry
-	5, // 3: metropolis.stored.v1.AddressBook.MovesEntry.value:type_name -> metropolis.stored.v1.AddressBook.Move
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	8,  // 0: metropolis.stored.v1.Assignment.watched:type_name -> metropolis.v1.WatchNodeResponse
+	9,  // 1: metropolis.stored.v1.AddressBook.backends:type_name -> metropolis.v1.Backends
+	7,  // 2: metropolis.stored.v1.AddressBook.moves:type_name -> metropolis.stored.v1.AddressBook.MovesEntry
+	10, // 3: metropolis.stored.v1.Clock.confirmed:type_name -> google.protobuf.Timestamp
+	6,  // 4: metropolis.stored.v1.AddressBook.MovesEntry.value:type_name -> metropolis.stored.v1.AddressBook.Move
+	5,  // [5:5] is the sub-list for method output_type
+	5,  // [5:5] is the sub-list for method input_type
+	5,  // [5:5] is the sub-list for extension type_name
+	5,  // [5:5] is the sub-list for extension extendee
+	0,  // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_stored_v1_disk_proto_init() }
@@ -489,7 +540,7 @@ func file_metropolis_stored_v1_disk_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_stored_v1_disk_proto_rawDesc), len(file_metropolis_stored_v1_disk_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

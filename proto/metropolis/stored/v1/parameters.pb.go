@@ -126,9 +126,13 @@ func (*Parameters_Ticket) isParameters_Enrolment() {}
 
 type Network struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Links []*Link                `protobuf:"bytes,1,rep,name=links,proto3" json:"links,omitempty"`
-	// IP addresses of DNS servers.
-	Nameservers   []string `protobuf:"bytes,2,rep,name=nameservers,proto3" json:"nameservers,omitempty"`
+	// Earlier links are preferred, for the node's address and its default route.
+	// If there are none, every wired link asks DHCP.
+	Links []*Link `protobuf:"bytes,1,rep,name=links,proto3" json:"links,omitempty"`
+	// IP addresses of DNS servers. If there are none, they come from DHCP.
+	Nameservers []string `protobuf:"bytes,2,rep,name=nameservers,proto3" json:"nameservers,omitempty"`
+	// Names or IP addresses of NTP servers. If there are none, they come from DHCP.
+	TimeServers   []string `protobuf:"bytes,3,rep,name=time_servers,json=timeServers,proto3" json:"time_servers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -177,13 +181,28 @@ func (x *Network) GetNameservers() []string {
 	return nil
 }
 
+func (x *Network) GetTimeServers() []string {
+	if x != nil {
+		return x.TimeServers
+	}
+	return nil
+}
+
 type Link struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// A NIC is picked by name or by mac. A VLAN or a bond is made, under this name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// In CIDR form.
 	Addresses []string `protobuf:"bytes,2,rep,name=addresses,proto3" json:"addresses,omitempty"`
 	// The default route's next hop, or empty.
-	Gateway       string `protobuf:"bytes,3,opt,name=gateway,proto3" json:"gateway,omitempty"`
+	Gateway string `protobuf:"bytes,3,opt,name=gateway,proto3" json:"gateway,omitempty"`
+	Mac     string `protobuf:"bytes,4,opt,name=mac,proto3" json:"mac,omitempty"`
+	Dhcp    bool   `protobuf:"varint,5,opt,name=dhcp,proto3" json:"dhcp,omitempty"`
+	// If zero, it comes from DHCP or is the link's own.
+	Mtu           uint32   `protobuf:"varint,6,opt,name=mtu,proto3" json:"mtu,omitempty"`
+	Routes        []*Route `protobuf:"bytes,7,rep,name=routes,proto3" json:"routes,omitempty"`
+	Vlan          *Vlan    `protobuf:"bytes,8,opt,name=vlan,proto3" json:"vlan,omitempty"`
+	Bond          *Bond    `protobuf:"bytes,9,opt,name=bond,proto3" json:"bond,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -239,6 +258,209 @@ func (x *Link) GetGateway() string {
 	return ""
 }
 
+func (x *Link) GetMac() string {
+	if x != nil {
+		return x.Mac
+	}
+	return ""
+}
+
+func (x *Link) GetDhcp() bool {
+	if x != nil {
+		return x.Dhcp
+	}
+	return false
+}
+
+func (x *Link) GetMtu() uint32 {
+	if x != nil {
+		return x.Mtu
+	}
+	return 0
+}
+
+func (x *Link) GetRoutes() []*Route {
+	if x != nil {
+		return x.Routes
+	}
+	return nil
+}
+
+func (x *Link) GetVlan() *Vlan {
+	if x != nil {
+		return x.Vlan
+	}
+	return nil
+}
+
+func (x *Link) GetBond() *Bond {
+	if x != nil {
+		return x.Bond
+	}
+	return nil
+}
+
+type Route struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In CIDR form.
+	To string `protobuf:"bytes,1,opt,name=to,proto3" json:"to,omitempty"`
+	// The next hop. If empty, the destination is on the link.
+	Via           string `protobuf:"bytes,2,opt,name=via,proto3" json:"via,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Route) Reset() {
+	*x = Route{}
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Route) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Route) ProtoMessage() {}
+
+func (x *Route) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Route.ProtoReflect.Descriptor instead.
+func (*Route) Descriptor() ([]byte, []int) {
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Route) GetTo() string {
+	if x != nil {
+		return x.To
+	}
+	return ""
+}
+
+func (x *Route) GetVia() string {
+	if x != nil {
+		return x.Via
+	}
+	return ""
+}
+
+type Vlan struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A bond's name, or a NIC's name or MAC address.
+	Parent        string `protobuf:"bytes,1,opt,name=parent,proto3" json:"parent,omitempty"`
+	Id            uint32 `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Vlan) Reset() {
+	*x = Vlan{}
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Vlan) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Vlan) ProtoMessage() {}
+
+func (x *Vlan) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Vlan.ProtoReflect.Descriptor instead.
+func (*Vlan) Descriptor() ([]byte, []int) {
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Vlan) GetParent() string {
+	if x != nil {
+		return x.Parent
+	}
+	return ""
+}
+
+func (x *Vlan) GetId() uint32 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+type Bond struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// NICs' names or MAC addresses.
+	Members []string `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
+	// As the kernel names it. If empty, it is active-backup.
+	Mode          string `protobuf:"bytes,2,opt,name=mode,proto3" json:"mode,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Bond) Reset() {
+	*x = Bond{}
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Bond) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Bond) ProtoMessage() {}
+
+func (x *Bond) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Bond.ProtoReflect.Descriptor instead.
+func (*Bond) Descriptor() ([]byte, []int) {
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Bond) GetMembers() []string {
+	if x != nil {
+		return x.Members
+	}
+	return nil
+}
+
+func (x *Bond) GetMode() string {
+	if x != nil {
+		return x.Mode
+	}
+	return ""
+}
+
 // Bootstrap makes a node the first of a new cluster.
 type Bootstrap struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -253,7 +475,7 @@ type Bootstrap struct {
 
 func (x *Bootstrap) Reset() {
 	*x = Bootstrap{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[3]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -265,7 +487,7 @@ func (x *Bootstrap) String() string {
 func (*Bootstrap) ProtoMessage() {}
 
 func (x *Bootstrap) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[3]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -278,7 +500,7 @@ func (x *Bootstrap) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bootstrap.ProtoReflect.Descriptor instead.
 func (*Bootstrap) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Bootstrap) GetOwnerPublicKey() []byte {
@@ -316,7 +538,7 @@ type TicketText struct {
 
 func (x *TicketText) Reset() {
 	*x = TicketText{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[4]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -328,7 +550,7 @@ func (x *TicketText) String() string {
 func (*TicketText) ProtoMessage() {}
 
 func (x *TicketText) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[4]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -341,7 +563,7 @@ func (x *TicketText) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TicketText.ProtoReflect.Descriptor instead.
 func (*TicketText) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{4}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *TicketText) GetAuthorityHash() []byte {
@@ -376,14 +598,30 @@ const file_metropolis_stored_v1_parameters_proto_rawDesc = "" +
 	"\anetwork\x18\x02 \x01(\v2\x1d.metropolis.stored.v1.NetworkR\anetwork\x12?\n" +
 	"\tbootstrap\x18\x03 \x01(\v2\x1f.metropolis.stored.v1.BootstrapH\x00R\tbootstrap\x12\x18\n" +
 	"\x06ticket\x18\x04 \x01(\tH\x00R\x06ticketB\v\n" +
-	"\tenrolment\"]\n" +
+	"\tenrolment\"\x80\x01\n" +
 	"\aNetwork\x120\n" +
 	"\x05links\x18\x01 \x03(\v2\x1a.metropolis.stored.v1.LinkR\x05links\x12 \n" +
-	"\vnameservers\x18\x02 \x03(\tR\vnameservers\"R\n" +
+	"\vnameservers\x18\x02 \x03(\tR\vnameservers\x12!\n" +
+	"\ftime_servers\x18\x03 \x03(\tR\vtimeServers\"\x9f\x02\n" +
 	"\x04Link\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\taddresses\x18\x02 \x03(\tR\taddresses\x12\x18\n" +
-	"\agateway\x18\x03 \x01(\tR\agateway\"\x89\x01\n" +
+	"\agateway\x18\x03 \x01(\tR\agateway\x12\x10\n" +
+	"\x03mac\x18\x04 \x01(\tR\x03mac\x12\x12\n" +
+	"\x04dhcp\x18\x05 \x01(\bR\x04dhcp\x12\x10\n" +
+	"\x03mtu\x18\x06 \x01(\rR\x03mtu\x123\n" +
+	"\x06routes\x18\a \x03(\v2\x1b.metropolis.stored.v1.RouteR\x06routes\x12.\n" +
+	"\x04vlan\x18\b \x01(\v2\x1a.metropolis.stored.v1.VlanR\x04vlan\x12.\n" +
+	"\x04bond\x18\t \x01(\v2\x1a.metropolis.stored.v1.BondR\x04bond\")\n" +
+	"\x05Route\x12\x0e\n" +
+	"\x02to\x18\x01 \x01(\tR\x02to\x12\x10\n" +
+	"\x03via\x18\x02 \x01(\tR\x03via\".\n" +
+	"\x04Vlan\x12\x16\n" +
+	"\x06parent\x18\x01 \x01(\tR\x06parent\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\rR\x02id\"4\n" +
+	"\x04Bond\x12\x18\n" +
+	"\amembers\x18\x01 \x03(\tR\amembers\x12\x12\n" +
+	"\x04mode\x18\x02 \x01(\tR\x04mode\"\x89\x01\n" +
 	"\tBootstrap\x12(\n" +
 	"\x10owner_public_key\x18\x01 \x01(\fR\x0eownerPublicKey\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\fR\x06secret\x12:\n" +
@@ -406,25 +644,31 @@ func file_metropolis_stored_v1_parameters_proto_rawDescGZIP() []byte {
 	return file_metropolis_stored_v1_parameters_proto_rawDescData
 }
 
-var file_metropolis_stored_v1_parameters_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_metropolis_stored_v1_parameters_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_metropolis_stored_v1_parameters_proto_goTypes = []any{
 	(*Parameters)(nil),         // 0: metropolis.stored.v1.Parameters
 	(*Network)(nil),            // 1: metropolis.stored.v1.Network
 	(*Link)(nil),               // 2: metropolis.stored.v1.Link
-	(*Bootstrap)(nil),          // 3: metropolis.stored.v1.Bootstrap
-	(*TicketText)(nil),         // 4: metropolis.stored.v1.TicketText
-	(*v1.ClusterSettings)(nil), // 5: metropolis.v1.ClusterSettings
+	(*Route)(nil),              // 3: metropolis.stored.v1.Route
+	(*Vlan)(nil),               // 4: metropolis.stored.v1.Vlan
+	(*Bond)(nil),               // 5: metropolis.stored.v1.Bond
+	(*Bootstrap)(nil),          // 6: metropolis.stored.v1.Bootstrap
+	(*TicketText)(nil),         // 7: metropolis.stored.v1.TicketText
+	(*v1.ClusterSettings)(nil), // 8: metropolis.v1.ClusterSettings
 }
 var file_metropolis_stored_v1_parameters_proto_depIdxs = []int32{
 	1, // 0: metropolis.stored.v1.Parameters.network:type_name -> metropolis.stored.v1.Network
-	3, // 1: metropolis.stored.v1.Parameters.bootstrap:type_name -> metropolis.stored.v1.Bootstrap
+	6, // 1: metropolis.stored.v1.Parameters.bootstrap:type_name -> metropolis.stored.v1.Bootstrap
 	2, // 2: metropolis.stored.v1.Network.links:type_name -> metropolis.stored.v1.Link
-	5, // 3: metropolis.stored.v1.Bootstrap.settings:type_name -> metropolis.v1.ClusterSettings
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	3, // 3: metropolis.stored.v1.Link.routes:type_name -> metropolis.stored.v1.Route
+	4, // 4: metropolis.stored.v1.Link.vlan:type_name -> metropolis.stored.v1.Vlan
+	5, // 5: metropolis.stored.v1.Link.bond:type_name -> metropolis.stored.v1.Bond
+	8, // 6: metropolis.stored.v1.Bootstrap.settings:type_name -> metropolis.v1.ClusterSettings
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_stored_v1_parameters_proto_init() }
@@ -442,7 +686,7 @@ func file_metropolis_stored_v1_parameters_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_stored_v1_parameters_proto_rawDesc), len(file_metropolis_stored_v1_parameters_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
