@@ -244,8 +244,11 @@ type GetLogsRequest struct {
 	Path        string   `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
 	MinSeverity Severity `protobuf:"varint,2,opt,name=min_severity,json=minSeverity,proto3,enum=metropolis.v1.Severity" json:"min_severity,omitempty"`
 	// How many past entries to send. All that are kept, if absent.
-	Tail          *uint32 `protobuf:"varint,3,opt,name=tail,proto3,oneof" json:"tail,omitempty"`
-	Follow        bool    `protobuf:"varint,4,opt,name=follow,proto3" json:"follow,omitempty"`
+	Tail   *uint32 `protobuf:"varint,3,opt,name=tail,proto3,oneof" json:"tail,omitempty"`
+	Follow bool    `protobuf:"varint,4,opt,name=follow,proto3" json:"follow,omitempty"`
+	// Send instead the last output of the node process that crashed most recently
+	// in this boot. Of the other fields, only tail may be set.
+	Previous      bool `protobuf:"varint,5,opt,name=previous,proto3" json:"previous,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -304,6 +307,13 @@ func (x *GetLogsRequest) GetTail() uint32 {
 func (x *GetLogsRequest) GetFollow() bool {
 	if x != nil {
 		return x.Follow
+	}
+	return false
+}
+
+func (x *GetLogsRequest) GetPrevious() bool {
+	if x != nil {
+		return x.Previous
 	}
 	return false
 }
@@ -1400,12 +1410,13 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x12\x18\n" +
 	"\adeleted\x18\x03 \x01(\bR\adeleted\x12B\n" +
-	"\rshutting_down\x18\x04 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\fshuttingDown\"\x9a\x01\n" +
+	"\rshutting_down\x18\x04 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\fshuttingDown\"\xb6\x01\n" +
 	"\x0eGetLogsRequest\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12:\n" +
 	"\fmin_severity\x18\x02 \x01(\x0e2\x17.metropolis.v1.SeverityR\vminSeverity\x12\x17\n" +
 	"\x04tail\x18\x03 \x01(\rH\x00R\x04tail\x88\x01\x01\x12\x16\n" +
-	"\x06follow\x18\x04 \x01(\bR\x06followB\a\n" +
+	"\x06follow\x18\x04 \x01(\bR\x06follow\x12\x1a\n" +
+	"\bprevious\x18\x05 \x01(\bR\bpreviousB\a\n" +
 	"\x05_tail\"\x9d\x01\n" +
 	"\bLogEntry\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +

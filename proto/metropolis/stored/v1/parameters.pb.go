@@ -34,7 +34,9 @@ type Parameters struct {
 	//
 	//	*Parameters_Bootstrap
 	//	*Parameters_Ticket
-	Enrolment     isParameters_Enrolment `protobuf_oneof:"enrolment"`
+	Enrolment isParameters_Enrolment `protobuf_oneof:"enrolment"`
+	// If set, the disk that carries these parameters is an installer, and no node.
+	Install       *Install `protobuf:"bytes,5,opt,name=install,proto3" json:"install,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -108,6 +110,13 @@ func (x *Parameters) GetTicket() string {
 	return ""
 }
 
+func (x *Parameters) GetInstall() *Install {
+	if x != nil {
+		return x.Install
+	}
+	return nil
+}
+
 type isParameters_Enrolment interface {
 	isParameters_Enrolment()
 }
@@ -124,6 +133,61 @@ func (*Parameters_Bootstrap) isParameters_Enrolment() {}
 
 func (*Parameters_Ticket) isParameters_Enrolment() {}
 
+// Install makes a disk copy itself to another disk of the machine that boots it.
+type Install struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A selector that exactly one disk must match, such as "model=Samsung*,size>=200G".
+	Disk string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	// Allows overwriting a disk that is not blank.
+	Wipe          bool `protobuf:"varint,2,opt,name=wipe,proto3" json:"wipe,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Install) Reset() {
+	*x = Install{}
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Install) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Install) ProtoMessage() {}
+
+func (x *Install) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Install.ProtoReflect.Descriptor instead.
+func (*Install) Descriptor() ([]byte, []int) {
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Install) GetDisk() string {
+	if x != nil {
+		return x.Disk
+	}
+	return ""
+}
+
+func (x *Install) GetWipe() bool {
+	if x != nil {
+		return x.Wipe
+	}
+	return false
+}
+
 type Network struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Earlier links are preferred, for the node's address and its default route.
@@ -139,7 +203,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[1]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -151,7 +215,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[1]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -164,7 +228,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{1}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Network) GetLinks() []*Link {
@@ -209,7 +273,7 @@ type Link struct {
 
 func (x *Link) Reset() {
 	*x = Link{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[2]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -221,7 +285,7 @@ func (x *Link) String() string {
 func (*Link) ProtoMessage() {}
 
 func (x *Link) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[2]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -234,7 +298,7 @@ func (x *Link) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Link.ProtoReflect.Descriptor instead.
 func (*Link) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{2}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Link) GetName() string {
@@ -312,7 +376,7 @@ type Route struct {
 
 func (x *Route) Reset() {
 	*x = Route{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[3]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -324,7 +388,7 @@ func (x *Route) String() string {
 func (*Route) ProtoMessage() {}
 
 func (x *Route) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[3]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -337,7 +401,7 @@ func (x *Route) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Route.ProtoReflect.Descriptor instead.
 func (*Route) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Route) GetTo() string {
@@ -365,7 +429,7 @@ type Vlan struct {
 
 func (x *Vlan) Reset() {
 	*x = Vlan{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[4]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -377,7 +441,7 @@ func (x *Vlan) String() string {
 func (*Vlan) ProtoMessage() {}
 
 func (x *Vlan) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[4]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -390,7 +454,7 @@ func (x *Vlan) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Vlan.ProtoReflect.Descriptor instead.
 func (*Vlan) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{4}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Vlan) GetParent() string {
@@ -419,7 +483,7 @@ type Bond struct {
 
 func (x *Bond) Reset() {
 	*x = Bond{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[5]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -431,7 +495,7 @@ func (x *Bond) String() string {
 func (*Bond) ProtoMessage() {}
 
 func (x *Bond) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[5]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -444,7 +508,7 @@ func (x *Bond) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bond.ProtoReflect.Descriptor instead.
 func (*Bond) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Bond) GetMembers() []string {
@@ -475,7 +539,7 @@ type Bootstrap struct {
 
 func (x *Bootstrap) Reset() {
 	*x = Bootstrap{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[6]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -487,7 +551,7 @@ func (x *Bootstrap) String() string {
 func (*Bootstrap) ProtoMessage() {}
 
 func (x *Bootstrap) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[6]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -500,7 +564,7 @@ func (x *Bootstrap) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bootstrap.ProtoReflect.Descriptor instead.
 func (*Bootstrap) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Bootstrap) GetOwnerPublicKey() []byte {
@@ -538,7 +602,7 @@ type TicketText struct {
 
 func (x *TicketText) Reset() {
 	*x = TicketText{}
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[7]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -550,7 +614,7 @@ func (x *TicketText) String() string {
 func (*TicketText) ProtoMessage() {}
 
 func (x *TicketText) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[7]
+	mi := &file_metropolis_stored_v1_parameters_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -563,7 +627,7 @@ func (x *TicketText) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TicketText.ProtoReflect.Descriptor instead.
 func (*TicketText) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_stored_v1_parameters_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *TicketText) GetAuthorityHash() []byte {
@@ -591,14 +655,18 @@ var File_metropolis_stored_v1_parameters_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_parameters_proto_rawDesc = "" +
 	"\n" +
-	"%metropolis/stored/v1/parameters.proto\x12\x14metropolis.stored.v1\x1a\x1bmetropolis/v1/cluster.proto\"\xc1\x01\n" +
+	"%metropolis/stored/v1/parameters.proto\x12\x14metropolis.stored.v1\x1a\x1bmetropolis/v1/cluster.proto\"\xfa\x01\n" +
 	"\n" +
 	"Parameters\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x127\n" +
 	"\anetwork\x18\x02 \x01(\v2\x1d.metropolis.stored.v1.NetworkR\anetwork\x12?\n" +
 	"\tbootstrap\x18\x03 \x01(\v2\x1f.metropolis.stored.v1.BootstrapH\x00R\tbootstrap\x12\x18\n" +
-	"\x06ticket\x18\x04 \x01(\tH\x00R\x06ticketB\v\n" +
-	"\tenrolment\"\x80\x01\n" +
+	"\x06ticket\x18\x04 \x01(\tH\x00R\x06ticket\x127\n" +
+	"\ainstall\x18\x05 \x01(\v2\x1d.metropolis.stored.v1.InstallR\ainstallB\v\n" +
+	"\tenrolment\"1\n" +
+	"\aInstall\x12\x12\n" +
+	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
+	"\x04wipe\x18\x02 \x01(\bR\x04wipe\"\x80\x01\n" +
 	"\aNetwork\x120\n" +
 	"\x05links\x18\x01 \x03(\v2\x1a.metropolis.stored.v1.LinkR\x05links\x12 \n" +
 	"\vnameservers\x18\x02 \x03(\tR\vnameservers\x12!\n" +
@@ -644,31 +712,33 @@ func file_metropolis_stored_v1_parameters_proto_rawDescGZIP() []byte {
 	return file_metropolis_stored_v1_parameters_proto_rawDescData
 }
 
-var file_metropolis_stored_v1_parameters_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_metropolis_stored_v1_parameters_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_metropolis_stored_v1_parameters_proto_goTypes = []any{
 	(*Parameters)(nil),         // 0: metropolis.stored.v1.Parameters
-	(*Network)(nil),            // 1: metropolis.stored.v1.Network
-	(*Link)(nil),               // 2: metropolis.stored.v1.Link
-	(*Route)(nil),              // 3: metropolis.stored.v1.Route
-	(*Vlan)(nil),               // 4: metropolis.stored.v1.Vlan
-	(*Bond)(nil),               // 5: metropolis.stored.v1.Bond
-	(*Bootstrap)(nil),          // 6: metropolis.stored.v1.Bootstrap
-	(*TicketText)(nil),         // 7: metropolis.stored.v1.TicketText
-	(*v1.ClusterSettings)(nil), // 8: metropolis.v1.ClusterSettings
+	(*Install)(nil),            // 1: metropolis.stored.v1.Install
+	(*Network)(nil),            // 2: metropolis.stored.v1.Network
+	(*Link)(nil),               // 3: metropolis.stored.v1.Link
+	(*Route)(nil),              // 4: metropolis.stored.v1.Route
+	(*Vlan)(nil),               // 5: metropolis.stored.v1.Vlan
+	(*Bond)(nil),               // 6: metropolis.stored.v1.Bond
+	(*Bootstrap)(nil),          // 7: metropolis.stored.v1.Bootstrap
+	(*TicketText)(nil),         // 8: metropolis.stored.v1.TicketText
+	(*v1.ClusterSettings)(nil), // 9: metropolis.v1.ClusterSettings
 }
 var file_metropolis_stored_v1_parameters_proto_depIdxs = []int32{
-	1, // 0: metropolis.stored.v1.Parameters.network:type_name -> metropolis.stored.v1.Network
-	6, // 1: metropolis.stored.v1.Parameters.bootstrap:type_name -> metropolis.stored.v1.Bootstrap
-	2, // 2: metropolis.stored.v1.Network.links:type_name -> metropolis.stored.v1.Link
-	3, // 3: metropolis.stored.v1.Link.routes:type_name -> metropolis.stored.v1.Route
-	4, // 4: metropolis.stored.v1.Link.vlan:type_name -> metropolis.stored.v1.Vlan
-	5, // 5: metropolis.stored.v1.Link.bond:type_name -> metropolis.stored.v1.Bond
-	8, // 6: metropolis.stored.v1.Bootstrap.settings:type_name -> metropolis.v1.ClusterSettings
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	2, // 0: metropolis.stored.v1.Parameters.network:type_name -> metropolis.stored.v1.Network
+	7, // 1: metropolis.stored.v1.Parameters.bootstrap:type_name -> metropolis.stored.v1.Bootstrap
+	1, // 2: metropolis.stored.v1.Parameters.install:type_name -> metropolis.stored.v1.Install
+	3, // 3: metropolis.stored.v1.Network.links:type_name -> metropolis.stored.v1.Link
+	4, // 4: metropolis.stored.v1.Link.routes:type_name -> metropolis.stored.v1.Route
+	5, // 5: metropolis.stored.v1.Link.vlan:type_name -> metropolis.stored.v1.Vlan
+	6, // 6: metropolis.stored.v1.Link.bond:type_name -> metropolis.stored.v1.Bond
+	9, // 7: metropolis.stored.v1.Bootstrap.settings:type_name -> metropolis.v1.ClusterSettings
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_stored_v1_parameters_proto_init() }
@@ -686,7 +756,7 @@ func file_metropolis_stored_v1_parameters_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_stored_v1_parameters_proto_rawDesc), len(file_metropolis_stored_v1_parameters_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
