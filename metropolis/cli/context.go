@@ -93,6 +93,7 @@ func (e *environment) listContexts(_ context.Context, store contexts.Store, _ []
 		Name      string   `json:"name"`
 		Current   bool     `json:"current"`
 		Endpoints []string `json:"endpoints"`
+		Pending   bool     `json:"pending,omitempty"`
 	}
 	names, err := store.Names()
 	if err != nil {
@@ -100,13 +101,17 @@ func (e *environment) listContexts(_ context.Context, store contexts.Store, _ []
 	}
 	entries, rows := []entry{}, [][]string{{"NAME", "CURRENT", "ENDPOINTS"}}
 	for _, name := range names {
+		current := name == store.Current()
 		c, err := store.Load(name)
-		if err != nil {
+		if errors.Is(err, contexts.ErrPending) {
+			entries = append(entries, entry{name, current, []string{}, true})
+			rows = append(rows, []string{name, yesNo(current), "(awaiting first contact)"})
+			continue
+		} else if err != nil {
 			e.warnf("%v", err)
 			continue
 		}
-		current := name == store.Current()
-		entries = append(entries, entry{name, current, c.Endpoints})
+		entries = append(entries, entry{name, current, c.Endpoints, false})
 		rows = append(rows, []string{name, yesNo(current), strings.Join(c.Endpoints, ",")})
 	}
 	return e.show(entries, rows)

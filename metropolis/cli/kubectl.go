@@ -64,7 +64,7 @@ func needsAPIServer(args []string) bool {
 
 // aimKubectl points kubectl, and any plugin that it starts, at the context's own kubeconfig.
 func (e *environment) aimKubectl(ctx context.Context, online bool) error {
-	s, err := e.connect()
+	s, err := e.connect(ctx)
 	if err != nil && !online {
 		return os.Setenv(clientcmd.RecommendedConfigPathEnvVar, os.DevNull)
 	}

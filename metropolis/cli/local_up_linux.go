@@ -17,7 +17,6 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/local"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -206,22 +205,12 @@ func (u *localUp) useContext(ctx context.Context, owner local.Owner, nodes []loc
 	}
 	saved := &contexts.Context{Name: u.c.Name}
 	u.progressf("Waiting for the first node to boot")
-	err := watching(ctx, u.c, nodes, func(ctx context.Context) error {
-		type claim struct {
-			creds client.Credentials
-			err   error
-		}
-		claims := make(chan claim, len(nodes))
-		for _, n := range nodes {
-			saved.Endpoints = append(saved.Endpoints, n.Address.String())
-			go func() {
-				creds, err := client.Claim(ctx, n.Address.String(), owner.Key, owner.Secret)
-				claims <- claim{creds, err}
-			}()
-		}
-		first := <-claims
-		saved.Credentials = first.creds
-		return first.err
+	for _, n := range nodes {
+		saved.Endpoints = append(saved.Endpoints, n.Address.String())
+	}
+	err := watching(ctx, u.c, nodes, func(ctx context.Context) (err error) {
+		saved.Credentials, err = claimAny(ctx, saved.Endpoints, &contexts.Pending{Key: owner.Key, Secret: owner.Secret})
+		return err
 	})
 	if err != nil {
 		return err

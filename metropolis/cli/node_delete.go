@@ -19,7 +19,7 @@ func newDeleteCommand(env *environment) *cobra.Command {
 		Args:              arguments(1, unlimited),
 		ValidArgsFunction: env.completeNodes,
 		RunE: func(cmd *cobra.Command, names []string) error {
-			s, err := env.connect()
+			s, err := env.connect(cmd.Context())
 			if err != nil {
 				return err
 			}

@@ -42,7 +42,7 @@ type session struct {
 }
 
 // connect opens a session with the context that --context names, or else the current one.
-func (e *environment) connect() (*session, error) {
+func (e *environment) connect(ctx context.Context) (*session, error) {
 	store, err := contexts.DefaultStore()
 	if err != nil {
 		return nil, err
@@ -50,6 +50,9 @@ func (e *environment) connect() (*session, error) {
 	name := cmp.Or(e.contextName, store.Current())
 	if name == "" {
 		return nil, errors.New("no context is in use: start a cluster with `metroctl local up`, or see `metroctl context --help`")
+	}
+	if err := e.firstContact(ctx, store, name); err != nil {
+		return nil, err
 	}
 	return e.connectTo(name)
 }
@@ -83,7 +86,7 @@ func (s *session) close() {
 // ends after --timeout, else after fallback, or if both are zero, never.
 func (e *environment) withSession(fallback time.Duration, body func(context.Context, *session, []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		s, err := e.connect()
+		s, err := e.connect(cmd.Context())
 		if err != nil {
 			return err
 		}

@@ -73,6 +73,9 @@ func (s Store) Load(name string) (*Context, error) {
 	if err := s.check(name); err != nil {
 		return nil, err
 	}
+	if _, err := os.Stat(s.Path(name, secretFile)); err == nil {
+		return nil, fmt.Errorf("context %s: %w", name, ErrPending)
+	}
 	e := exported{Name: name}
 	for file, text := range e.files() {
 		data, err := os.ReadFile(s.Path(name, file))
@@ -98,7 +101,13 @@ func (s Store) Save(c *Context) error {
 	}
 	switch old, err := s.Load(c.Name); {
 	case errors.Is(err, ErrNotFound):
-		return s.create(c)
+		e, err := c.encode()
+		if err != nil {
+			return err
+		}
+		return s.create(c.Name, e.files(), c.Memory)
+	case errors.Is(err, ErrPending):
+		return fmt.Errorf("context %s: %w", c.Name, ErrExists)
 	case err != nil:
 		return err
 	case !old.Credentials.Key.Equal(c.Credentials.Key) || !old.Credentials.Authority.Equal(c.Credentials.Authority):
@@ -107,11 +116,7 @@ func (s Store) Save(c *Context) error {
 	return s.Remember(c.Name, c.Memory)
 }
 
-func (s Store) create(c *Context) error {
-	e, err := c.encode()
-	if err != nil {
-		return err
-	}
+func (s Store) create(name string, files map[string]*string, m Memory) error {
 	if err := os.MkdirAll(s.Path("", ""), 0o700); err != nil {
 		return err
 	}
@@ -120,15 +125,15 @@ func (s Store) create(c *Context) error {
 		return err
 	}
 	defer func() { _ = os.RemoveAll(staging) }()
-	for file, text := range e.files() {
+	for file, text := range files {
 		if err := replaceFile(filepath.Join(staging, file), []byte(*text)); err != nil {
 			return err
 		}
 	}
-	if err := s.Remember(filepath.Base(staging), c.Memory); err != nil {
+	if err := s.Remember(filepath.Base(staging), m); err != nil {
 		return err
 	}
-	return os.Rename(staging, s.Path(c.Name, ""))
+	return os.Rename(staging, s.Path(name, ""))
 }
 
 func (e *exported) files() map[string]*string {
