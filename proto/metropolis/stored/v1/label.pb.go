@@ -82,7 +82,7 @@ type Label struct {
 	Parameters *Parameters            `protobuf:"bytes,2,opt,name=parameters,proto3" json:"parameters,omitempty"`
 	// SHA-256 of each ticket and bootstrap that this disk has taken.
 	Spent [][]byte `protobuf:"bytes,3,rep,name=spent,proto3" json:"spent,omitempty"`
-	// The GUID of the installer that wrote this disk, if one did.
+	// A random name that an installer has, and leaves on each disk that it writes.
 	Installer     string `protobuf:"bytes,4,opt,name=installer,proto3" json:"installer,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
