@@ -44,6 +44,7 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 func newRootCommand(env *environment) *cobra.Command {
 	root := group("metroctl", "Manage Metropolis clusters",
 		newLocalCommand(env),
+		newInstallCommand(env),
 		newNodeCommand(env),
 		newTicketCommand(env),
 		newClusterCommand(env),

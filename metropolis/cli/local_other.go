@@ -6,6 +6,8 @@ import (
 	"errors"
 
 	"github.com/spf13/cobra"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
 )
 
 func newLocalCommand(*environment) *cobra.Command {
@@ -17,4 +19,12 @@ func newLocalCommand(*environment) *cobra.Command {
 			return errors.New("local clusters need Linux: run metroctl in a Linux virtual machine")
 		},
 	}
+}
+
+func withCallersStore(f func(contexts.Store) error) error {
+	store, err := contexts.DefaultStore()
+	if err != nil {
+		return err
+	}
+	return f(store)
 }

@@ -61,7 +61,11 @@ type caller struct{ uid, gid int }
 // adoptCaller returns the user for whom sudo started this program, and makes that user's home the
 // one where contexts and the kubeconfig are looked for. In a root shell that sudo opened, root is
 // the user, or later commands there would not find the context.
-func adoptCaller(self string) (*caller, error) {
+func adoptCaller() (*caller, error) {
+	self, err := os.Executable()
+	if err != nil {
+		return nil, fmt.Errorf("finding metroctl's own path: %w", err)
+	}
 	uid, uidErr := strconv.Atoi(os.Getenv("SUDO_UID"))
 	gid, gidErr := strconv.Atoi(os.Getenv("SUDO_GID"))
 	command := os.Getenv("SUDO_COMMAND")
@@ -81,6 +85,19 @@ func adoptCaller(self string) (*caller, error) {
 		}
 	}
 	return &caller{uid, gid}, os.Setenv("HOME", account.HomeDir)
+}
+
+// withCallersStore runs f on the contexts of the user who called, even through sudo.
+func withCallersStore(f func(contexts.Store) error) error {
+	c, err := adoptCaller()
+	if err != nil {
+		return err
+	}
+	store, err := contexts.DefaultStore()
+	if err != nil {
+		return err
+	}
+	return c.do(func() error { return f(store) })
 }
 
 // do runs f with the caller's rights, so that the files it makes are the caller's. That holds for
