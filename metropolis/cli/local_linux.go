@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -21,6 +22,9 @@ import (
 const (
 	localDirVariable = "METROPOLIS_LOCAL_DIR"
 	defaultLocalName = "local"
+
+	// emulatedTimeout is for virtual machines without KVM, which take minutes to boot.
+	emulatedTimeout = 20 * time.Minute
 )
 
 // localCLI is what the local commands share. A local cluster's context has the cluster's name.
@@ -59,15 +63,15 @@ func (l *localCLI) prepare() error {
 			return err
 		}
 	}
-	self, err := os.Executable()
+	library, err := libraryPath("")
 	if err != nil {
-		return fmt.Errorf("finding metroctl's own path: %w", err)
+		return err
 	}
-	l.host.RootFS = filepath.Join(filepath.Dir(self), "..", "lib", "metropolis", "rootfs")
+	l.host.RootFS, l.host.Image = filepath.Join(library, "rootfs"), filepath.Join(library, imageFile)
 	if l.host.Dir, err = filepath.Abs(cmp.Or(os.Getenv(localDirVariable), local.DefaultDir)); err != nil {
 		return err
 	}
-	if l.caller, err = adoptCaller(self); err != nil {
+	if l.caller, err = adoptCaller(); err != nil {
 		return err
 	}
 	l.store, err = contexts.DefaultStore()
@@ -112,6 +116,14 @@ func (l *localCLI) connectLocal(c *local.Cluster) (*session, error) {
 		return nil, fmt.Errorf("you have no context for the local cluster %s; get it with `metroctl local up --name %[1]s`", c.Name)
 	}
 	return l.connectTo(c.Name)
+}
+
+// patience is how long a change to a cluster may take, unless --timeout says.
+func patience(c *local.Cluster) time.Duration {
+	if c.Accelerator == local.TCG {
+		return emulatedTimeout
+	}
+	return changeTimeout
 }
 
 // watching runs wait, and ends it with the cause if one of the nodes dies or fails to boot.

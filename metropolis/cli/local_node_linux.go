@@ -38,7 +38,7 @@ func (l *localCLI) newNodeCommands() []*cobra.Command {
 		},
 		l.newStartCommand(),
 		l.newAction("stop", "Shut nodes down in order", "is stopped", stop),
-		l.newAction("kill", "End all of nodes' processes at once", "is stopped", at((*local.Cluster).Kill)),
+		l.newAction("kill", "End all of nodes' processes at once; under qemu, cut their power", "is stopped", at((*local.Cluster).Kill)),
 		l.newAction("freeze", "Suspend nodes' processes; their kernel still answers", "is frozen", at((*local.Cluster).Freeze)),
 		l.newAction("thaw", "Resume frozen nodes", "is running", at((*local.Cluster).Thaw)),
 		l.newAction("isolate", "Drop all of nodes' traffic", "is isolated", at((*local.Cluster).Isolate)),
@@ -62,7 +62,7 @@ func (l *localCLI) newAction(verb, short, result string, act localAction) *cobra
 					return err
 				}
 			}
-			ctx, cancel := l.limit(ctx, changeTimeout)
+			ctx, cancel := l.limit(ctx, patience(c))
 			defer cancel()
 			var errs []error
 			for _, name := range names {
@@ -193,12 +193,12 @@ func (l *localCLI) boot(ctx context.Context, c *local.Cluster, name string) erro
 }
 
 func (l *localCLI) addNode(ctx context.Context) error {
-	ctx, cancel := l.limit(ctx, changeTimeout)
-	defer cancel()
 	c, _, err := l.cluster()
 	if err != nil {
 		return err
 	}
+	ctx, cancel := l.limit(ctx, patience(c))
+	defer cancel()
 	s, err := l.connectLocal(c)
 	if err != nil {
 		return err

@@ -23,6 +23,12 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
+// The values of --driver.
+const (
+	driverNamespaces = "namespaces"
+	driverQEMU       = "qemu"
+)
+
 // localUp is one run of `local up`. Each step skips what is done, so a run resumes an interrupted
 // one, and starts a cluster that was stopped.
 type localUp struct {
@@ -45,7 +51,7 @@ func (l *localCLI) newUpCommand() *cobra.Command {
 	flags := cmd.Flags()
 	flags.IntVar(&u.nodes, "nodes", 0, "how many nodes; all are workers (default: as many as controllers)")
 	flags.IntVar(&u.controllers, "controllers", 1, "how many of the nodes also run etcd and the control plane")
-	flags.StringVar(&u.driver, "driver", "namespaces", "what nodes run in")
+	flags.StringVar(&u.driver, "driver", "", "what nodes run in: namespaces (the default), or qemu for the real disk image")
 	flags.StringVar(&u.configFile, "config", "", "a cluster file")
 	flags.BoolVar(&u.offline, "offline", false, "give the nodes no route out")
 	cmd.PreRunE = func(*cobra.Command, []string) error {
@@ -63,19 +69,19 @@ func (u *localUp) checkFlags() error {
 		return fmt.Errorf("a local cluster has from 1 to %d nodes, not %d", local.MaxNodes, u.nodes)
 	case u.controllers < 1 || u.controllers > u.nodes:
 		return fmt.Errorf("--controllers must be from 1 to the number of nodes (%d), not %d", u.nodes, u.controllers)
-	case u.driver != "namespaces":
-		return fmt.Errorf("unknown driver %q: use namespaces", u.driver)
+	case u.driver != "" && u.driver != driverNamespaces && u.driver != driverQEMU:
+		return fmt.Errorf("unknown driver %q: use namespaces or qemu", u.driver)
 	}
 	return nil
 }
 
 func (u *localUp) run(ctx context.Context) error {
 	began := time.Now()
-	ctx, cancel := u.limit(ctx, changeTimeout)
-	defer cancel()
-	if err := u.open(); err != nil {
+	if err := u.open(ctx); err != nil {
 		return err
 	}
+	ctx, cancel := u.limit(ctx, patience(u.c))
+	defer cancel()
 	if err := u.form(ctx); err != nil {
 		return fmt.Errorf("%w\nRun this again to resume, or clear up with `metroctl local down --name %s`", err, u.c.Name)
 	}
@@ -87,7 +93,7 @@ func (u *localUp) run(ctx context.Context) error {
 }
 
 // open finds or records the cluster. All that can be refused is refused before any change.
-func (u *localUp) open() (err error) {
+func (u *localUp) open(ctx context.Context) (err error) {
 	u.settings = config.Default()
 	if u.configFile != "" {
 		if u.settings, err = config.Load(u.configFile); err != nil {
@@ -108,14 +114,31 @@ func (u *localUp) open() (err error) {
 		return fmt.Errorf("the context %s is another cluster's; choose another --name, or run `metroctl context delete %[1]s`", name)
 	}
 	if u.c == nil {
-		if u.c, err = u.host.Create(name, u.settings, u.offline); err != nil {
+		if u.c, err = u.create(ctx, name); err != nil {
 			return err
 		}
+	} else if u.driver != "" && u.c.Virtual() != (u.driver == driverQEMU) {
+		return fmt.Errorf("the local cluster %s exists with another driver; first run `metroctl local down --name %[1]s`", name)
 	} else if u.offline && !u.c.Offline {
 		return fmt.Errorf("the local cluster %s exists and is not offline; first run `metroctl local down --name %[1]s`", name)
 	}
 	u.settings.Api.Address = cmp.Or(u.settings.GetApi().GetAddress(), u.c.APIAddress.String())
 	return nil
+}
+
+func (u *localUp) create(ctx context.Context, name string) (*local.Cluster, error) {
+	if u.driver != driverQEMU {
+		return u.host.Create(name, u.settings, u.offline)
+	}
+	u.progressf("Trying KVM")
+	accelerator, err := u.host.ChooseAccelerator(ctx)
+	if err != nil {
+		return nil, err
+	}
+	if accelerator == local.TCG {
+		u.warnf("KVM does not work here, so the nodes are emulated, and take minutes to start")
+	}
+	return u.host.CreateVirtual(name, u.settings, u.offline, accelerator)
 }
 
 func (u *localUp) form(ctx context.Context) error {

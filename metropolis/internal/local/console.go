@@ -6,7 +6,6 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"metropolis.local/metropolis/internal/machine"
@@ -35,7 +34,8 @@ func (c *Cluster) Watch(ctx context.Context, name string) error {
 	if p != nil {
 		defer p.close()
 		earlier := len(withPrefix(c.console(n), machine.CrashedPrefix))
-		for !p.exited(watchInterval) {
+		// A machine that cannot boot stays on, to show why.
+		for !p.exited(watchInterval) && len(withPrefix(c.console(n), machine.BootFailedPrefix)) == 0 {
 			if ctx.Err() != nil {
 				return nil
 			}
@@ -70,7 +70,7 @@ func (c *Cluster) console(n Node) []string {
 	if err != nil {
 		return []string{err.Error()}
 	}
-	return slices.DeleteFunc(strings.Split(string(data), "\n"), func(line string) bool { return line == "" })
+	return strings.FieldsFunc(string(data), func(r rune) bool { return r == '\n' || r == '\r' })
 }
 
 // withPrefix returns the rest of each line that begins with prefix.

@@ -1,8 +1,10 @@
 // Package local runs clusters on one Linux host. Each node is PID 1 of its own
 // namespaces, on the root file system of a real one, and outlives its launcher.
+// Or it is a virtual machine that boots the disk image, with QEMU in that place.
 //
 //	DIR/NAME.cluster                    the record: all that may exist for a cluster
 //	DIR/NAME-ID/NODE/{root,state,var}   a node's disks, beside its console.log
+//	DIR/NAME-ID/NODE/disk.img           or a virtual machine's one disk
 //	DIR/NAME-ID/owner.json              the owner's key and the bootstrap secret
 //	metroID, metroID-N                  the bridge, and the link of node N
 //	metropolis-ID-NODE                  a node's cgroup in each hierarchy
@@ -55,6 +57,7 @@ var (
 type Host struct {
 	Dir    string // absolute; holds the records and the nodes' disks
 	RootFS string // the root file system that nodes boot
+	Image  string // the disk image that virtual machines are installed from
 }
 
 // Cluster is a cluster's record. Each method that changes the cluster reads the
@@ -67,6 +70,8 @@ type Cluster struct {
 	Subnet     netip.Prefix `json:"subnet"`
 	APIAddress netip.Addr   `json:"apiAddress"` // floats among the controllers
 	Offline    bool         `json:"offline"`
+	// Accelerator is empty unless the nodes are virtual machines.
+	Accelerator Accelerator `json:"accelerator,omitempty"`
 	// OwnsForwarding says that the host forwards only for local clusters' sake.
 	OwnsForwarding bool `json:"ownsForwarding"`
 	// Formed says that it has once been fully up: its roles are now the operator's.
@@ -129,7 +134,19 @@ func (h Host) List() ([]*Cluster, error) {
 
 // Create records a cluster with no nodes, on a subnet that suits its settings.
 func (h Host) Create(name string, settings *pb.ClusterSettings, offline bool) (*Cluster, error) {
-	if err := errors.Join(CheckName(name), h.checkRootFS()); err != nil {
+	if err := h.checkRootFS(); err != nil {
+		return nil, err
+	}
+	return h.create(name, settings, offline, "")
+}
+
+// CreateVirtual is Create for a cluster of virtual machines: see ChooseAccelerator.
+func (h Host) CreateVirtual(name string, settings *pb.ClusterSettings, offline bool, accelerator Accelerator) (*Cluster, error) {
+	return h.create(name, settings, offline, accelerator)
+}
+
+func (h Host) create(name string, settings *pb.ClusterSettings, offline bool, accelerator Accelerator) (*Cluster, error) {
+	if err := CheckName(name); err != nil {
 		return nil, err
 	}
 	if err := os.MkdirAll(h.Dir, 0o755); err != nil {
@@ -149,7 +166,7 @@ func (h Host) Create(name string, settings *pb.ClusterSettings, offline bool) (*
 	}
 	var id [3]byte
 	rand.Read(id[:])
-	c := &Cluster{Format: recordFormat, Name: name, ID: fmt.Sprintf("%x", id), Offline: offline, host: h}
+	c := &Cluster{Format: recordFormat, Name: name, ID: fmt.Sprintf("%x", id), Offline: offline, Accelerator: accelerator, host: h}
 	if c.Subnet, c.APIAddress, err = chooseSubnet(settings, others); err != nil {
 		return nil, err
 	}

@@ -36,11 +36,7 @@ func (c *Cluster) launch(n Node) error {
 		return err
 	}
 	cmd, opened, err := c.initCommand(n)
-	defer func() {
-		for _, f := range opened {
-			_ = f.Close() // nothing was written through these copies
-		}
-	}()
+	defer closeAll(opened)
 	if err != nil {
 		return err
 	}
@@ -50,7 +46,7 @@ func (c *Cluster) launch(n Node) error {
 	}
 	defer host.Close()
 
-	err = onSpareThread(func() error {
+	return start(cmd, func() error {
 		if err := unix.Unshare(unix.CLONE_FS | unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWUTS | unix.CLONE_NEWIPC); err != nil {
 			return fmt.Errorf("making namespaces: %w", err)
 		}
@@ -66,6 +62,16 @@ func (c *Cluster) launch(n Node) error {
 				return err
 			}
 		}
+		return nil
+	})
+}
+
+// start starts cmd from a thread that prepare has changed.
+func start(cmd *exec.Cmd, prepare func() error) error {
+	err := onSpareThread(func() error {
+		if err := prepare(); err != nil {
+			return err
+		}
 		return cmd.Start()
 	})
 	if err == nil {
@@ -73,6 +79,12 @@ func (c *Cluster) launch(n Node) error {
 		go func() { _ = cmd.Wait() }()
 	}
 	return err
+}
+
+func closeAll(files []*os.File) {
+	for _, f := range files {
+		_ = f.Close() // nothing was written through these copies
+	}
 }
 
 // initCommand makes the node's cgroups, and opens what its init needs of the

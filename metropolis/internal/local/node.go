@@ -61,12 +61,20 @@ func (c *Cluster) AddNode() (n Node, err error) {
 
 // Blank reports whether a node has yet to be given parameters.
 func (c *Cluster) Blank(n Node) bool {
-	_, err := os.Stat(c.parametersPath(n))
+	path := c.parametersPath(n)
+	if c.Virtual() {
+		path = c.diskPath(n)
+	}
+	_, err := os.Stat(path)
 	return errors.Is(err, fs.ErrNotExist)
 }
 
 // Joining reports whether a node still holds a ticket, which it erases on enrolling.
+// A virtual machine's disk is closed to the host, so its console has to say.
 func (c *Cluster) Joining(n Node) bool {
+	if c.Virtual() {
+		return slices.ContainsFunc(c.console(n), func(line string) bool { return strings.Contains(line, "waiting for approval") })
+	}
 	p := &storedv1.Parameters{}
 	return storage.Load(c.parametersPath(n), p) == nil && p.GetTicket() != ""
 }
@@ -81,13 +89,16 @@ func (c *Cluster) Provision(name string, p *storedv1.Parameters) error {
 		if err := os.MkdirAll(c.nodeDir(*n), 0o700); err != nil {
 			return err
 		}
+		p = proto.CloneOf(p)
+		p.Name, p.Network = name, c.networkOf(n)
+		if c.Virtual() {
+			return c.writeDisk(*n, p)
+		}
 		for _, disk := range []string{storage.StateDir, "/var"} {
 			if err := os.MkdirAll(filepath.Join(c.nodeDir(*n), disk), 0o755); err != nil {
 				return err
 			}
 		}
-		p = proto.CloneOf(p)
-		p.Name, p.Network = name, c.networkOf(n)
 		return storage.Save(c.parametersPath(*n), p)
 	})
 }
@@ -97,6 +108,9 @@ func (c *Cluster) Move(name string, address netip.Addr) error {
 	return c.change(name, func(n *Node) error {
 		if address == n.Address {
 			return nil
+		}
+		if c.Virtual() {
+			return fmt.Errorf("%s is a virtual machine, which keeps its address on its own disk", name)
 		}
 		if err := errors.Join(c.requireStopped(n), c.checkFree(address)); err != nil {
 			return err
@@ -132,8 +146,6 @@ func (c *Cluster) change(name string, f func(*Node) error) error {
 func (c *Cluster) updateNetwork(n *Node) error {
 	p, network := &storedv1.Parameters{}, c.networkOf(n)
 	switch err := storage.Load(c.parametersPath(*n), p); {
-	case errors.Is(err, fs.ErrNotExist):
-		return fmt.Errorf("%s is blank; enrol it with `metroctl local wipe %[1]s`", n.Name())
 	case errors.Is(err, storage.ErrDamaged):
 		return nil
 	case err != nil || proto.Equal(p.GetNetwork(), network):
@@ -145,6 +157,9 @@ func (c *Cluster) updateNetwork(n *Node) error {
 
 func (c *Cluster) networkOf(n *Node) *storedv1.Network {
 	link := &storedv1.Link{Name: nodeLink, Addresses: []string{netip.PrefixFrom(n.Address, c.Subnet.Bits()).String()}}
+	if c.Virtual() {
+		link.Name, link.Mac = "", c.hardwareAddress(n.Number).String()
+	}
 	network := &storedv1.Network{Links: []*storedv1.Link{link}}
 	if !c.Offline {
 		link.Gateway = c.hostAddress().String()

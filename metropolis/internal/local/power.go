@@ -58,17 +58,23 @@ func (c *Cluster) Start(name string) error {
 		if status, err := c.Status(*n); err != nil || status.State != Stopped {
 			return err
 		}
-		if err := errors.Join(c.host.checkRootFS(), c.release(n), c.updateNetwork(n)); err != nil {
+		if c.Blank(*n) {
+			return fmt.Errorf("%s is blank; enrol it with `metroctl local wipe %[1]s`", name)
+		}
+		launch, err := c.launchQEMU, c.release(n)
+		if !c.Virtual() {
+			launch, err = c.launch, errors.Join(err, c.host.checkRootFS(), c.updateNetwork(n))
+		}
+		if err != nil {
 			return err
 		}
-		var err error
 		if n.Cgroups, err = planCgroups(c.cgroupName(*n)); err != nil {
 			return err
 		}
 		if err := c.save(); err != nil {
 			return err
 		}
-		if err := c.launch(*n); err != nil {
+		if err := launch(*n); err != nil {
 			return errors.Join(fmt.Errorf("starting %s: %w", name, err), c.release(n))
 		}
 		return nil
@@ -79,7 +85,11 @@ func (c *Cluster) Start(name string) error {
 // on stopping. The wait holds no lock, so Kill can cut it short.
 func (c *Cluster) Stop(ctx context.Context, name string) error {
 	var p *process
+	ask, interval := func() error { return p.signal(unix.SIGTERM) }, watchInterval
 	err := c.change(name, func(n *Node) (err error) {
+		if c.Virtual() {
+			ask, interval = func() error { return c.pressPowerButton(*n) }, time.Second
+		}
 		if p, err = findInit(*n); p == nil {
 			return err
 		}
@@ -88,9 +98,9 @@ func (c *Cluster) Stop(ctx context.Context, name string) error {
 	if p != nil {
 		defer p.close()
 	}
-	// Repeat the signal: PID 1 misses those that come before its handler.
+	// Repeat the request: a node misses those that come before its handler.
 	for err == nil && p != nil {
-		if err = p.signal(unix.SIGTERM); p.exited(watchInterval) {
+		if err = ask(); p.exited(interval) {
 			break
 		}
 		if ctx.Err() != nil {
@@ -108,7 +118,8 @@ func (c *Cluster) Stop(ctx context.Context, name string) error {
 	})
 }
 
-// Kill ends all of a node's processes at once, and waits.
+// Kill ends all of a node's processes at once, and waits. For a virtual machine,
+// that is a power cut.
 func (c *Cluster) Kill(name string) error { return c.change(name, c.release) }
 
 // Freeze suspends all of a node's processes. Its kernel still answers ARP and
