@@ -27,6 +27,7 @@ import (
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/ports"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -58,7 +59,9 @@ type cluster struct {
 	mu       sync.Mutex // guards the rest, and all that it points to
 	nodes    []*pb.Node
 	floating string
-	noQuorum bool
+	// bootstrap is what the cluster proves a claim with.
+	bootstrap *storedv1.Bootstrap
+	noQuorum  bool
 	// elections is how many more changes fail as Unavailable.
 	elections int
 	// stuck nodes do not follow their roles.
@@ -146,7 +149,12 @@ func (c *cluster) boot(node *pb.Node, address string) {
 		c.t.Cleanup(c.stop[node.GetName()+"/"+name])
 	}
 	for name, port := range map[string]int{"curator": ports.Curator, "node": ports.Management} {
+		config := config.Clone()
+		if port == ports.Curator {
+			config.ClientAuth = tls.VerifyClientCertIfGiven
+		}
 		server := grpc.NewServer(grpc.Creds(credentials.NewTLS(config)))
+		pb.RegisterEnrolmentServer(server, founder{cluster: c})
 		(&services{cluster: c, self: node, address: address}).register(server)
 		serve(name, port, server.Serve, server.Stop)
 	}
