@@ -11,12 +11,17 @@ MODULES  := . proto metropolis/client
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
 
-.PHONY: build up test test-unit test-cluster generate lint install clean deps help
+.PHONY: build image up test test-unit test-cluster generate lint install clean deps help
 .PHONY: metroctl programs rootfs kubectl
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
 build: metroctl rootfs ## Build out/bin/metroctl and the node's root file system
+
+image: deps build out/kernel/boot out/kernel/node ## Build out/metropolis.img, the disk image for machines
+	$(GO) build -ldflags '-s -w' -o out/programs/ ./cmd/initramfs
+	$(GO) build -o out/tools/ ./metropolis/internal/disk/mkimage
+	build/image $(VERSION)
 
 up: deps build ## Start a local cluster with a demo pod; ARGS= goes to metroctl local up
 	$(METROCTL) local up $(ARGS)
@@ -47,11 +52,12 @@ lint: out/tools/buf out/tools/golangci-lint ## Check the Go and the protos
 		"$$top/build/goenv" "$$top/out/tools/golangci-lint" run --config "$$top/.golangci.yml" || exit; \
 	done
 
-install: build ## Copy metroctl and the root file system to PREFIX, with sudo if it needs that
+install: build ## Copy metroctl, the root file system and any image to PREFIX, with sudo if it needs that
 	prefix="$(DESTDIR)$(PREFIX)"; \
 	{ mkdir -p "$$prefix/bin" 2>/dev/null && test -w "$$prefix/bin"; } && as= || as=build/as-root; \
 	$$as out/tools/rootfs -version $(VERSION) -out "$$prefix/lib/metropolis/rootfs" && \
-	$$as install -D $(METROCTL) "$$prefix/bin/metroctl"
+	$$as install -D $(METROCTL) "$$prefix/bin/metroctl" && \
+	{ test ! -e out/metropolis.img || $$as install -m 644 out/metropolis.img "$$prefix/lib/metropolis/"; }
 
 clean: ## Remove all that was built
 	rm -rf --one-file-system out
@@ -79,6 +85,16 @@ programs: out/programs/pause
 out/programs/pause: cmd/pause/pause.c
 	@mkdir -p $(@D)
 	$(CC) -static -Os -s -Wall -Wextra -Werror -o $@ $<
+
+# To take a newer kernel, remove out/debian.
+out/debian/files: build/kernel/fetch
+	build/kernel/fetch $(@D)
+	@touch $@
+
+out/kernel/boot: build/kernel/boot.modules
+out/kernel/node: build/kernel/boot.modules build/kernel/node.modules
+out/kernel/boot out/kernel/node: build/kernel/select out/debian/files
+	build/kernel/select out/debian/files $@ $(filter %.modules,$^)
 
 kubectl:
 	$(GO) build -ldflags "$$(build/ldflags)" -o out/tools/ k8s.io/kubernetes/cmd/kubectl

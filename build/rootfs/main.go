@@ -1,13 +1,15 @@
 //go:build linux
 
 // Rootfs assembles a node's root file system in a directory, from the project's
-// programs and a few of the Debian host's. It holds no shell.
+// programs and a few of the Debian host's. It holds no shell. For a machine it
+// adds drivers and disk tools, and makes the initramfs too.
 //
 // The same inputs give the same bytes. Only files that changed are written, each
 // by a rename, so the directory can be rebuilt beneath a running cluster.
 package main
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -17,9 +19,14 @@ func main() {
 	programs := flag.String("programs", "out/programs", "`directory` that holds the compiled programs")
 	out := flag.String("out", "out/lib/metropolis/rootfs", "`directory` to create or update")
 	version := flag.String("version", "dev", "version to record in /etc/os-release")
+	kernel := flag.String("kernel", "", "for a machine's root: `directory` that holds the drivers, in boot/ and node/")
+	archive := flag.String("initramfs", "out/image/initramfs", "with -kernel: `file` to write the initramfs to")
 	flag.Parse()
 
 	root, err := nodeRoot(*programs, *version)
+	if err == nil && *kernel != "" {
+		err = errors.Join(root.addMachine(*kernel), writeInitramfs(*archive, *programs, *kernel))
+	}
 	if err == nil {
 		err = root.writeTo(*out)
 	}

@@ -21,23 +21,35 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/ticket"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
-const identityFile = storage.StateDir + "/identity"
-
 // Enrolment is the service that enrols a node, or loads the result of having done so.
 type Enrolment struct {
 	Parameters *storedv1.Parameters
 	Address    *event.Value[netip.Prefix]
+	// Name is set before Address. If it is empty, the node goes by its ID.
+	Name *event.Value[string]
+
+	// Applicant is set as soon as the node has a key.
+	Applicant event.Value[Applicant]
 
 	// Credentials and Seeds are set when Run has returned nil.
 	Credentials *identity.Credentials
 	// Seeds are the addresses at which the node first found the cluster.
 	Seeds []string
+}
+
+// Applicant is what a node can tell of itself with no cluster.
+type Applicant struct {
+	ID string
+	// Credentials are self-signed, and pin the CA of the node's ticket. They are nil unless it is to join.
+	Credentials *identity.Credentials
 }
 
 // applicant is a node before it has a certificate.
@@ -54,11 +66,14 @@ func (e *Enrolment) Run(ctx context.Context) error {
 	if err != nil {
 		return supervisor.Fatal(err)
 	}
+	if err := e.introduce(key, saved); err != nil {
+		return err
+	}
 	if len(saved.GetCertificate()) == 0 {
 		if err := e.enrol(ctx, key, saved); err != nil {
 			return err
 		}
-		if err := storage.Save(identityFile, saved); err != nil {
+		if err := storage.Save(storage.IdentityFile, saved); err != nil {
 			return err
 		}
 	}
@@ -81,7 +96,7 @@ func (e *Enrolment) Run(ctx context.Context) error {
 // that would quietly make this another node.
 func loadIdentity() (*storedv1.Identity, *ecdsa.PrivateKey, error) {
 	saved := &storedv1.Identity{}
-	if err := storage.Load(identityFile, saved); err == nil {
+	if err := storage.Load(storage.IdentityFile, saved); err == nil {
 		key, err := identity.ParsePrivateKey(saved.GetKey())
 		return saved, key, err
 	} else if !errors.Is(err, fs.ErrNotExist) {
@@ -94,7 +109,26 @@ func loadIdentity() (*storedv1.Identity, *ecdsa.PrivateKey, error) {
 	if saved.Key, err = x509.MarshalPKCS8PrivateKey(key); err != nil {
 		return nil, nil, err
 	}
-	return saved, key, storage.Save(identityFile, saved)
+	return saved, key, storage.Save(storage.IdentityFile, saved)
+}
+
+// introduce sets Applicant.
+func (e *Enrolment) introduce(key *ecdsa.PrivateKey, saved *storedv1.Identity) error {
+	der, err := pki.SelfSign(key)
+	if err != nil {
+		return err
+	}
+	self, err := x509.ParseCertificate(der)
+	if err != nil {
+		return err
+	}
+	a := Applicant{ID: identity.NodeID(self.RawSubjectPublicKeyInfo)}
+	// What is wrong with a ticket is for join to say.
+	if t, err := ticket.Parse(e.Parameters.GetTicket()); err == nil && len(saved.GetCertificate()) == 0 {
+		a.Credentials = &identity.Credentials{Key: key, Certificate: self, Authority: self, Pin: t.GetAuthorityHash()}
+	}
+	e.Applicant.Set(a)
+	return nil
 }
 
 // enrol fills in the rest of saved.
@@ -104,24 +138,25 @@ func (e *Enrolment) enrol(ctx context.Context, key *ecdsa.PrivateKey, saved *sto
 		return err
 	}
 	a := &applicant{key: key, publicKey: publicKey, id: identity.NodeID(publicKey)}
-	a.name = cmp.Or(e.Parameters.GetName(), a.id)
-	if err := identity.CheckNodeName(a.name, a.id); err != nil {
-		return supervisor.Fatal(err)
+	if e.Parameters.GetEnrolment() == nil {
+		const idle = "waiting for an operator: this node is in no cluster, and has no ticket; install it again"
+		supervisor.Note(ctx, idle)
+		supervisor.Log(ctx).Warn(idle)
+		<-ctx.Done()
+		return ctx.Err()
 	}
 	supervisor.Note(ctx, "waiting for an address")
 	if a.address, err = e.Address.Await(ctx, nil); err != nil {
 		return err
 	}
-
-	switch how := e.Parameters.GetEnrolment().(type) {
-	case *storedv1.Parameters_Bootstrap:
-		if err := a.bootstrap(how.Bootstrap, saved); err != nil {
-			return supervisor.Fatal(err)
-		}
-		return nil
-	case *storedv1.Parameters_Ticket:
-		return a.join(ctx, how.Ticket, saved)
-	default:
-		return supervisor.Fatal(errors.New("this node belongs to no cluster, and its parameters hold neither a ticket nor a bootstrap: install it again"))
+	a.name = cmp.Or(e.Name.Get(), a.id)
+	if err := identity.CheckNodeName(a.name, a.id); err != nil {
+		return supervisor.Fatal(err)
 	}
+	supervisor.Note(ctx, "")
+	defer supervisor.Note(ctx, "")
+	if bootstrap := e.Parameters.GetBootstrap(); bootstrap != nil {
+		return supervisor.Fatal(a.bootstrap(bootstrap, saved))
+	}
+	return a.join(ctx, e.Parameters.GetTicket(), saved)
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/storage"
 )
 
 // Executable is the path of the multi-call binary in a node's root file system.
@@ -37,6 +39,7 @@ const (
 
 // Init is a node's PID 1, and returns its exit status. It keeps the node
 // process running until SIGTERM, or until that process reports a failed boot.
+// On a machine it never returns.
 func Init() int {
 	if os.Getpid() != 1 {
 		return FailBoot(errors.New("metropolis is a node's init, and runs only as PID 1; start a node with `metroctl local up`"))
@@ -44,10 +47,13 @@ func Init() int {
 	if err := checkRoot(); err != nil {
 		return FailBoot(err)
 	}
-	p := pid1{stop: make(chan os.Signal, 1), exited: make(chan os.Signal, 1)}
+	p := &pid1{stop: make(chan os.Signal, 1), exited: make(chan os.Signal, 1)}
 	signal.Notify(p.stop, unix.SIGTERM, unix.SIGINT)
 	signal.Notify(p.exited, unix.SIGCHLD)
 	unix.Umask(0o022)
+	if OnMetal() {
+		runMetal(p)
+	}
 	if err := mountAll(); err != nil {
 		return FailBoot(err)
 	}
@@ -101,27 +107,25 @@ func checkRoot() error {
 
 type pid1 struct {
 	stop, exited chan os.Signal
-	console      *os.File
+	console      io.Writer
 }
 
 // supervise runs the node process again and again, and returns Init's status.
 func (p *pid1) supervise() int {
 	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
 		began := time.Now()
-		pid, err := syscall.ForkExec("/proc/self/exe", []string{"metropolis-node"}, &syscall.ProcAttr{
-			Env:   []string{"PATH=/usr/bin"},
-			Files: []uintptr{os.Stdin.Fd(), p.console.Fd(), p.console.Fd()},
-		})
+		status, stopped, output, err := p.runNode()
 		cause := fmt.Sprint(err)
-		if err == nil {
-			status, stopped := p.await(pid)
-			switch {
-			case stopped:
-				return 0
-			case status.ExitStatus() == exitBootFailed:
-				return exitBootFailed
-			}
+		switch {
+		case stopped:
+			return 0
+		case status.ExitStatus() == exitBootFailed:
+			return exitBootFailed
+		case err == nil:
 			cause = describe(status)
+		}
+		if err := storage.WriteDerived(PreviousOutputFile, fmt.Appendln(output, CrashedPrefix+cause)); err != nil {
+			p.say("keeping the node process's output: %v", err)
 		}
 		if time.Since(began) > maxBackoff {
 			backoff = minBackoff
@@ -131,6 +135,22 @@ func (p *pid1) supervise() int {
 			return 0
 		}
 	}
+}
+
+// runNode runs the node process once, and returns the end of its output.
+func (p *pid1) runNode() (status unix.WaitStatus, stopped bool, last []byte, err error) {
+	out, err := newOutput(p.console)
+	if err != nil {
+		return 0, false, nil, err
+	}
+	pid, err := syscall.ForkExec("/proc/self/exe", []string{"metropolis-node"}, &syscall.ProcAttr{
+		Env:   []string{"PATH=/usr/bin"},
+		Files: []uintptr{os.Stdin.Fd(), out.writer.Fd(), out.writer.Fd()},
+	})
+	if err == nil {
+		status, stopped = p.await(pid)
+	}
+	return status, stopped, out.finish(), err
 }
 
 // await reaps until the node process has exited, and passes SIGTERM on to it.

@@ -39,32 +39,46 @@ func apply(mounts ...mount) error {
 }
 
 func mountAll() error {
-	for _, step := range []func() error{mountKernel, makeDevices, mountCgroups, shieldSysctls, prepareVar} {
+	for _, step := range []func() error{mountKernel, makeDevices, mountCgroups, shieldSysctls, finishMounts} {
 		if err := step(); err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+// finishMounts comes last, once /var is there.
+func finishMounts() error {
+	if err := prepareVar(); err != nil {
+		return err
 	}
 	// Volumes that the kubelet mounts must reach containers that already run.
 	return apply(mount{target: "/", flags: unix.MS_REC | unix.MS_SHARED})
 }
 
 func mountKernel() error {
-	return apply(
-		mount{"proc", "/proc", "proc", inert, ""},
-		mount{"sysfs", "/sys", "sysfs", inert, ""},
+	return apply(append([]mount{
+		{"proc", "/proc", "proc", inert, ""},
+		{"sysfs", "/sys", "sysfs", inert, ""},
 		// Most of sysfs is the host's.
-		mount{target: "/sys", flags: unix.MS_REMOUNT | unix.MS_BIND | unix.MS_RDONLY | inert},
-		mount{"tmpfs", "/dev", "tmpfs", unix.MS_NOSUID, "mode=755,size=1m"},
-		mount{"devpts", "/dev/pts", "devpts", unix.MS_NOSUID | unix.MS_NOEXEC, "newinstance,ptmxmode=666,mode=620"},
-		mount{"tmpfs", "/dev/shm", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
-		mount{"tmpfs", "/run", "tmpfs", unix.MS_NOSUID, "mode=755"},
-		mount{"tmpfs", "/tmp", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
-	)
+		{target: "/sys", flags: unix.MS_REMOUNT | unix.MS_BIND | unix.MS_RDONLY | inert},
+		{"tmpfs", "/dev", "tmpfs", unix.MS_NOSUID, "mode=755,size=1m"},
+	}, memoryMounts()...)...)
 }
 
-// makeDevices fills /dev with what runc, the kubelet and the mesh open.
+func memoryMounts() []mount {
+	return []mount{
+		{"devpts", "/dev/pts", "devpts", unix.MS_NOSUID | unix.MS_NOEXEC, "newinstance,ptmxmode=666,mode=620"},
+		{"tmpfs", "/dev/shm", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
+		{"tmpfs", "/run", "tmpfs", unix.MS_NOSUID, "mode=755"},
+		{"tmpfs", "/tmp", "tmpfs", unix.MS_NOSUID | unix.MS_NODEV, "mode=1777"},
+	}
+}
+
+// makeDevices fills /dev with what runc, the kubelet and the mesh open. A
+// machine has most already, and opening one of the others loads its driver.
 func makeDevices() error {
-	if err := os.Mkdir("/dev/net", 0o755); err != nil {
+	if err := os.MkdirAll("/dev/net", 0o755); err != nil {
 		return err
 	}
 	defer unix.Umask(unix.Umask(0))
@@ -76,12 +90,14 @@ func makeDevices() error {
 		{"random", 1, 8, 0o666}, {"urandom", 1, 9, 0o666}, {"kmsg", 1, 11, 0o400},
 		{"tty", 5, 0, 0o666}, {"net/tun", 10, 200, 0o666}, {"fuse", 10, 229, 0o666},
 	} {
-		if err := unix.Mknod("/dev/"+d.name, unix.S_IFCHR|d.mode, int(unix.Mkdev(d.major, d.minor))); err != nil {
+		if err := unix.Mknod("/dev/"+d.name, unix.S_IFCHR|d.mode, int(unix.Mkdev(d.major, d.minor))); err != nil && !errors.Is(err, fs.ErrExist) {
 			return fmt.Errorf("making /dev/%s: %w", d.name, err)
 		}
 	}
+	if err := os.Symlink("pts/ptmx", "/dev/ptmx"); err != nil && !errors.Is(err, fs.ErrExist) {
+		return err
+	}
 	return errors.Join(
-		os.Symlink("pts/ptmx", "/dev/ptmx"),
 		os.Symlink("/proc/self/fd", "/dev/fd"),
 		os.Symlink("fd/0", "/dev/stdin"),
 		os.Symlink("fd/1", "/dev/stdout"),

@@ -12,4 +12,6 @@ const (
 	RunDir = "/run/metropolis"
 	// ParametersFile is where whoever installs a node leaves its parameters.
 	ParametersFile = StateDir + "/parameters"
+	// IdentityFile holds the node's key, and its certificate once it has enrolled.
+	IdentityFile = StateDir + "/identity"
 )

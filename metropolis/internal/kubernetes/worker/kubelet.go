@@ -2,12 +2,14 @@ package worker
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1 "k8s.io/kubelet/config/v1beta1"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -42,6 +44,7 @@ func (w *Worker) kubelet(client, serving credentials.Files) supervisor.Service {
 }
 
 func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConfiguration {
+	reserved := machine.Reserved()
 	return &kubeletv1.KubeletConfiguration{
 		TypeMeta: metav1.TypeMeta{APIVersion: kubeletv1.SchemeGroupVersion.String(), Kind: "KubeletConfiguration"},
 
@@ -74,7 +77,7 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 		FailSwapOn:   new(false),
 
 		// This caps the pods' cgroup, so that they run out of memory before the node does.
-		SystemReserved: map[string]string{"memory": "512Mi"},
+		SystemReserved: map[string]string{"memory": fmt.Sprintf("%dMi", reserved.MemoryMiB), "cpu": fmt.Sprintf("%dm", reserved.MilliCPU)},
 		// Space is counted in bytes, since a large shared disk can be 95% full and
 		// have plenty. For the same reason images are collected only under pressure.
 		EvictionHard: map[string]string{

@@ -1,0 +1,107 @@
+//go:build linux
+
+// Initramfs is the first program of a machine. It loads the storage drivers,
+// mounts the root from the disk that the firmware booted, and becomes its init.
+package main
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"metropolis.local/pkg/devices"
+)
+
+const newRoot = "/newroot"
+
+func main() {
+	if _, err := os.Stat(newRoot); err != nil || os.Getpid() != 1 {
+		fmt.Fprintln(os.Stderr, "this program runs only as PID 1 of its initramfs")
+		os.Exit(1)
+	}
+	// An exit would panic the kernel, and scroll the cause off the screen.
+	for err := boot(); ; time.Sleep(time.Minute) {
+		say("boot failed: %v", err)
+	}
+}
+
+// boot returns only if it fails.
+func boot() error {
+	const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	if err := errors.Join(
+		mount("devtmpfs", "/dev", "devtmpfs", unix.MS_NOSUID),
+		mount("proc", "/proc", "proc", inert),
+		mount("sysfs", "/sys", "sysfs", inert),
+		mount("efivarfs", efivars, "efivarfs", inert|unix.MS_RDONLY),
+	); err != nil {
+		return err
+	}
+	root, err := awaitRoot()
+	if err != nil {
+		return err
+	}
+	if err := mount(root, newRoot, "squashfs", unix.MS_RDONLY); err != nil {
+		return err
+	}
+	return switchRoot()
+}
+
+// awaitRoot waits for as long as it takes, since a RAID adapter can take minutes.
+func awaitRoot() (string, error) {
+	variable, err := os.ReadFile(efivars + "/" + bootPartitionVariable)
+	if err != nil {
+		return "", fmt.Errorf("asking systemd-boot which disk it is on: %w", err)
+	}
+	// The kernel passes on as a variable any argument of its own that it does not know.
+	guid, slot := decodeVariable(variable), os.Getenv("metropolis_root")
+	monitor, err := devices.NewMonitor()
+	if err != nil {
+		return "", err
+	}
+	for monitor.Load(); ; {
+		if root, err := findRoot(devices.Blocks(), guid, slot); root != "" || err != nil {
+			return root, err
+		}
+		if !monitor.Next(15 * time.Second) {
+			say("waiting for the disk that holds partition %s; this image may lack its driver", guid)
+		}
+	}
+}
+
+func switchRoot() error {
+	for _, dir := range []string{"/dev", "/proc", "/sys"} {
+		if err := mount(dir, newRoot+dir, "", unix.MS_MOVE); err != nil {
+			return err
+		}
+	}
+	_ = os.RemoveAll("/usr") // only to free its memory
+	if err := os.Chdir(newRoot); err != nil {
+		return err
+	}
+	if err := mount(".", "/", "", unix.MS_MOVE); err != nil {
+		return err
+	}
+	if err := unix.Chroot("."); err != nil {
+		return fmt.Errorf("entering the root: %w", err)
+	}
+	err := unix.Exec("/usr/bin/metropolis", []string{"metropolis"}, []string{"PATH=/usr/bin"})
+	return fmt.Errorf("starting init: %w", err)
+}
+
+func mount(source, target, fstype string, flags uintptr) error {
+	if err := unix.Mount(source, target, fstype, flags, ""); err != nil {
+		return fmt.Errorf("mounting %s on %s: %w", source, target, err)
+	}
+	return nil
+}
+
+// say goes through the kernel's log, which reaches every console.
+func say(format string, args ...any) {
+	line := fmt.Sprintf(format+"\n", args...)
+	if os.WriteFile("/dev/kmsg", []byte("<2>"+line), 0) != nil {
+		fmt.Print(line)
+	}
+}

@@ -1,0 +1,60 @@
+//go:build linux
+
+package main
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/diskfs/go-diskfs/partition/gpt"
+
+	"metropolis.local/pkg/devices"
+)
+
+const (
+	efivars = "/sys/firmware/efi/efivars"
+	// Here systemd-boot leaves the GUID of the partition that it ran from.
+	bootPartitionVariable = "LoaderDevicePartUUID-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
+)
+
+// decodeVariable reads ASCII in UTF-16, after four bytes of attributes.
+func decodeVariable(data []byte) string {
+	return strings.ReplaceAll(string(data[min(4, len(data)):]), "\x00", "")
+}
+
+// findRoot returns the partition named slot on the disk that has partition guid,
+// or "" if that disk has yet to appear.
+func findRoot(disks []devices.Block, guid, slot string) (root string, err error) {
+	var holders []string
+	for _, disk := range disks {
+		partitions := readPartitions(disk)
+		if !slices.ContainsFunc(partitions, func(p *gpt.Partition) bool { return strings.EqualFold(p.GUID, guid) }) {
+			continue
+		}
+		i := slices.IndexFunc(partitions, func(p *gpt.Partition) bool { return p.Name == slot })
+		if i < 0 {
+			return "", fmt.Errorf("%s has no partition named %q", disk.Path(), slot)
+		}
+		holders, root = append(holders, disk.Path()), disk.Partitions()[partitions[i].Index]
+	}
+	if len(holders) > 1 {
+		return "", fmt.Errorf("%s are copies of one disk, and either may have booted: remove or blank all but one", strings.Join(holders, " and "))
+	}
+	return root, nil
+}
+
+// readPartitions returns none for a disk that has no table, or cannot be read.
+func readPartitions(disk devices.Block) []*gpt.Partition {
+	f, err := os.Open(disk.Path())
+	if err != nil {
+		return nil
+	}
+	defer f.Close()
+	table, err := gpt.Read(f, disk.SectorSize, disk.SectorSize)
+	if err != nil {
+		return nil
+	}
+	return table.Partitions
+}
