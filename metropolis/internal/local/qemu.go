@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/install"
+	"metropolis.local/metropolis/internal/machine"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
@@ -72,7 +73,8 @@ func (h Host) ChooseAccelerator(ctx context.Context) (Accelerator, error) {
 	context.AfterFunc(trial, func() { _ = cmd.Process.Kill() })
 
 	for lines := bufio.NewScanner(console); lines.Scan() && !strings.HasPrefix(lines.Text(), "KVM"); { // QEMU's complaint
-		if strings.Contains(lines.Text(), "metropolis") {
+		// The bare image has no room for a node, and it takes a working init to say so.
+		if strings.Contains(lines.Text(), machine.BootFailedPrefix) {
 			return KVM, nil
 		}
 	}
