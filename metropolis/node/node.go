@@ -2,8 +2,9 @@
 //
 //	init             PID 1: mounts, reaps, restarts the node process
 //	└─ node          a path in this tree is also a log path
-//	   ├─ console
-//	   ├─ machine       links and addresses
+//	   ├─ console       the log and a summary, on serial and screen
+//	   ├─ machine       links, DHCP, the clock and the power button
+//	   ├─ power         stops the roles before a reboot, power-off or reset
 //	   ├─ enrol         bootstrap or join, once; afterwards it loads the result
 //	   ├─ watch         the node's record and the members' addresses, saved for the next boot
 //	   ├─ hostname
@@ -35,6 +36,7 @@ import (
 	"metropolis.local/metropolis/internal/roleserver"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/uplink"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -57,8 +59,16 @@ func Main() int {
 	defer stop()
 	logs := logtree.New()
 	captureLibraryLogs(logs)
-	n := &node{logs: logs, tree: supervisor.New(logs)}
+	parameters, err := machine.LoadParameters(logs.Logger("machine"))
+	if err != nil {
+		return machine.FailBoot(fmt.Errorf("read the node's parameters: %w", err))
+	}
+	n := &node{logs: logs, tree: supervisor.New(logs), machine: &machine.Machine{Parameters: parameters}}
+	n.enrolment = &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address, Name: &n.machine.Name}
 	if err := n.tree.Run(ctx, n.boot); err != nil {
+		return machine.FailBoot(err)
+	}
+	if err := n.machine.Restart(); err != nil {
 		return machine.FailBoot(err)
 	}
 	return 0
@@ -68,30 +78,33 @@ type node struct {
 	logs        *logtree.Tree
 	tree        *supervisor.Tree
 	machine     *machine.Machine
+	enrolment   *enrol.Enrolment
 	credentials *identity.Credentials
 	uplink      *uplink.Uplink
+
+	// The console and power start first, and learn of these when they come.
+	enrolled event.Value[*uplink.Uplink]
+	roles    event.Value[*supervisor.Child]
+	halting  event.Value[bool]
 }
 
 func (n *node) boot(ctx context.Context) error {
-	supervisor.Start(ctx, "console", machine.Console(n.logs))
+	supervisor.Start(ctx, "console", n.console)
+	supervisor.Start(ctx, "machine", machine.Persist(n.machine.Run))
+	supervisor.Start(ctx, "power", n.power)
 
-	parameters := &storedv1.Parameters{}
-	if err := storage.Load(storage.ParametersFile, parameters); err != nil {
-		return supervisor.Fatal(fmt.Errorf("read the node's parameters: %w", err))
-	}
-	n.machine = &machine.Machine{Parameters: parameters}
-	supervisor.Start(ctx, "machine", n.machine.Run)
-
-	enrolment := &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address}
-	if err := supervisor.Start(ctx, "enrol", enrolment.Run).Ready(ctx); err != nil {
+	applicant := supervisor.Start(ctx, "mgmt", supervisor.While(&n.enrolment.Applicant, pinned, n.applicantMgmt))
+	if err := supervisor.Start(ctx, "enrol", machine.Persist(n.enrolment.Run)).Ready(ctx); err != nil {
 		return err
 	}
-	n.credentials = enrolment.Credentials
+	applicant.Stop()
+	n.credentials = n.enrolment.Credentials
 
 	var err error
-	if n.uplink, err = uplink.Open(n.credentials, enrolment.Seeds, &n.machine.Address, supervisor.Log(ctx)); err != nil {
+	if n.uplink, err = uplink.Open(n.credentials, n.enrolment.Seeds, &n.machine.Address, supervisor.Log(ctx)); err != nil {
 		return supervisor.Fatal(err)
 	}
+	n.enrolled.Set(n.uplink)
 	if err := supervisor.Start(ctx, "watch", n.uplink.Watch).Ready(ctx); err != nil {
 		return err
 	}
@@ -101,9 +114,16 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
 
-	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink}
-	supervisor.Start(ctx, "roleserver", roles.Run)
+	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Halting: &n.halting}
+	n.roles.Set(supervisor.Start(ctx, "roleserver", n.afterEachLeap(roles.Run)))
 	return supervisor.Wait(ctx)
+}
+
+// afterEachLeap starts s anew when the clock has leapt. Kubernetes holds certificates and tokens in
+// memory that are then not valid yet, or no longer.
+func (n *node) afterEachLeap(s supervisor.Service) supervisor.Service {
+	count := func(leaps int) (int, bool) { return leaps, true }
+	return supervisor.While(&n.machine.Leaps, count, func(ctx context.Context, _ int) error { return s(ctx) })
 }
 
 func name(a *storedv1.Assignment) (string, bool) {
@@ -118,9 +138,12 @@ func (n *node) mgmt(ctx context.Context) error {
 		Tree:        n.tree,
 		Logs:        n.logs,
 		Curator:     n.uplink.Curator,
+		Machine:     n.machine,
 		// The CA certifies no user but the owner, and what a node may say is checked in the call itself.
 		Authorize:       func(context.Context, identity.Caller, pb.Permission) error { return nil },
+		ParametersFile:  storage.ParametersFile,
 		Status:          n.status,
+		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		UpdateAddresses: n.uplink.UpdateAddresses,
 	}
 	return server.Run(ctx)

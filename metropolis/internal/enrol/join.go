@@ -1,9 +1,7 @@
 package enrol
 
 import (
-	"bytes"
 	"context"
-	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -107,13 +105,12 @@ func (a *applicant) register(ctx context.Context, seed string, t *storedv1.Ticke
 // pinnedAuthority returns the CA that has this hash, if the server is a curator that it certified.
 // Any other node of the cluster is refused, or a worker could collect tickets.
 func pinnedAuthority(state tls.ConnectionState, pin []byte) ([]byte, error) {
-	for _, candidate := range state.PeerCertificates {
-		if hash := sha256.Sum256(candidate.Raw); bytes.Equal(hash[:], pin) {
-			roots := x509.NewCertPool()
-			roots.AddCert(candidate)
-			_, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: identity.CuratorName})
-			return candidate.Raw, err
-		}
+	authority := identity.Pinned(state.PeerCertificates, pin)
+	if authority == nil {
+		return nil, errors.New("it belongs to another cluster than the ticket's")
 	}
-	return nil, errors.New("it belongs to another cluster than the ticket's")
+	roots := x509.NewCertPool()
+	roots.AddCert(authority)
+	_, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: identity.CuratorName})
+	return authority.Raw, err
 }

@@ -1,6 +1,10 @@
 package identity
 
-import "crypto/x509"
+import (
+	"bytes"
+	"crypto/sha256"
+	"crypto/x509"
+)
 
 // Kind is what the cluster's CA says that a key is. It is a certificate's organizational unit.
 type Kind string
@@ -22,6 +26,16 @@ type Caller struct {
 	Name string
 	// PublicKey is the PKIX key that the caller has proved to hold, even if it is Anonymous.
 	PublicKey []byte
+}
+
+// Pinned returns the certificate in chain that has this SHA-256, or nil.
+func Pinned(chain []*x509.Certificate, pin []byte) *x509.Certificate {
+	for _, candidate := range chain {
+		if hash := sha256.Sum256(candidate.Raw); bytes.Equal(hash[:], pin) {
+			return candidate
+		}
+	}
+	return nil
 }
 
 // Identify names the holder of a certificate whose key a TLS handshake has proved. Whoever has

@@ -13,6 +13,9 @@ type Credentials struct {
 	Key         *ecdsa.PrivateKey
 	Certificate *x509.Certificate
 	Authority   *x509.Certificate
+	// Pin is set only while a node enrols, and is its own authority. It is the SHA-256 of the
+	// certificate of the CA that it means to join, whose callers must send that along.
+	Pin []byte
 }
 
 // NewCredentials checks that a DER certificate is for key, and from the DER authority.

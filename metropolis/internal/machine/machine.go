@@ -1,20 +1,26 @@
 package machine
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"net/netip"
 	"os"
+	"slices"
+	"strings"
 
-	"github.com/vishvananda/netlink"
 	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/machine/clock"
+	"metropolis.local/metropolis/internal/machine/network"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -27,7 +33,7 @@ const (
 	machineIDFile = storage.RunDir + "/machine-id"
 )
 
-// Machine is the service that sets up a node's network and watches its address.
+// Machine is the service that keeps a node's network and clock.
 type Machine struct {
 	Parameters *storedv1.Parameters
 
@@ -35,70 +41,98 @@ type Machine struct {
 	// when the network and the files in /etc are ready. While the links have no
 	// address it keeps the last one.
 	Address event.Value[netip.Prefix]
+	// Name is what the parameters call the node, else DHCP, else "". It is set before Address.
+	Name event.Value[string]
+	// Leaps counts large corrections of the clock. It is first set once NTP has had a chance.
+	Leaps event.Value[int]
+	// Going is set once, when the node is to go down.
+	Going event.Value[Power]
+
+	Network network.Network
+}
+
+// LoadParameters returns the node's parameters, which are empty if it has none.
+// A machine sets damaged ones aside, since with DHCP it may still be reached.
+func LoadParameters(log *zap.Logger) (*storedv1.Parameters, error) {
+	p := &storedv1.Parameters{}
+	if OnMetal() {
+		return p, storage.LoadReplaceable(storage.ParametersFile, p, log)
+	}
+	if err := storage.Load(storage.ParametersFile, p); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	return p, nil
+}
+
+// Persist makes a machine retry what would be fatal to s, with the cause on its
+// console. A node in namespaces fails instead, and its launcher gives the cause.
+func Persist(s supervisor.Service) supervisor.Service {
+	return func(ctx context.Context) error {
+		err := s(ctx)
+		if err != nil && OnMetal() {
+			return errors.New(err.Error())
+		}
+		return err
+	}
 }
 
 // Run configures the machine, then keeps Address current until ctx ends.
-// Parameters that cannot be applied are fatal.
 func (m *Machine) Run(ctx context.Context) error {
-	network, err := parseNetwork(m.Parameters.GetNetwork())
-	if err != nil {
-		return supervisor.Fatal(fmt.Errorf("the node's network parameters: %w", err))
+	if _, known := m.Network.Config.Lookup(); !known {
+		if err := config.ValidateNetwork(m.Parameters.GetNetwork()); err != nil {
+			return supervisor.Fatal(fmt.Errorf("the node's parameters: %w", err))
+		}
+		m.Network.Hostname, m.Network.RecordFile = m.Parameters.GetName(), storage.RunDir+"/links.json"
+		m.Network.Config.Set(cmp.Or(m.Parameters.GetNetwork(), &storedv1.Network{}))
 	}
-	// Subscribe first, so that no change falls between a look and the wait.
-	changes, unsubscribe, err := subscribe()
-	if err != nil {
-		return fmt.Errorf("watching addresses: %w", err)
+	var timeServers event.Value[[]string]
+	if OnMetal() {
+		c := &clock.Clock{
+			Built: version.Built(), File: storage.StateDir + "/clock", Servers: &timeServers,
+			Step: clock.Step, Slew: clock.Slew, Leaps: &m.Leaps,
+		}
+		supervisor.Start(ctx, "clock", c.Run)
+		supervisor.Start(ctx, "button", m.watchButton)
+	} else {
+		m.Leaps.Set(0)
 	}
-	defer unsubscribe()
+	supervisor.Start(ctx, "network", m.Network.Run)
 
-	if err := setSysctls(); err != nil {
-		return err
-	}
-	if err := network.configure(); err != nil {
-		return err
-	}
-	if err := writeEtc(network); err != nil {
-		return err
-	}
-	for {
-		if err := m.refresh(ctx, network); err != nil {
+	for state := range m.Network.State.Watch(ctx) {
+		if !state.Address.IsValid() {
+			continue
+		}
+		if err := m.publish(ctx, state); err != nil {
 			return err
 		}
-		select {
-		case _, ok := <-changes:
-			if !ok {
-				return errors.New("the kernel's address notifications ended")
-			}
-		case <-ctx.Done():
-			return ctx.Err()
+		if old, known := timeServers.Lookup(); !known || !slices.Equal(old, state.TimeServers) {
+			timeServers.Set(state.TimeServers)
 		}
 	}
+	return ctx.Err()
 }
 
-// refresh publishes the address that the links have now.
-func (m *Machine) refresh(ctx context.Context, network *network) error {
-	address, err := network.address()
-	if err != nil {
+func (m *Machine) publish(ctx context.Context, state network.State) error {
+	m.Name.Set(cmp.Or(m.Parameters.GetName(), nameFromDHCP(state.Hostname)))
+	if err := writeEtc(m.Name.Get(), state); err != nil {
 		return err
 	}
-	if !address.IsValid() {
-		supervisor.Note(ctx, "waiting for an address")
-		return nil
+	if state.Address != m.Address.Get() {
+		supervisor.Log(ctx).Info("the node has an address", zap.Stringer("address", state.Address))
+		m.Address.Set(state.Address)
 	}
-	// The kernel drops a route with the address that it depended on.
-	if err := network.route(); err != nil {
-		return err
-	}
-	if err := seedHosts(m.Parameters.GetName(), address.Addr()); err != nil {
-		return err
-	}
-	if address != m.Address.Get() {
-		supervisor.Log(ctx).Info("the node has an address", zap.Stringer("address", address))
-		m.Address.Set(address)
-	}
-	supervisor.Note(ctx, address.String())
+	supervisor.Note(ctx, state.Address.String())
 	supervisor.Healthy(ctx)
 	return nil
+}
+
+// nameFromDHCP returns a host name's first label, or "" if no node can have it.
+func nameFromDHCP(hostname string) string {
+	name, _, _ := strings.Cut(strings.ToLower(hostname), ".")
+	if identity.CheckNodeName(name, "") != nil {
+		return ""
+	}
+	return name
 }
 
 // SetHostname names the node in its own UTS namespace.
@@ -109,61 +143,29 @@ func SetHostname(name string) error {
 	return nil
 }
 
-func subscribe() (changes <-chan netlink.AddrUpdate, unsubscribe func(), err error) {
-	updates, done := make(chan netlink.AddrUpdate), make(chan struct{})
-	if err := netlink.AddrSubscribe(updates, done); err != nil {
-		return nil, nil, err
-	}
-	return updates, func() {
-		close(done)
-		// The library's goroutine ends only once its sends have been taken.
-		for open := true; open; {
-			_, open = <-updates
-		}
-	}, nil
-}
-
-// setSysctls turns on settings that belong to the node's network namespace.
-func setSysctls() error {
-	for _, name := range []string{
-		"ip_forward",                   // pods are routed
-		"conf/all/promote_secondaries", // a new address survives the old one's removal
-		"conf/all/arp_notify",          // neighbours learn at once that the node is back
-	} {
-		if err := os.WriteFile("/proc/sys/net/ipv4/"+name, []byte("1"), 0); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// writeEtc writes resolv.conf and machine-id. The ID follows from the first
-// link's hardware address, so it lasts as long as the machine does.
-func writeEtc(n *network) error {
-	var resolvers []byte
-	for _, server := range n.nameservers {
-		resolvers = fmt.Appendf(resolvers, "nameserver %s\n", server)
-	}
-	return errors.Join(
-		storage.WriteDerived(resolverFile, resolvers),
-		storage.WriteDerived(machineIDFile, machineID(n.links[0].device.Attrs().HardwareAddr)),
-	)
-}
-
-func machineID(hardware net.HardwareAddr) []byte {
-	sum := sha256.Sum256(hardware)
-	return fmt.Appendf(nil, "%x\n", sum[:16])
-}
-
-// seedHosts writes the first hosts file of a boot. Later ones, which name the
+// writeEtc writes resolv.conf, and once a boot, machine-id and hosts. The ID follows from the
+// hardware address, so it lasts as long as the machine does. Later hosts files, which name the
 // cluster's members too, are not this package's.
-func seedHosts(name string, address netip.Addr) error {
-	if _, err := os.Stat(hostsFile); !errors.Is(err, fs.ErrNotExist) {
-		return err
+func writeEtc(name string, state network.State) error {
+	var resolvers []byte
+	for _, server := range state.Nameservers {
+		resolvers = fmt.Appendf(resolvers, "nameserver %s\n", server)
 	}
 	hosts := []byte("127.0.0.1 localhost\n::1 localhost\n")
 	if name != "" {
-		hosts = fmt.Appendf(hosts, "%s %s\n", address, printable(name))
+		hosts = fmt.Appendf(hosts, "%s %s\n", state.Address.Addr(), printable(name))
 	}
-	return storage.WriteDerived(hostsFile, hosts)
+	sum := sha256.Sum256(state.MAC)
+	return errors.Join(
+		storage.WriteDerived(resolverFile, resolvers),
+		writeOnce(machineIDFile, fmt.Appendf(nil, "%x\n", sum[:16])),
+		writeOnce(hostsFile, hosts),
+	)
+}
+
+func writeOnce(path string, data []byte) error {
+	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return storage.WriteDerived(path, data)
 }

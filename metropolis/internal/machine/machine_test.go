@@ -12,7 +12,6 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"metropolis.local/pkg/logtree"
-	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
 func TestRefusesOutsideANode(t *testing.T) {
@@ -24,21 +23,6 @@ func TestRefusesOutsideANode(t *testing.T) {
 	}
 	if status := Init(); status != exitBootFailed {
 		t.Errorf("Init returned %d", status)
-	}
-}
-
-func TestBadNetworkParameters(t *testing.T) {
-	links := func(l *storedv1.Link) []*storedv1.Link { return []*storedv1.Link{l} }
-	for want, p := range map[string]*storedv1.Network{
-		"no link":        nil,
-		"with a length":  {Links: links(&storedv1.Link{Name: "lo", Addresses: []string{"192.0.2.5"}})},
-		"the gateway":    {Links: links(&storedv1.Link{Name: "lo", Gateway: "router"})},
-		`link "absent9"`: {Links: links(&storedv1.Link{Name: "absent9"})},
-		"the nameserver": {Links: links(&storedv1.Link{Name: "lo"}), Nameservers: []string{"fe80::1%a\nsearch b"}},
-	} {
-		if _, err := parseNetwork(p); err == nil || !strings.Contains(err.Error(), want) {
-			t.Errorf("got %v, want an error with %q", err, want)
-		}
 	}
 }
 

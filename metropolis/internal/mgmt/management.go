@@ -23,7 +23,9 @@ type management struct {
 }
 
 func (m *management) GetStatus(context.Context, *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
-	return m.node.Status(), nil
+	response := m.node.Status()
+	response.ShuttingDown = m.shuttingDown()
+	return response, nil
 }
 
 func (m *management) UpdateAddresses(ctx context.Context, req *pb.UpdateAddressesRequest) (*pb.UpdateAddressesResponse, error) {

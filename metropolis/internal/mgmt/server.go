@@ -2,8 +2,8 @@
 // about itself.
 //
 // Answers come from the node's own memory and kernel, so they need no quorum.
-// Only GetKubeconfig asks the curator. A trace is all that changes the kernel:
-// it has a tracefs instance to itself, which goes when the call ends.
+// Only GetKubeconfig asks the curator. A trace has a tracefs instance to itself,
+// which goes when the call ends.
 package mgmt
 
 import (
@@ -11,6 +11,7 @@ import (
 	"net"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/pkg/logtree"
@@ -18,16 +19,22 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// Server is a node's management endpoint. Every field is required.
+// Server is a node's management endpoint. Every field is required, unless
+// Authorize refuses all calls that would use it.
 type Server struct {
 	Credentials *identity.Credentials
 	Tree        *supervisor.Tree
 	Logs        *logtree.Tree
 	Curator     pb.CuratorClient
 	Authorize   rpc.Authorizer
+	Machine     *machine.Machine
+	// ParametersFile is where a new network is saved.
+	ParametersFile string
 
 	// Status returns the node's last known record, with its present status.
 	Status func() *pb.GetStatusResponse
+	// Settings returns the cluster's, as the node last heard them.
+	Settings func() *pb.ClusterSettings
 	// UpdateAddresses checks what the caller may say, and applies it. Its error
 	// goes to the caller as it is.
 	UpdateAddresses func(identity.Caller, *pb.UpdateAddressesRequest) error

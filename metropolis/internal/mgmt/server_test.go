@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/pkg/logtree"
@@ -81,7 +82,7 @@ type fixture struct {
 func newFixture() *fixture {
 	f := &fixture{cluster: must(pki.OpenCluster(must(pki.NewCluster())))}
 	f.Credentials, f.Authorize, f.Logs = f.certify(f.cluster.IssueNode), allowAll, logtree.New()
-	f.Tree = supervisor.New(f.Logs)
+	f.Tree, f.Machine = supervisor.New(f.Logs), &machine.Machine{}
 	return f
 }
 

@@ -7,6 +7,7 @@ package roleserver
 import (
 	"context"
 	"net/netip"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -25,9 +26,15 @@ import (
 type Roleserver struct {
 	Credentials *identity.Credentials
 	Uplink      *uplink.Uplink
+	// Halting is set when the node is about to go down.
+	Halting *event.Value[bool]
 }
 
-// Run follows the node's assignment until ctx ends.
+// HaltTimeout is time enough for Run to return once Halting is set, unless something is stuck.
+const HaltTimeout = worker.MaxHaltGrace + 30*time.Second
+
+// Run follows the node's assignment until ctx ends. Once Halting is set, it lets the pods finish
+// while the control plane still runs. Then it stops that, which hands over any lead, and returns nil.
 func (r *Roleserver) Run(ctx context.Context) error {
 	assignment := &r.Uplink.Assignment
 	consensus := supervisor.Start(ctx, "consensus", supervisor.While(assignment, seat, r.consensus))
@@ -37,7 +44,16 @@ func (r *Roleserver) Run(ctx context.Context) error {
 	go report(ctx, consensus, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_ConsensusMember) { roles.ConsensusMember = role })
 	go report(ctx, controller, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesController) { roles.KubernetesController = role })
 	go report(ctx, worker, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesWorker) { roles.KubernetesWorker = role })
-	return supervisor.Wait(ctx)
+	supervisor.Healthy(ctx)
+	if _, err := r.Halting.Await(ctx, nil); err != nil {
+		return err
+	}
+	for status := range worker.Watch(ctx) {
+		if status.State == supervisor.StateDone || status.State == supervisor.StateIdle {
+			return nil
+		}
+	}
+	return ctx.Err()
 }
 
 // seat is the consensus role's key: the member ID, or zero for none.
@@ -112,6 +128,7 @@ func (r *Roleserver) worker(ctx context.Context, wished bool) error {
 			Settings: watched.GetSettings(),
 			Curator:  r.Uplink.Curator,
 			Backends: &r.Uplink.Backends,
+			Halting:  r.Halting,
 		}
 		return w.Run(ctx)
 	})

@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"crypto/x509"
 	"runtime/debug"
@@ -38,6 +39,7 @@ func CallerOf(ctx context.Context) identity.Caller {
 
 type guard struct {
 	authority *x509.Certificate
+	pin       []byte
 	authorize Authorizer
 	strangers *rateLimit
 	log       *zap.Logger
@@ -74,7 +76,8 @@ func (s admittedStream) Context() context.Context { return s.ctx }
 func (g *guard) admit(ctx context.Context, method string) (context.Context, error) {
 	remote, _ := peer.FromContext(ctx)
 	session, _ := remote.AuthInfo.(credentials.TLSInfo)
-	caller := identity.Identify(session.State.PeerCertificates, g.authority)
+	chain := session.State.PeerCertificates
+	caller := identity.Identify(chain, cmp.Or(identity.Pinned(chain, g.pin), g.authority))
 	if caller.Kind == identity.Anonymous && !g.strangers.allow(remote.Addr) {
 		return nil, status.Error(codes.ResourceExhausted, "too many calls without a certificate: try again later")
 	}

@@ -33,7 +33,7 @@ const (
 
 // NewServer returns a server that guards every call, with reflection for users who may read.
 func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logger) *grpc.Server {
-	g := &guard{authority: creds.Authority, authorize: authorize, strangers: newRateLimit(), log: log}
+	g := &guard{authority: creds.Authority, pin: creds.Pin, authorize: authorize, strangers: newRateLimit(), log: log}
 	server := grpc.NewServer(
 		grpc.Creds(credentials.NewTLS(creds.ServerTLS())),
 		grpc.UnaryInterceptor(g.unary),

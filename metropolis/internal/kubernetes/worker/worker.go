@@ -6,7 +6,7 @@
 //
 // Pods belong to their shims, not to any process that is supervised here. So
 // containerd, the kubelet and the whole Worker can stop, crash and start again
-// without touching one. Only [Teardown] ends them.
+// without touching one. Only [Teardown] and the node's going down end them.
 package worker
 
 import (
@@ -35,10 +35,13 @@ type Worker struct {
 	Settings     *pb.ClusterSettings
 	Curator      pb.CuratorClient
 	Backends     *event.Value[*pb.Backends]
+	// Halting, if not nil, is set when the node is about to go down.
+	Halting *event.Value[bool]
 }
 
 // Run serves the role until ctx ends, and is healthy once the kubelet is.
-// Pods run on after it returns.
+// Pods run on after that. Once Halting is set it stops the kubelet, then the
+// pods, which keep their DNS and API meanwhile, and returns nil.
 func (w *Worker) Run(ctx context.Context) error {
 	if err := w.configureCNI(); err != nil {
 		return err
@@ -47,6 +50,25 @@ func (w *Worker) Run(ctx context.Context) error {
 		return err
 	}
 	containerd := supervisor.Start(ctx, "containerd", runContainerd)
+	serving, halt := context.WithCancel(ctx)
+	defer halt()
+	if w.Halting != nil {
+		go func() {
+			_, _ = w.Halting.Await(serving, nil) // Either end is the end of serving.
+			halt()
+		}()
+	}
+	if err := w.serve(serving, containerd); ctx.Err() != nil || serving.Err() == nil {
+		return err
+	}
+	if err := containerd.Ready(ctx); err != nil {
+		return err
+	}
+	return stopPods(ctx)
+}
+
+// serve starts the rest, and waits for ctx to end. Only the kubelet and kube-proxy end with it.
+func (w *Worker) serve(ctx context.Context, containerd *supervisor.Child) error {
 	images := supervisor.Start(ctx, "images", after(containerd, importImages))
 	var api event.Value[*rest.Config]
 	supervisor.Start(ctx, "dns", w.nameServer(&api))
@@ -71,7 +93,9 @@ func (w *Worker) Run(ctx context.Context) error {
 	supervisor.Note(ctx, "")
 	api.Set(ids.agent.RESTConfig(apiURL()))
 	kubelet := supervisor.Start(ctx, "kubelet", after(images, w.kubelet(ids.kubeletClient, ids.kubeletServing)))
-	supervisor.Start(ctx, "kube-proxy", after(kubelet, w.kubeProxy(ids.kubeProxy)))
+	proxier := supervisor.Start(ctx, "kube-proxy", after(kubelet, w.kubeProxy(ids.kubeProxy)))
+	defer kubelet.Stop()
+	defer proxier.Stop() // Its rules stay.
 	if err := kubelet.Ready(ctx); err != nil {
 		return err
 	}
