@@ -11,7 +11,7 @@ MODULES  := . proto metropolis/client
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
 
-.PHONY: build image up test test-unit test-cluster generate lint install clean deps help
+.PHONY: build image up test test-unit test-cluster test-vm generate lint install clean deps help
 .PHONY: metroctl programs rootfs kubectl
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -40,7 +40,11 @@ test-unit: deps ## Run the unit tests
 	build/unit-tests
 
 test-cluster: deps build kubectl ## Run the tests that start whole clusters; ARGS= goes to go test
-	build/unit-tests -p 1 -count 1 -timeout 60m ./metropolis/test/... $(ARGS)
+	build/unit-tests -p 1 -count 1 -timeout 60m ./metropolis/test/e2e/... $(ARGS)
+
+test-vm: image kubectl ## Run the tests that boot the image in QEMU; ARGS= goes to go test
+	@build/install-deps ovmf qemu-system-x86
+	build/unit-tests -count 1 -timeout 120m ./metropolis/test/vm $(ARGS)
 
 generate: out/tools/buf ## Format the protos and generate their Go
 	cd proto && ../out/tools/buf format --write && PATH="$$PWD/../out/tools:$$PATH" ../out/tools/buf generate

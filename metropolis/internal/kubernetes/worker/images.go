@@ -56,6 +56,7 @@ func importImages(ctx context.Context) error {
 	if _, err := client.GetImage(ctx, pauseImage); err != nil {
 		return fmt.Errorf("no pod can start without the pause image from %s: %w", imageDir, err)
 	}
+	supervisor.Log(ctx).Info("the built-in images are ready")
 	return nil
 }
 

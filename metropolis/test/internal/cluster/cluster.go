@@ -25,6 +25,9 @@ import (
 
 // Cluster is one user's view of this machine. Commands act on that user's current context.
 type Cluster struct {
+	// Patience bounds each command. Emulated machines need more than the default.
+	Patience time.Duration
+
 	out string // what make has built
 	dir string // all that belongs to the user
 
@@ -39,7 +42,7 @@ func New(t *testing.T) *Cluster {
 	if os.Geteuid() != 0 {
 		t.Fatal("these tests start nodes, which needs root: run `make test-cluster`")
 	}
-	c := &Cluster{out: findOutput(t)}
+	c := &Cluster{Patience: patience, out: findOutput(t)}
 	for _, program := range []string{c.metroctl(), c.kubectl(), c.NodeProgram()} {
 		if _, err := os.Stat(program); err != nil {
 			t.Fatalf("%v: run `make build kubectl`", err)
@@ -154,13 +157,13 @@ func (c *Cluster) command(ctx context.Context, program, words string, args []str
 
 // TryMetroctl returns what metroctl printed to stdout. An error quotes its stderr.
 func (c *Cluster) TryMetroctl(words string, args ...string) (string, error) {
-	stdout, _, err := run(c.MetroctlCommand, words, args)
+	stdout, _, err := c.run(c.MetroctlCommand, words, args)
 	return stdout, err
 }
 
 // TryKubectl is TryMetroctl for kubectl.
 func (c *Cluster) TryKubectl(words string, args ...string) (string, error) {
-	stdout, _, err := run(c.KubectlCommand, words, args)
+	stdout, _, err := c.run(c.KubectlCommand, words, args)
 	return stdout, err
 }
 
@@ -183,7 +186,7 @@ func (c *Cluster) Kubectl(t *testing.T, words string, args ...string) string {
 // Warnings runs a metroctl command that must succeed, and returns its stderr.
 func (c *Cluster) Warnings(t *testing.T, words string, args ...string) string {
 	t.Helper()
-	_, stderr, err := run(c.MetroctlCommand, words, args)
+	_, stderr, err := c.run(c.MetroctlCommand, words, args)
 	Must(t, err)
 	return stderr
 }
@@ -191,7 +194,7 @@ func (c *Cluster) Warnings(t *testing.T, words string, args ...string) string {
 // Refusal runs a metroctl command that must fail with a plain error, and returns its stderr.
 func (c *Cluster) Refusal(t *testing.T, words string, args ...string) string {
 	t.Helper()
-	stdout, stderr, err := run(c.MetroctlCommand, words, args)
+	stdout, stderr, err := c.run(c.MetroctlCommand, words, args)
 	if exit, ok := errors.AsType[*exec.ExitError](err); !ok || exit.ExitCode() != 1 {
 		t.Fatalf("metroctl %s %q: want exit status 1, got %v\n%s", words, args, err, stdout)
 	}
@@ -201,8 +204,8 @@ func (c *Cluster) Refusal(t *testing.T, words string, args ...string) string {
 	return stderr
 }
 
-func run(prepare func(context.Context, string, ...string) *exec.Cmd, words string, args []string) (stdout, stderr string, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+func (c *Cluster) run(prepare func(context.Context, string, ...string) *exec.Cmd, words string, args []string) (stdout, stderr string, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), c.Patience)
 	defer cancel()
 	cmd := prepare(ctx, words, args...)
 	var out, diagnostics bytes.Buffer

@@ -1,0 +1,111 @@
+package vm
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+)
+
+type installed struct {
+	operator
+	first, second *machine
+}
+
+// TestTwoMachines follows the manual. Its first step is the one that CI runs.
+func TestTwoMachines(t *testing.T) {
+	l := newLAN(t)
+	s := &installed{newOperator(t), newMachine(t, l, 1), newMachine(t, l, 2)}
+
+	step(t, "one machine runs a pod", s.bootstrap)
+	step(t, "a second joins, and reaches that pod over kernel WireGuard", s.join)
+	step(t, "a pod that eats all memory is the only one to die", s.exhaustMemory)
+	step(t, "a reboot lets a slow pod finish", s.reboot)
+	step(t, "a stuck file system cannot hold up a reboot", s.rebootWhileStuck)
+}
+
+func (s *installed) bootstrap(t *testing.T) {
+	s.Metroctl(t, "install --bootstrap", s.first.disk())
+	s.first.powerOn(t)
+	s.first.awaitConsole(t, s.first.address)
+	contains(t, s.Metroctl(t, "node list --endpoints", s.first.address), s.first.name)
+	s.Metroctl(t, "node add role kw", s.first.name)
+	s.runPod(t, "web", s.first.name, "")
+}
+
+func (s *installed) join(t *testing.T) {
+	s.Metroctl(t, "install", s.second.disk(), "--join", s.Metroctl(t, "ticket create"))
+	s.second.powerOn(t)
+	s.second.awaitConsole(t, "waiting for approval")
+	s.Metroctl(t, "node approve", s.second.name)
+	s.Metroctl(t, "node add role kw", s.second.name)
+	s.runPod(t, "slow", s.second.name, slowToStop)
+
+	for _, m := range []*machine{s.first, s.second} {
+		s.awaitOutput(t, "debug tree "+m.name, "kernel WireGuard, peers: 1")
+	}
+	s.awaitOutput(t, fmt.Sprintf("kubectl exec slow -- wget -q -T 10 -O - http://%s:8080/hostname", s.podField(t, "web", ".status.podIP")), "web")
+}
+
+func (s *installed) exhaustMemory(t *testing.T) {
+	const container = ".status.containerStatuses[0].containerID"
+	bystander, before := s.podField(t, "slow", container), s.Record(t, s.second.name)
+	// With no newline to end it, tail has to keep the whole of its input.
+	s.createPod(t, "glutton", s.second.name, "exec tail /dev/zero", false)
+	await(t, "the pod to die", 2*time.Second, func() error {
+		if status := s.podField(t, "glutton", ".status"); !regexp.MustCompile("OOMKilled|Evicted").MatchString(status) {
+			return fmt.Errorf("its status is %s", status)
+		}
+		return nil
+	})
+	s.Metroctl(t, "kubectl delete pod glutton --now")
+
+	s.awaitPod(t, "slow")
+	if s.podField(t, "slow", container) != bystander || s.Record(t, s.second.name).GetStatus().GetBootId() != before.GetStatus().GetBootId() {
+		t.Error("the other pod or the node process has restarted")
+	}
+	for _, kill := range regexp.MustCompile(`Killed process \d+ \((.*?)\)`).FindAllStringSubmatch(s.Metroctl(t, "debug dmesg", s.second.name), -1) {
+		if kill[1] != "tail" {
+			t.Errorf("the kernel killed %s", kill[1])
+		}
+	}
+}
+
+func (s *installed) reboot(t *testing.T) {
+	s.Metroctl(t, "node reboot --yes", s.second.name)
+	before, _, _ := strings.Cut(s.second.console(), "going down: reboot")
+	contains(t, s.second.console(), "going down: reboot")
+	contains(t, before, podFinished)
+	if strings.Contains(before, "without having unmounted") {
+		t.Error("the disk was not left clean")
+	}
+}
+
+func (s *installed) rebootWhileStuck(t *testing.T) {
+	// All that writes to a frozen file system sleeps, and no signal wakes it.
+	s.runPod(t, "freezer", s.second.name, `trap 'fsfreeze --freeze /node/var; exit' TERM; sleep 1d & wait`)
+	earlier := len(s.second.console())
+	s.Metroctl(t, "node reboot --yes --timeout", patience.String(), s.second.name)
+	contains(t, s.second.console()[earlier:], "without having unmounted", "going down: reboot")
+}
+
+func TestInstaller(t *testing.T) {
+	o, m := newOperator(t), newMachine(t, newLAN(t), 1)
+	stick := filepath.Join(t.TempDir(), "stick.img")
+	o.Metroctl(t, "install --bootstrap --to-disk only", stick)
+	must(t, errors.Join(os.WriteFile(m.disk(), nil, 0o600), os.Truncate(m.disk(), 8<<30)))
+
+	step(t, "a USB stick installs to the only disk, and powers off", func(t *testing.T) {
+		m.powerOn(t, "-drive", "if=none,id=stick,format=raw,file="+stick, "-device", "qemu-xhci", "-device", "usb-storage,drive=stick,bootindex=0")
+		m.awaitConsole(t, "remove the installer")
+		m.awaitOff(t)
+	})
+	step(t, "that disk founds the cluster", func(t *testing.T) {
+		m.powerOn(t)
+		contains(t, o.Metroctl(t, "node list --endpoints", m.address), m.name)
+	})
+}

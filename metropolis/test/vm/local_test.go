@@ -1,0 +1,49 @@
+package vm
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+)
+
+func TestLocalDriver(t *testing.T) {
+	const node = "node-1"
+	o := newOperator(t)
+	before := o.Footprint(t)
+
+	step(t, "local up runs a pod", func(t *testing.T) {
+		o.Up(t, "--driver qemu")
+		o.runPod(t, "slow", node, slowToStop)
+	})
+	step(t, "a frozen or isolated machine is silent until that is undone", func(t *testing.T) {
+		for fault, undo := range map[string]string{"freeze": "thaw", "isolate": "heal"} {
+			o.Metroctl(t, "local "+fault, node)
+			o.Refusal(t, "node list --timeout 2s")
+			o.Metroctl(t, "local "+undo, node)
+			o.awaitOutput(t, "node list", node)
+		}
+	})
+	step(t, "after a power cut the pod runs again, and has the only lease", func(t *testing.T) {
+		o.Metroctl(t, "local kill", node)
+		o.Metroctl(t, "local start", node)
+		o.awaitPod(t, "slow")
+		leases := strings.Fields(o.Metroctl(t, "kubectl exec slow -- find /node/run/metropolis/worker/leases -name 10.*"))
+		if len(leases) != 1 {
+			t.Errorf("one pod has the leases %v", leases)
+		}
+	})
+	step(t, "the power button lets a slow pod finish", func(t *testing.T) {
+		o.Metroctl(t, "local stop", node)
+		console, err := os.ReadFile(filepath.Join(o.Node(t, node).Directory, "console.log"))
+		must(t, err)
+		contains(t, string(console), podFinished, "going down: power off")
+	})
+	step(t, "local down leaves nothing", func(t *testing.T) {
+		o.Metroctl(t, "local down --yes")
+		if left := slices.DeleteFunc(o.Footprint(t), func(item string) bool { return slices.Contains(before, item) }); len(left) > 0 {
+			t.Errorf("it left %v", left)
+		}
+	})
+}

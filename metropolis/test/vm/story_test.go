@@ -1,0 +1,144 @@
+// Package vm tells the stories of machines: it boots the disk image under QEMU, with the command
+// line that the manual gives. A boot takes minutes, so each one serves as many steps as it can.
+//
+// The tests run in a network namespace of their own, which holds their machines, their DHCP and
+// NTP servers, and no way out. Run them with `make test-vm`.
+package vm
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"syscall"
+	"testing"
+	"time"
+
+	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// patience bounds each command and each wait, on machines that are emulated.
+const patience = 8 * time.Minute
+
+func TestMain(m *testing.M) {
+	const isolated = "METROPOLIS_TEST_ISOLATED"
+	if os.Getenv(isolated) != "" {
+		os.Exit(m.Run())
+	}
+	again := exec.Command("/proc/self/exe", os.Args[1:]...)
+	again.Env, again.Stdout, again.Stderr = append(os.Environ(), isolated+"=1"), os.Stdout, os.Stderr
+	again.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Pdeathsig: syscall.SIGKILL}
+	if err := again.Run(); err != nil {
+		fmt.Fprintln(os.Stderr, "running the tests in a network namespace, which needs root:", err)
+		os.Exit(1)
+	}
+}
+
+// step ends the story if f fails, since what follows builds on it.
+func step(t *testing.T, name string, f func(*testing.T)) {
+	t.Helper()
+	if !t.Run(name, f) {
+		t.FailNow()
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	cluster.Must(t, err)
+}
+
+func contains(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	must(t, cluster.Contains(text, parts...))
+}
+
+// await is cluster.Eventually for slow machines, which a busy test would slow further.
+func await(t *testing.T, what string, pause time.Duration, check func() error) {
+	t.Helper()
+	for began := time.Now(); ; time.Sleep(pause) {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Since(began) > patience {
+			t.Fatalf("timed out waiting for %s: %v", what, err)
+		}
+	}
+}
+
+// operator has metroctl, and no other way into a machine than through pods.
+type operator struct{ *cluster.Cluster }
+
+func newOperator(t *testing.T) operator {
+	t.Helper()
+	c := cluster.New(t)
+	c.Patience = patience
+	return operator{c}
+}
+
+// awaitOutput repeats a command until it succeeds and prints all the parts.
+func (o operator) awaitOutput(t *testing.T, words string, parts ...string) (output string) {
+	t.Helper()
+	await(t, words, 2*time.Second, func() (err error) {
+		if output, err = o.TryMetroctl(words); err != nil {
+			return err
+		}
+		return cluster.Contains(output, parts...)
+	})
+	return output
+}
+
+// runPod starts a pod of the demo image, and waits until a command runs in it. If script is not
+// empty, the pod is privileged, has the node's root at /node, and runs that.
+func (o operator) runPod(t *testing.T, name, node, script string) {
+	t.Helper()
+	o.createPod(t, name, node, script, script != "")
+	o.awaitPod(t, name)
+}
+
+func (o operator) createPod(t *testing.T, name, node, script string, privileged bool) {
+	t.Helper()
+	type object = map[string]any
+	container := object{"name": "main", "image": cluster.DemoImage}
+	spec := object{"nodeSelector": object{"kubernetes.io/hostname": node}, "containers": []object{container}}
+	if script != "" {
+		container["command"] = []string{"sh", "-c", script}
+	}
+	if privileged {
+		container["securityContext"] = object{"privileged": true}
+		container["volumeMounts"] = []object{{"name": "node", "mountPath": "/node"}}
+		spec["volumes"] = []object{{"name": "node", "hostPath": object{"path": "/"}}}
+	}
+	manifest, err := json.Marshal(object{"apiVersion": "v1", "kind": "Pod", "metadata": object{"name": name}, "spec": spec})
+	must(t, err)
+	o.awaitOutput(t, "kubectl get serviceaccount default")
+	o.Metroctl(t, "kubectl create --validate=false --filename", cluster.File(t, "pod.json", string(manifest)))
+}
+
+// awaitPod does not go by a pod's status, which can outlive a boot.
+func (o operator) awaitPod(t *testing.T, name string) {
+	t.Helper()
+	o.awaitOutput(t, "kubectl exec "+name+" -- hostname", name)
+}
+
+func (o operator) podField(t *testing.T, name, path string) string {
+	t.Helper()
+	return o.Metroctl(t, "kubectl get pod", name, "--output", "jsonpath={"+path+"}")
+}
+
+// clock returns the time of a node's last log entry.
+func (o operator) clock(node string) (time.Time, error) {
+	entry, err := cluster.Get[pb.LogEntry](o.Cluster, "node logs --tail 1", node)
+	if err == nil && entry.GetTime() == nil {
+		err = errors.New("the entry has no time")
+	}
+	return entry.GetTime().AsTime(), err
+}
+
+// slowToStop is a pod's script that takes 10 s to end, and then tells the machine's console.
+const (
+	slowToStop  = `trap 'sleep 10; echo ` + podFinished + ` >/dev/ttyS0; exit' TERM; sleep 1d & wait`
+	podFinished = "the pod has finished"
+)
