@@ -128,11 +128,16 @@ func (s *session) issueCredential(ctx context.Context) (*kubernetesCredential, e
 	if err != nil {
 		return nil, fmt.Errorf("the Kubernetes certificate: %w", err)
 	}
+	// One from a curator whose clock is ahead would be refused once that is corrected.
+	renew := halfwayTo(certificate.NotAfter)
+	if time.Now().Before(certificate.NotBefore) {
+		renew = time.Now()
+	}
 	return &kubernetesCredential{
 		Key:         pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}),
 		Certificate: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw}),
 		Authority:   pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: reply.GetAuthority()}),
-		Renew:       halfwayTo(certificate.NotAfter),
+		Renew:       renew,
 		Expires:     certificate.NotAfter,
 	}, nil
 }

@@ -22,7 +22,7 @@ func newDebugCommand(env *environment) *cobra.Command {
 	commands := []*cobra.Command{
 		{
 			Use: "tree NODE", Short: "Show a node's services, and what each waits for or last failed of", Args: arguments(1, 1),
-			RunE: env.withNode(env.showTree),
+			RunE: env.withAnyNode(env.showTree),
 		},
 		{
 			Use: "kubeconfig NODE", Short: "Print an administrator's kubeconfig for one controller, good for an hour", Args: arguments(1, 1),

@@ -23,6 +23,10 @@ func newNodeCommand(env *environment) *cobra.Command {
 		newLabelCommand(env),
 		newDeleteCommand(env),
 		newLogsCommand(env),
+		newNodeConfigCommand(env),
+		newRebootCommand(env),
+		newPowerOffCommand(env),
+		newResetCommand(env),
 	)
 }
 

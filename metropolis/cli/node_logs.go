@@ -29,7 +29,7 @@ func newLogsCommand(env *environment) *cobra.Command {
 			request.MinSeverity, err = parseSeverity(severity)
 			return err
 		},
-		RunE: env.withNode(func(ctx context.Context, node *client.Node, _ []string) error {
+		RunE: env.withAnyNode(func(ctx context.Context, node *client.Node, _ []string) error {
 			stream, err := node.GetLogs(ctx, request)
 			if err != nil {
 				return err
