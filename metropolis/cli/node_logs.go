@@ -35,11 +35,15 @@ func newLogsCommand(env *environment) *cobra.Command {
 				return err
 			}
 			return receive(ctx, stream, request.GetFollow(), func(reply *pb.GetLogsResponse) error {
+				if request.GetPrevious() {
+					return env.showItem(reply.GetEntry(), reply.GetEntry().GetMessage())
+				}
 				return env.showItem(reply.GetEntry(), formatLogEntry(reply.GetEntry()))
 			})
 		}),
 	}
 	cmd.Flags().BoolVarP(&request.Follow, "follow", "f", false, "go on printing new entries")
+	cmd.Flags().BoolVar(&request.Previous, "previous", false, "print the last output of the node process that crashed")
 	cmd.Flags().Int64Var(&tail, "tail", -1, "how many past entries to print, or -1 for all")
 	cmd.Flags().StringVar(&severity, "severity", "debug", "the least severity to print: debug, info, warning or error")
 	completeFlag(cmd, "severity", cobra.FixedCompletions([]string{"debug", "info", "warning", "error"}, cobra.ShellCompDirectiveNoFileComp))

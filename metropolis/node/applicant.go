@@ -9,6 +9,7 @@ import (
 
 	"metropolis.local/metropolis/internal/enrol"
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/mgmt"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/version"
@@ -26,6 +27,8 @@ func (n *node) applicantMgmt(ctx context.Context, id string) error {
 		Logs:           n.logs,
 		Machine:        n.machine,
 		ParametersFile: storage.ParametersFile,
+
+		PreviousOutputFile: machine.PreviousOutputFile,
 		Authorize: func(_ context.Context, _ identity.Caller, need pb.Permission) error {
 			if need != pb.Permission_PERMISSION_READ {
 				return status.Error(codes.FailedPrecondition, "this node has not enrolled, and shows only its status and logs")

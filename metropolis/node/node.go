@@ -143,6 +143,8 @@ func (n *node) mgmt(ctx context.Context) error {
 		Status:          n.status,
 		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		UpdateAddresses: n.uplink.UpdateAddresses,
+
+		PreviousOutputFile: machine.PreviousOutputFile,
 	}
 	return server.Run(ctx)
 }

@@ -36,6 +36,9 @@ func (m *management) UpdateAddresses(ctx context.Context, req *pb.UpdateAddresse
 }
 
 func (m *management) GetLogs(req *pb.GetLogsRequest, stream pb.NodeManagement_GetLogsServer) error {
+	if req.GetPrevious() {
+		return m.previousLogs(req, stream)
+	}
 	ctx := stream.Context()
 	query := logtree.Query{Path: req.GetPath(), Tail: -1, Follow: req.GetFollow()}
 	if req.Tail != nil {

@@ -30,6 +30,8 @@ type Server struct {
 	Machine     *machine.Machine
 	// ParametersFile is where a new network is saved.
 	ParametersFile string
+	// PreviousOutputFile is where init keeps the output of a node process that crashed.
+	PreviousOutputFile string
 
 	// Status returns the node's last known record, with its present status.
 	Status func() *pb.GetStatusResponse
