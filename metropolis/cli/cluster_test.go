@@ -65,10 +65,11 @@ type cluster struct {
 	// elections is how many more changes fail as Unavailable.
 	elections int
 	// stuck nodes do not follow their roles.
-	stuck  map[string]bool
-	told   map[string]map[string]string
-	issued int
-	kube   kubernetesState
+	stuck     map[string]bool
+	told      map[string]map[string]string
+	issued    int
+	shutdowns []string
+	kube      kubernetesState
 }
 
 // newCluster starts node-1, node-2, ... with the given roles, and a context that knows of node-1.
