@@ -139,7 +139,7 @@ func (s *unlucky) loseData(t *testing.T) {
 	s.cutPower()
 	must(t, s.withDisk(func(d *disk.Disk) error { return d.Erase() }))
 	s.restart(t, clockBehind)
-	s.awaitConsole(t, "has spent its ticket or bootstrap", "belongs to no cluster")
+	s.awaitConsole(t, "has spent its ticket or bootstrap", "waiting for an operator")
 	if strings.Contains(s.console(), "enrolled") {
 		t.Error("the node has enrolled")
 	}

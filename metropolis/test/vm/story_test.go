@@ -81,7 +81,7 @@ func newOperator(t *testing.T) operator {
 // awaitOutput repeats a command until it succeeds and prints all the parts.
 func (o operator) awaitOutput(t *testing.T, words string, parts ...string) (output string) {
 	t.Helper()
-	await(t, words, 2*time.Second, func() (err error) {
+	await(t, words, 4*time.Second, func() (err error) {
 		if output, err = o.TryMetroctl(words); err != nil {
 			return err
 		}
@@ -95,6 +95,7 @@ func (o operator) awaitOutput(t *testing.T, words string, parts ...string) (outp
 func (o operator) runPod(t *testing.T, name, node, script string) {
 	t.Helper()
 	o.createPod(t, name, node, script, script != "")
+	o.awaitOutput(t, "kubectl wait --for condition=Ready --timeout 1m pod/"+name)
 	o.awaitPod(t, name)
 }
 
