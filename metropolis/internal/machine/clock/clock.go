@@ -56,6 +56,9 @@ type Clock struct {
 
 // Run keeps the time until ctx ends. It is healthy once the clock is past its floor.
 func (c *Clock) Run(ctx context.Context) error {
+	// Not even a clock that cannot be set may hold up those who wait for Leaps.
+	release := func() { c.Leaps.Update(func(n int) int { return n }) }
+	defer release()
 	if err := c.raise(ctx); err != nil {
 		return err
 	}
@@ -77,7 +80,7 @@ func (c *Clock) Run(ctx context.Context) error {
 			supervisor.Note(ctx, "set by "+strings.Join(servers, ", "))
 			interval = pollInterval
 		}
-		c.Leaps.Update(func(n int) int { return n })
+		release()
 		select {
 		case <-time.After(interval):
 		case <-changed:
