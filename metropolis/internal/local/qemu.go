@@ -26,7 +26,7 @@ import (
 // Accelerator is how QEMU runs a guest's code.
 type Accelerator string
 
-// The accelerators. TCG is emulation, which works anywhere and is ten times slower.
+// The accelerators. TCG is emulation, which works anywhere and is many times slower.
 const (
 	KVM Accelerator = "kvm"
 	TCG Accelerator = "tcg"
@@ -91,16 +91,13 @@ func qemuCommand(accelerator Accelerator, disk string, more ...string) (*exec.Cm
 	if err != nil {
 		return nil, err
 	}
-	cpu := "host"
-	if accelerator == TCG {
-		// Linux trusts this model's TSC, and knows that it does not speculate.
-		// On QEMU's default, each look at the clock is a trip to an emulated device.
-		cpu = "Nehalem,model=54"
-	}
 	args := []string{
-		"-nodefaults", "-machine", "q35", "-accel", string(accelerator), "-cpu", cpu, "-smp", "2", "-m", "3G", "-bios", firmware,
+		"-nodefaults", "-machine", "q35", "-accel", string(accelerator), "-smp", "2", "-m", "3G", "-bios", firmware,
 		"-display", "none", "-serial", "stdio", "-device", "virtio-rng",
 		"-drive", "if=virtio,format=raw,discard=unmap,file=" + strings.ReplaceAll(disk, ",", ",,"),
+	}
+	if accelerator == KVM {
+		args = append(args, "-cpu", "host")
 	}
 	return exec.Command(program, append(args, more...)...), nil
 }
