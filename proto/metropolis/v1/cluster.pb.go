@@ -112,6 +112,11 @@ type ClusterSettings struct {
 	Api           *ClusterSettings_API          `protobuf:"bytes,3,opt,name=api,proto3" json:"api,omitempty"`
 	Certificates  *ClusterSettings_Certificates `protobuf:"bytes,4,opt,name=certificates,proto3" json:"certificates,omitempty"`
 	Etcd          *ClusterSettings_Etcd         `protobuf:"bytes,5,opt,name=etcd,proto3" json:"etcd,omitempty"`
+	Builtins      *ClusterSettings_Builtins     `protobuf:"bytes,6,opt,name=builtins,proto3" json:"builtins,omitempty"`
+	LoadBalancer  *ClusterSettings_LoadBalancer `protobuf:"bytes,7,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
+	Registries    []*ClusterSettings_Registry   `protobuf:"bytes,8,rep,name=registries,proto3" json:"registries,omitempty"`
+	Proxy         *ClusterSettings_Proxy        `protobuf:"bytes,9,opt,name=proxy,proto3" json:"proxy,omitempty"`
+	ExtraArgs     *ClusterSettings_ExtraArgs    `protobuf:"bytes,10,opt,name=extra_args,json=extraArgs,proto3" json:"extra_args,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -177,6 +182,41 @@ func (x *ClusterSettings) GetCertificates() *ClusterSettings_Certificates {
 func (x *ClusterSettings) GetEtcd() *ClusterSettings_Etcd {
 	if x != nil {
 		return x.Etcd
+	}
+	return nil
+}
+
+func (x *ClusterSettings) GetBuiltins() *ClusterSettings_Builtins {
+	if x != nil {
+		return x.Builtins
+	}
+	return nil
+}
+
+func (x *ClusterSettings) GetLoadBalancer() *ClusterSettings_LoadBalancer {
+	if x != nil {
+		return x.LoadBalancer
+	}
+	return nil
+}
+
+func (x *ClusterSettings) GetRegistries() []*ClusterSettings_Registry {
+	if x != nil {
+		return x.Registries
+	}
+	return nil
+}
+
+func (x *ClusterSettings) GetProxy() *ClusterSettings_Proxy {
+	if x != nil {
+		return x.Proxy
+	}
+	return nil
+}
+
+func (x *ClusterSettings) GetExtraArgs() *ClusterSettings_ExtraArgs {
+	if x != nil {
+		return x.ExtraArgs
 	}
 	return nil
 }
@@ -635,17 +675,420 @@ func (x *ClusterSettings_Etcd) GetQuotaBytes() int64 {
 	return 0
 }
 
+// Builtins turns off parts of Metropolis, so that others can take their place.
+type ClusterSettings_Builtins struct {
+	state                protoimpl.MessageState `protogen:"open.v1"`
+	DisablePodNetwork    bool                   `protobuf:"varint,1,opt,name=disable_pod_network,json=disablePodNetwork,proto3" json:"disable_pod_network,omitempty"`
+	DisableKubeProxy     bool                   `protobuf:"varint,2,opt,name=disable_kube_proxy,json=disableKubeProxy,proto3" json:"disable_kube_proxy,omitempty"`
+	DisableDns           bool                   `protobuf:"varint,3,opt,name=disable_dns,json=disableDns,proto3" json:"disable_dns,omitempty"`
+	DisableVolumes       bool                   `protobuf:"varint,4,opt,name=disable_volumes,json=disableVolumes,proto3" json:"disable_volumes,omitempty"`
+	DisableNetworkPolicy bool                   `protobuf:"varint,5,opt,name=disable_network_policy,json=disableNetworkPolicy,proto3" json:"disable_network_policy,omitempty"`
+	DisableLoadBalancer  bool                   `protobuf:"varint,6,opt,name=disable_load_balancer,json=disableLoadBalancer,proto3" json:"disable_load_balancer,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_Builtins) Reset() {
+	*x = ClusterSettings_Builtins{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_Builtins) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_Builtins) ProtoMessage() {}
+
+func (x *ClusterSettings_Builtins) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_Builtins.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_Builtins) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 4}
+}
+
+func (x *ClusterSettings_Builtins) GetDisablePodNetwork() bool {
+	if x != nil {
+		return x.DisablePodNetwork
+	}
+	return false
+}
+
+func (x *ClusterSettings_Builtins) GetDisableKubeProxy() bool {
+	if x != nil {
+		return x.DisableKubeProxy
+	}
+	return false
+}
+
+func (x *ClusterSettings_Builtins) GetDisableDns() bool {
+	if x != nil {
+		return x.DisableDns
+	}
+	return false
+}
+
+func (x *ClusterSettings_Builtins) GetDisableVolumes() bool {
+	if x != nil {
+		return x.DisableVolumes
+	}
+	return false
+}
+
+func (x *ClusterSettings_Builtins) GetDisableNetworkPolicy() bool {
+	if x != nil {
+		return x.DisableNetworkPolicy
+	}
+	return false
+}
+
+func (x *ClusterSettings_Builtins) GetDisableLoadBalancer() bool {
+	if x != nil {
+		return x.DisableLoadBalancer
+	}
+	return false
+}
+
+type ClusterSettings_LoadBalancer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Each is a CIDR, or two IP addresses with a hyphen between them.
+	Pools         []string `protobuf:"bytes,1,rep,name=pools,proto3" json:"pools,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_LoadBalancer) Reset() {
+	*x = ClusterSettings_LoadBalancer{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_LoadBalancer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_LoadBalancer) ProtoMessage() {}
+
+func (x *ClusterSettings_LoadBalancer) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_LoadBalancer.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_LoadBalancer) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 5}
+}
+
+func (x *ClusterSettings_LoadBalancer) GetPools() []string {
+	if x != nil {
+		return x.Pools
+	}
+	return nil
+}
+
+// Login is a user name and password. The curators give the password to workers alone.
+type ClusterSettings_Login struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Username      string                 `protobuf:"bytes,1,opt,name=username,proto3" json:"username,omitempty"`
+	Password      string                 `protobuf:"bytes,2,opt,name=password,proto3" json:"password,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_Login) Reset() {
+	*x = ClusterSettings_Login{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_Login) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_Login) ProtoMessage() {}
+
+func (x *ClusterSettings_Login) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_Login.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_Login) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 6}
+}
+
+func (x *ClusterSettings_Login) GetUsername() string {
+	if x != nil {
+		return x.Username
+	}
+	return ""
+}
+
+func (x *ClusterSettings_Login) GetPassword() string {
+	if x != nil {
+		return x.Password
+	}
+	return ""
+}
+
+// Registry says how to reach one host of images, be it an origin or a mirror.
+type ClusterSettings_Registry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in an image's name, with its port if it has one.
+	Host string `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
+	// URLs that are tried in order, before the host itself.
+	Mirrors []string `protobuf:"bytes,2,rep,name=mirrors,proto3" json:"mirrors,omitempty"`
+	// Certificates in PEM, trusted for this host beside the public ones.
+	Ca            string                 `protobuf:"bytes,3,opt,name=ca,proto3" json:"ca,omitempty"`
+	Login         *ClusterSettings_Login `protobuf:"bytes,4,opt,name=login,proto3" json:"login,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_Registry) Reset() {
+	*x = ClusterSettings_Registry{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_Registry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_Registry) ProtoMessage() {}
+
+func (x *ClusterSettings_Registry) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_Registry.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_Registry) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 7}
+}
+
+func (x *ClusterSettings_Registry) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+func (x *ClusterSettings_Registry) GetMirrors() []string {
+	if x != nil {
+		return x.Mirrors
+	}
+	return nil
+}
+
+func (x *ClusterSettings_Registry) GetCa() string {
+	if x != nil {
+		return x.Ca
+	}
+	return ""
+}
+
+func (x *ClusterSettings_Registry) GetLogin() *ClusterSettings_Login {
+	if x != nil {
+		return x.Login
+	}
+	return nil
+}
+
+// Proxy is an HTTP proxy for pulling images.
+type ClusterSettings_Proxy struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Url   string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	Login *ClusterSettings_Login `protobuf:"bytes,2,opt,name=login,proto3" json:"login,omitempty"`
+	// DNS names, IP addresses and CIDRs that are reached directly.
+	Except        []string `protobuf:"bytes,3,rep,name=except,proto3" json:"except,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_Proxy) Reset() {
+	*x = ClusterSettings_Proxy{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_Proxy) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_Proxy) ProtoMessage() {}
+
+func (x *ClusterSettings_Proxy) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_Proxy.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_Proxy) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 8}
+}
+
+func (x *ClusterSettings_Proxy) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *ClusterSettings_Proxy) GetLogin() *ClusterSettings_Login {
+	if x != nil {
+		return x.Login
+	}
+	return nil
+}
+
+func (x *ClusterSettings_Proxy) GetExcept() []string {
+	if x != nil {
+		return x.Except
+	}
+	return nil
+}
+
+// ExtraArgs holds flags of the form --name=value, which follow Metropolis's own.
+type ClusterSettings_ExtraArgs struct {
+	state             protoimpl.MessageState `protogen:"open.v1"`
+	Apiserver         []string               `protobuf:"bytes,1,rep,name=apiserver,proto3" json:"apiserver,omitempty"`
+	ControllerManager []string               `protobuf:"bytes,2,rep,name=controller_manager,json=controllerManager,proto3" json:"controller_manager,omitempty"`
+	Scheduler         []string               `protobuf:"bytes,3,rep,name=scheduler,proto3" json:"scheduler,omitempty"`
+	Kubelet           []string               `protobuf:"bytes,4,rep,name=kubelet,proto3" json:"kubelet,omitempty"`
+	KubeProxy         []string               `protobuf:"bytes,5,rep,name=kube_proxy,json=kubeProxy,proto3" json:"kube_proxy,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_ExtraArgs) Reset() {
+	*x = ClusterSettings_ExtraArgs{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_ExtraArgs) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_ExtraArgs) ProtoMessage() {}
+
+func (x *ClusterSettings_ExtraArgs) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_ExtraArgs.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_ExtraArgs) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 9}
+}
+
+func (x *ClusterSettings_ExtraArgs) GetApiserver() []string {
+	if x != nil {
+		return x.Apiserver
+	}
+	return nil
+}
+
+func (x *ClusterSettings_ExtraArgs) GetControllerManager() []string {
+	if x != nil {
+		return x.ControllerManager
+	}
+	return nil
+}
+
+func (x *ClusterSettings_ExtraArgs) GetScheduler() []string {
+	if x != nil {
+		return x.Scheduler
+	}
+	return nil
+}
+
+func (x *ClusterSettings_ExtraArgs) GetKubelet() []string {
+	if x != nil {
+		return x.Kubelet
+	}
+	return nil
+}
+
+func (x *ClusterSettings_ExtraArgs) GetKubeProxy() []string {
+	if x != nil {
+		return x.KubeProxy
+	}
+	return nil
+}
+
 var File_metropolis_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xaf\x04\n" +
+	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xc2\r\n" +
 	"\x0fClusterSettings\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12@\n" +
 	"\anetwork\x18\x02 \x01(\v2&.metropolis.v1.ClusterSettings.NetworkR\anetwork\x124\n" +
 	"\x03api\x18\x03 \x01(\v2\".metropolis.v1.ClusterSettings.APIR\x03api\x12O\n" +
 	"\fcertificates\x18\x04 \x01(\v2+.metropolis.v1.ClusterSettings.CertificatesR\fcertificates\x127\n" +
-	"\x04etcd\x18\x05 \x01(\v2#.metropolis.v1.ClusterSettings.EtcdR\x04etcd\x1a_\n" +
+	"\x04etcd\x18\x05 \x01(\v2#.metropolis.v1.ClusterSettings.EtcdR\x04etcd\x12C\n" +
+	"\bbuiltins\x18\x06 \x01(\v2'.metropolis.v1.ClusterSettings.BuiltinsR\bbuiltins\x12P\n" +
+	"\rload_balancer\x18\a \x01(\v2+.metropolis.v1.ClusterSettings.LoadBalancerR\floadBalancer\x12G\n" +
+	"\n" +
+	"registries\x18\b \x03(\v2'.metropolis.v1.ClusterSettings.RegistryR\n" +
+	"registries\x12:\n" +
+	"\x05proxy\x18\t \x01(\v2$.metropolis.v1.ClusterSettings.ProxyR\x05proxy\x12G\n" +
+	"\n" +
+	"extra_args\x18\n" +
+	" \x01(\v2(.metropolis.v1.ClusterSettings.ExtraArgsR\textraArgs\x1a_\n" +
 	"\aNetwork\x12\x19\n" +
 	"\bpod_cidr\x18\x01 \x01(\tR\apodCidr\x12!\n" +
 	"\fservice_cidr\x18\x02 \x01(\tR\vserviceCidr\x12\x16\n" +
@@ -657,7 +1100,36 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\blifetime\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\blifetime\x1a'\n" +
 	"\x04Etcd\x12\x1f\n" +
 	"\vquota_bytes\x18\x01 \x01(\x03R\n" +
-	"quotaBytes\"<\n" +
+	"quotaBytes\x1a\x9c\x02\n" +
+	"\bBuiltins\x12.\n" +
+	"\x13disable_pod_network\x18\x01 \x01(\bR\x11disablePodNetwork\x12,\n" +
+	"\x12disable_kube_proxy\x18\x02 \x01(\bR\x10disableKubeProxy\x12\x1f\n" +
+	"\vdisable_dns\x18\x03 \x01(\bR\n" +
+	"disableDns\x12'\n" +
+	"\x0fdisable_volumes\x18\x04 \x01(\bR\x0edisableVolumes\x124\n" +
+	"\x16disable_network_policy\x18\x05 \x01(\bR\x14disableNetworkPolicy\x122\n" +
+	"\x15disable_load_balancer\x18\x06 \x01(\bR\x13disableLoadBalancer\x1a$\n" +
+	"\fLoadBalancer\x12\x14\n" +
+	"\x05pools\x18\x01 \x03(\tR\x05pools\x1a?\n" +
+	"\x05Login\x12\x1a\n" +
+	"\busername\x18\x01 \x01(\tR\busername\x12\x1a\n" +
+	"\bpassword\x18\x02 \x01(\tR\bpassword\x1a\x84\x01\n" +
+	"\bRegistry\x12\x12\n" +
+	"\x04host\x18\x01 \x01(\tR\x04host\x12\x18\n" +
+	"\amirrors\x18\x02 \x03(\tR\amirrors\x12\x0e\n" +
+	"\x02ca\x18\x03 \x01(\tR\x02ca\x12:\n" +
+	"\x05login\x18\x04 \x01(\v2$.metropolis.v1.ClusterSettings.LoginR\x05login\x1am\n" +
+	"\x05Proxy\x12\x10\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x12:\n" +
+	"\x05login\x18\x02 \x01(\v2$.metropolis.v1.ClusterSettings.LoginR\x05login\x12\x16\n" +
+	"\x06except\x18\x03 \x03(\tR\x06except\x1a\xaf\x01\n" +
+	"\tExtraArgs\x12\x1c\n" +
+	"\tapiserver\x18\x01 \x03(\tR\tapiserver\x12-\n" +
+	"\x12controller_manager\x18\x02 \x03(\tR\x11controllerManager\x12\x1c\n" +
+	"\tscheduler\x18\x03 \x03(\tR\tscheduler\x12\x18\n" +
+	"\akubelet\x18\x04 \x03(\tR\akubelet\x12\x1d\n" +
+	"\n" +
+	"kube_proxy\x18\x05 \x03(\tR\tkubeProxy\"<\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\"q\n" +
@@ -702,7 +1174,7 @@ func file_metropolis_v1_cluster_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_cluster_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(KubernetesIdentity)(0),              // 0: metropolis.v1.KubernetesIdentity
 	(*ClusterSettings)(nil),              // 1: metropolis.v1.ClusterSettings
@@ -714,21 +1186,34 @@ var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(*ClusterSettings_API)(nil),          // 7: metropolis.v1.ClusterSettings.API
 	(*ClusterSettings_Certificates)(nil), // 8: metropolis.v1.ClusterSettings.Certificates
 	(*ClusterSettings_Etcd)(nil),         // 9: metropolis.v1.ClusterSettings.Etcd
-	(*durationpb.Duration)(nil),          // 10: google.protobuf.Duration
+	(*ClusterSettings_Builtins)(nil),     // 10: metropolis.v1.ClusterSettings.Builtins
+	(*ClusterSettings_LoadBalancer)(nil), // 11: metropolis.v1.ClusterSettings.LoadBalancer
+	(*ClusterSettings_Login)(nil),        // 12: metropolis.v1.ClusterSettings.Login
+	(*ClusterSettings_Registry)(nil),     // 13: metropolis.v1.ClusterSettings.Registry
+	(*ClusterSettings_Proxy)(nil),        // 14: metropolis.v1.ClusterSettings.Proxy
+	(*ClusterSettings_ExtraArgs)(nil),    // 15: metropolis.v1.ClusterSettings.ExtraArgs
+	(*durationpb.Duration)(nil),          // 16: google.protobuf.Duration
 }
 var file_metropolis_v1_cluster_proto_depIdxs = []int32{
 	6,  // 0: metropolis.v1.ClusterSettings.network:type_name -> metropolis.v1.ClusterSettings.Network
 	7,  // 1: metropolis.v1.ClusterSettings.api:type_name -> metropolis.v1.ClusterSettings.API
 	8,  // 2: metropolis.v1.ClusterSettings.certificates:type_name -> metropolis.v1.ClusterSettings.Certificates
 	9,  // 3: metropolis.v1.ClusterSettings.etcd:type_name -> metropolis.v1.ClusterSettings.Etcd
-	2,  // 4: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
-	4,  // 5: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
-	10, // 6: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
-	7,  // [7:7] is the sub-list for method output_type
-	7,  // [7:7] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	10, // 4: metropolis.v1.ClusterSettings.builtins:type_name -> metropolis.v1.ClusterSettings.Builtins
+	11, // 5: metropolis.v1.ClusterSettings.load_balancer:type_name -> metropolis.v1.ClusterSettings.LoadBalancer
+	13, // 6: metropolis.v1.ClusterSettings.registries:type_name -> metropolis.v1.ClusterSettings.Registry
+	14, // 7: metropolis.v1.ClusterSettings.proxy:type_name -> metropolis.v1.ClusterSettings.Proxy
+	15, // 8: metropolis.v1.ClusterSettings.extra_args:type_name -> metropolis.v1.ClusterSettings.ExtraArgs
+	2,  // 9: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
+	4,  // 10: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
+	16, // 11: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
+	12, // 12: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
+	12, // 13: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_cluster_proto_init() }
@@ -742,7 +1227,7 @@ func file_metropolis_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_cluster_proto_rawDesc), len(file_metropolis_v1_cluster_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   9,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
