@@ -45,10 +45,12 @@ func Load(path string) (*pb.ClusterSettings, error) {
 // Parse reads a cluster file from data. Errors call it fileName.
 func Parse(fileName string, data []byte) (*pb.ClusterSettings, error) {
 	s := Default()
+	addSections(s)
 	doc, err := decode(fileName, data, clusterFile(s))
 	if err != nil {
 		return nil, err
 	}
+	dropEmptySections(s)
 	err = Validate(s)
 	if bad, ok := errors.AsType[*settingError](err); ok {
 		return nil, doc.locate(bad, bad.keys...)
@@ -90,13 +92,18 @@ func clusterFile(s *pb.ClusterSettings) mapping {
 				return err
 			}),
 		},
+		"builtins":     builtinsShape(s.Builtins),
+		"loadBalancer": mapping{"pools": texts(&s.LoadBalancer.Pools)},
+		"registries":   registriesShape(&s.Registries),
+		"proxy":        proxyShape(s.Proxy),
+		"extraArgs":    extraArgsShape(s.ExtraArgs),
 	}
 }
 
 // Render returns s as a cluster file with every key spelt out.
 func Render(s *pb.ClusterSettings) ([]byte, error) {
 	type keys = yaml.MapSlice
-	return yaml.MarshalWithOptions(keys{
+	return yaml.MarshalWithOptions(append(keys{
 		{Key: "name", Value: s.GetName()},
 		{Key: "network", Value: keys{
 			{Key: "podCIDR", Value: s.GetNetwork().GetPodCidr()},
@@ -113,7 +120,7 @@ func Render(s *pb.ClusterSettings) ([]byte, error) {
 		{Key: "etcd", Value: keys{
 			{Key: "quota", Value: formatSize(s.GetEtcd().GetQuotaBytes())},
 		}},
-	}, yaml.IndentSequence(true))
+	}, renderWorkloads(s)...), yaml.IndentSequence(true))
 }
 
 // ServiceIP returns the n-th address of the service range: 1 is the apiserver's

@@ -33,6 +33,16 @@ func text(target *string) scalar {
 	}
 }
 
+// texts is a list of scalars that are stored as they are.
+func texts(target *[]string) list {
+	return func() shape {
+		return scalar(func(value string) error {
+			*target = append(*target, value)
+			return nil
+		})
+	}
+}
+
 // A document is a file being decoded. It remembers where each key was.
 type document struct {
 	name  string
@@ -68,6 +78,13 @@ func (d *document) errorf(line int, format string, args ...any) error {
 
 // visit resolves anchors and aliases, and hands what is left to s.
 func (d *document) visit(s shape, key string, n ast.Node) error {
+	switch n.(type) {
+	case *ast.AnchorNode, *ast.AliasNode, *ast.TagNode:
+		// The errors below would quote it.
+		if strings.HasSuffix(key, ".password") {
+			return d.errorf(lineOf(n), "%s starts with a mark that YAML reads; put it in quotes", key)
+		}
+	}
 	switch n := n.(type) {
 	case nil, *ast.NullNode:
 		return nil

@@ -58,6 +58,7 @@ func Validate(s *pb.ClusterSettings) error {
 		checkAPINames(s.GetApi().GetNames()),
 		at("certificates.lifetime", checkBetween(s.GetCertificates().GetLifetime().AsDuration(), minLifetime, maxLifetime, formatDuration)),
 		at("etcd.quota", checkBetween(s.GetEtcd().GetQuotaBytes(), minQuota, maxQuota, formatSize)),
+		checkWorkloads(s, pods, services),
 	)
 }
 
@@ -121,15 +122,19 @@ func checkRange(value string, widest, narrowest int, need string) (netip.Prefix,
 	return prefix, checkRoutable(prefix)
 }
 
-// checkRoutable refuses addresses that the kernel does not carry between hosts.
-func checkRoutable(prefix netip.Prefix) error {
-	for _, special := range []struct{ use, prefix string }{
+// unroutable lists the addresses that the kernel does not carry between hosts.
+func unroutable() []struct{ use, prefix string } {
+	return []struct{ use, prefix string }{
 		{"reserved", "0.0.0.0/8"},
 		{"loopback", "127.0.0.0/8"},
 		{"link-local", "169.254.0.0/16"},
 		{"multicast", "224.0.0.0/4"},
 		{"broadcast", "255.255.255.255/32"},
-	} {
+	}
+}
+
+func checkRoutable(prefix netip.Prefix) error {
+	for _, special := range unroutable() {
 		if prefix.Overlaps(netip.MustParsePrefix(special.prefix)) {
 			return fmt.Errorf("the %s addresses %s cannot be used", special.use, special.prefix)
 		}
@@ -169,12 +174,7 @@ func checkAPINames(names []string) error {
 	if len(names) > maxNames {
 		return at("api.names", fmt.Errorf("there are %d names, and the limit is %d", len(names), maxNames))
 	}
-	for i, name := range names {
-		if err := checkAPIName(name); err != nil {
-			return at(fmt.Sprintf("api.names[%d]", i), err)
-		}
-	}
-	return nil
+	return checkEach("api.names", names, checkAPIName)
 }
 
 func checkAPIName(name string) error {

@@ -48,14 +48,19 @@ type criImages struct {
 	PinnedImages map[string]string `toml:"pinned_images"`
 	LocalPull    bool              `toml:"use_local_image_pull"`
 	SyncLayers   bool              `toml:"image_pull_with_sync_fs"`
+	Registry     criRegistry       `toml:"registry"`
 }
 
 type criRuntime struct {
 	RestrictOOMScore bool `toml:"restrict_oom_score_adj"`
 }
 
-func configureContainerd() error {
+func (w *Worker) configureContainerd() error {
 	snapshotter, err := chooseSnapshotter()
+	if err != nil {
+		return err
+	}
+	registry, err := configureRegistries(registriesDir, w.Settings.GetRegistries())
 	if err != nil {
 		return err
 	}
@@ -72,6 +77,7 @@ func configureContainerd() error {
 		// unpacked. Pulls through the transfer service are never synced.
 		SyncLayers: true,
 		LocalPull:  true,
+		Registry:   registry,
 	}
 	privileged, err := mayLowerOOMScore()
 	if err != nil {
@@ -114,8 +120,13 @@ func mayLowerOOMScore() (bool, error) {
 }
 
 // runContainerd is healthy once containerd has found its pods again and serves CRI.
-func runContainerd(ctx context.Context) error {
+func (w *Worker) runContainerd(ctx context.Context) error {
+	proxy, err := proxyEnv(w.Settings.GetProxy())
+	if err != nil {
+		return err
+	}
 	p := component("containerd", "--config="+containerdConfigFile)
+	p.Env = append(p.Env, proxy...)
 	p.Parse = supervisor.ParseJSON
 	p.Ready = func(ctx context.Context) error {
 		// gRPC would write each failure to dial to standard error.

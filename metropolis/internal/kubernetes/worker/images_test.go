@@ -40,8 +40,8 @@ func writePause(t *testing.T) string {
 func TestImagesAreImportedWhenAbsentOrChanged(t *testing.T) {
 	must(t, errors.Join(storage.RemoveTree(containerdRoot), storage.RemoveTree(imageDir)))
 	ctx := supervise(t)
-	must(t, configureContainerd())
-	daemon := supervisor.Start(ctx, "containerd", runContainerd)
+	must(t, newWorker().configureContainerd())
+	daemon := supervisor.Start(ctx, "containerd", newWorker().runContainerd)
 	must(t, daemon.Ready(ctx))
 	if err := importImages(ctx); err == nil {
 		t.Error("a missing pause image went unreported")
@@ -67,8 +67,8 @@ func TestImagesAreImportedWhenAbsentOrChanged(t *testing.T) {
 
 	daemon.Stop()
 	must(t, Teardown(ctx))
-	must(t, configureContainerd())
-	must(t, supervisor.Start(ctx, "containerd", runContainerd).Ready(ctx))
+	must(t, newWorker().configureContainerd())
+	must(t, supervisor.Start(ctx, "containerd", newWorker().runContainerd).Ready(ctx))
 	status, err := cri.NewImageServiceClient(client.Conn().(*grpc.ClientConn)).ImageStatus(ctx,
 		&cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: pauseImage}}, grpc.WaitForReady(true))
 	must(t, err)

@@ -62,7 +62,7 @@ func exists(path string) bool {
 
 // removePods removes all pods at once, with a containerd of its own.
 func removePods(ctx context.Context) error {
-	containerd := supervisor.Start(ctx, "containerd", runContainerd)
+	containerd := supervisor.Start(ctx, "containerd", new(Worker).runContainerd)
 	defer containerd.Stop()
 	if err := containerd.Ready(ctx); err != nil {
 		return err

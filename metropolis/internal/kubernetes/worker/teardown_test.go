@@ -37,7 +37,7 @@ func hasExited(t *testing.T, p *os.Process) bool {
 
 func TestTeardownWaitsForABusyVolumeAndKeepsItsData(t *testing.T) {
 	ctx := supervise(t)
-	must(t, configureContainerd())
+	must(t, newWorker().configureContainerd())
 	const volume, nested = kubeletRoot + "/pods/1/volumes/data", "/var/data/nested"
 	must(t, os.MkdirAll(volume, 0o755))
 	mountTmpfs(t, nested)
@@ -65,7 +65,7 @@ func TestTeardownRemovesOnlyWhatIsTheWorkers(t *testing.T) {
 	addLink(t, "veth0", "192.0.2.10/24")
 	addLink(t, "veth0123abcd")
 	must(t, w.configureCNI())
-	must(t, configureContainerd())
+	must(t, newWorker().configureContainerd())
 	mountTmpfs(t, filepath.Join(containerdState, "orphan", "rootfs"))
 	mountTmpfs(t, netnsDir+"/cni-1")
 

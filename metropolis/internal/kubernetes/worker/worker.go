@@ -43,10 +43,10 @@ func (w *Worker) Run(ctx context.Context) error {
 	if err := w.configureCNI(); err != nil {
 		return err
 	}
-	if err := configureContainerd(); err != nil {
+	if err := w.configureContainerd(); err != nil {
 		return err
 	}
-	containerd := supervisor.Start(ctx, "containerd", runContainerd)
+	containerd := supervisor.Start(ctx, "containerd", w.runContainerd)
 	images := supervisor.Start(ctx, "images", after(containerd, importImages))
 	var api event.Value[*rest.Config]
 	supervisor.Start(ctx, "dns", w.nameServer(&api))
