@@ -34,7 +34,7 @@ test: test-unit test-cluster ## Run all the tests
 test-unit: deps ## Run the unit tests
 	build/unit-tests
 
-test-cluster: deps build kubectl ## Run the tests that start whole clusters; ARGS= goes to go test
+test-cluster: deps build kubectl out/tools/helm ## Run the tests that start whole clusters; ARGS= goes to go test
 	build/unit-tests -p 1 -count 1 -timeout 60m ./metropolis/test/... $(ARGS)
 
 generate: out/tools/buf ## Format the protos and generate their Go
@@ -85,6 +85,9 @@ kubectl:
 
 # The tools have modules of their own, to keep their dependencies out of the product's.
 out/tools/buf: build/tools/buf/go.mod
+	$(GO) build -C $(<D) -o ../../../out/tools/ tool
+
+out/tools/helm: build/tools/helm/go.mod
 	$(GO) build -C $(<D) -o ../../../out/tools/ tool
 
 out/tools/golangci-lint: build/tools/lint/go.mod

@@ -16,6 +16,7 @@ func nodeRoot(programs, version string) (tree, error) {
 		"etc/cni", "mnt", "root", "usr/lib/modules", "usr/libexec/kubernetes",
 	)
 	t.link("var/run", "/run")
+	t.link("usr/bin/losetup", "metropolis")
 	t.link("etc/mtab", "/proc/self/mounts")
 	for _, name := range []string{"hosts", "machine-id", "resolv.conf"} {
 		t.link("etc/"+name, "/run/metropolis/"+name)
@@ -28,12 +29,16 @@ func nodeRoot(programs, version string) (tree, error) {
 	return t, errors.Join(
 		built("usr/bin", "metropolis"),
 		built("usr/bin", "containerd-shim-runc-v2"),
+		built("usr/bin", "pause"),
 		built("usr/bin", "runc"),
 		built("opt/cni/bin", "host-local"),
 		built("opt/cni/bin", "loopback"),
 		built("opt/cni/bin", "portmap"),
 		built("opt/cni/bin", "ptp"),
 
+		t.hostProgram("e2fsprogs", "/sbin/e2fsck"),
+		t.hostProgram("e2fsprogs", "/sbin/mke2fs"),
+		t.hostProgram("e2fsprogs", "/sbin/resize2fs"),
 		t.hostProgram("mount", "/bin/mount"),
 		t.hostProgram("mount", "/bin/umount"),
 		t.hostProgram("nftables", "/usr/sbin/nft"),

@@ -53,6 +53,8 @@ func run(name string) int {
 		return cli.Run(kubelet.NewKubeletCommand(context.Background()))
 	case "kube-proxy":
 		return cli.Run(proxy.NewProxyCommand())
+	case "losetup":
+		return node.Losetup()
 	default:
 		return node.Init()
 	}

@@ -12,6 +12,7 @@ import (
 	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/storage"
 )
 
@@ -35,6 +36,20 @@ func (m members) authorize(groups []string) authorizationv1.SubjectAccessReviewS
 	}
 	// The agent writes the RBAC objects, so it cannot depend on them.
 	return authorizationv1.SubjectAccessReviewStatus{Allowed: controller && slices.Contains(groups, identity.ControllerAgentsGroup)}
+}
+
+// watchesOwnVolumes reports whether a worker's agent asks for just the
+// PersistentVolumes of its node. RBAC could only grant it all of them.
+func watchesOwnVolumes(review authorizationv1.SubjectAccessReviewSpec) bool {
+	r := review.ResourceAttributes
+	if r == nil || r.Group != "" || r.Resource != "persistentvolumes" || r.Subresource != "" || r.LabelSelector == nil ||
+		(r.Verb != "list" && r.Verb != "watch") || !slices.Contains(review.Groups, identity.WorkerAgentsGroup) {
+		return false
+	}
+	return slices.ContainsFunc(r.LabelSelector.Requirements, func(only metav1.LabelSelectorRequirement) bool {
+		return only.Key == volumes.NodeLabel && only.Operator == metav1.LabelSelectorOpIn && len(only.Values) == 1 &&
+			slices.Contains(review.Groups, identity.WorkerGroupPrefix+only.Values[0])
+	})
 }
 
 func deny(format string, args ...any) authorizationv1.SubjectAccessReviewStatus {

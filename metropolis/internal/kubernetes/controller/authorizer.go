@@ -98,11 +98,15 @@ func (a *authorizer) review(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "reading the review: "+err.Error(), http.StatusBadRequest)
 		return
 	}
+	status := a.roster.latest.Get().authorize(review.Spec.Groups)
+	if !status.Denied && watchesOwnVolumes(review.Spec) {
+		status.Allowed = true
+	}
 	w.Header().Set("Content-Type", "application/json")
 	// If this does not arrive, the apiserver denies the request.
 	_ = json.NewEncoder(w).Encode(authorizationv1.SubjectAccessReview{
 		TypeMeta: review.TypeMeta,
-		Status:   a.roster.latest.Get().authorize(review.Spec.Groups),
+		Status:   status,
 	})
 }
 

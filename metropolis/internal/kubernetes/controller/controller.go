@@ -21,6 +21,7 @@ import (
 
 	"metropolis.local/metropolis/internal/floating"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
@@ -71,6 +72,11 @@ func (c *Controller) Run(ctx context.Context) error {
 	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files), agent.probe(localURL(schedulerPort)+"/healthz")))
 	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
+	supervisor.Start(ctx, "volumes", volumes.Provisioner{
+		Client:   agent.typed,
+		Enrolled: func(id string) bool { return roster.latest.Get()[id] != nil },
+		Disabled: c.Settings.GetBuiltins().GetDisableVolumes(),
+	}.Run)
 	if c.Settings.GetApi().GetAddress() != "" {
 		supervisor.Start(ctx, "floating", func(ctx context.Context) error { return c.float(ctx, agent) })
 	}

@@ -16,6 +16,8 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/kubernetes/volumes"
 )
 
 const (
@@ -37,6 +39,7 @@ func sweep() error {
 		removeCgroups(),
 		removePodLinks(),
 		deleteTables(redirectTable, "kube-proxy", "cni_hostport"),
+		volumes.Teardown(),
 		unmountBeneath(kubeletRoot, containerdRoot, containerdState, netnsDir),
 	)
 }

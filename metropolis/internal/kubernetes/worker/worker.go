@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -72,6 +73,10 @@ func (w *Worker) Run(ctx context.Context) error {
 	api.Set(ids.agent.RESTConfig(apiURL()))
 	kubelet := supervisor.Start(ctx, "kubelet", after(images, w.kubelet(ids.kubeletClient, ids.kubeletServing)))
 	supervisor.Start(ctx, "kube-proxy", after(kubelet, w.kubeProxy(ids.kubeProxy)))
+	// With the feature off, the volumes that exist must still mount and unmount.
+	if !w.Settings.GetBuiltins().GetDisableVolumes() || volumes.Exist() {
+		supervisor.Start(ctx, "volumes", w.volumes(ids))
+	}
 	if err := kubelet.Ready(ctx); err != nil {
 		return err
 	}

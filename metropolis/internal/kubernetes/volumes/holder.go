@@ -1,0 +1,114 @@
+package volumes
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/storage"
+)
+
+// holderName is argv[0] of a holder: an idle process that keeps a loop device
+// open, where no mount does. Like a pod, it outlives the node process but not the node.
+const holderName = "loop-holder"
+
+// holderTimeout is how long a killed holder may take to flush its device, in milliseconds.
+const holderTimeout = 30_000
+
+var loopPath = regexp.MustCompile(`^/dev/loop[0-9]+$`)
+
+// hold keeps a device attached until its key is released.
+func hold(device *os.File, key string) error {
+	cmd := exec.Command("pause", key)
+	cmd.Args[0], cmd.Stdin, cmd.Dir = holderName, device, "/"
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if err := cmd.Start(); err != nil {
+		return fmt.Errorf("holding %s open: %w", device.Name(), err)
+	}
+	go func() { _ = cmd.Wait() }() // it only ever ends by a signal
+	return nil
+}
+
+// release ends the holders whose keys match, and waits until they have let go.
+func release(match func(key string) bool) error {
+	entries, err := os.ReadDir("/proc")
+	if err != nil {
+		return err
+	}
+	var errs []error
+	for _, entry := range entries {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil {
+			continue
+		}
+		args, _ := os.ReadFile(filepath.Join("/proc", entry.Name(), "cmdline")) // empty if it has gone
+		if key, ok := strings.CutPrefix(string(args), holderName+"\x00"); ok && match(strings.TrimSuffix(key, "\x00")) {
+			errs = append(errs, kill(pid))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func kill(pid int) error {
+	fd, err := unix.PidfdOpen(pid, 0)
+	if err == nil {
+		defer func() { _ = unix.Close(fd) }()
+		err = unix.PidfdSendSignal(fd, unix.SIGKILL, nil, 0)
+	}
+	for err == nil || errors.Is(err, unix.EINTR) {
+		var exited int
+		if exited, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, holderTimeout); exited > 0 {
+			return nil
+		} else if err == nil {
+			err = os.ErrDeadlineExceeded
+		}
+	}
+	if errors.Is(err, unix.ESRCH) {
+		return nil
+	}
+	return fmt.Errorf("ending %s %d: %w", holderName, pid, err)
+}
+
+// Losetup is the program by that name, as far as the kubelet uses it. The
+// kubelet pins each block volume with a loop device of its own, and the real
+// program's would outlast a local node.
+func Losetup(args []string) error {
+	switch {
+	case len(args) == 2 && args[0] == "-f":
+		backing, err := os.OpenFile(args[1], os.O_RDWR, 0)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = backing.Close() }()
+		device, err := attach(backing, func(number int) string { return "/dev/loop" + strconv.Itoa(number) })
+		if err != nil {
+			return err
+		}
+		return errors.Join(hold(device, device.Name()), device.Close())
+	case len(args) == 2 && args[0] == "-d" && loopPath.MatchString(args[1]):
+		return errors.Join(removeFile(args[1]), release(func(key string) bool { return key == args[1] }))
+	default:
+		return errors.New("usage: losetup -f FILE | losetup -d /dev/loopN")
+	}
+}
+
+// Teardown lets go of every loop device, so that each detaches once it is
+// unmounted, and removes the plugin's socket. The volumes' data stays.
+func Teardown() error {
+	var errs []error
+	err := release(func(key string) bool {
+		if loopPath.MatchString(key) {
+			errs = append(errs, removeFile(key))
+		}
+		return true
+	})
+	return errors.Join(append(errs, err, storage.RemoveTree(deviceDir), removeFile(socketPath))...)
+}

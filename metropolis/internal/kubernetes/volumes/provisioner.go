@@ -1,0 +1,137 @@
+package volumes
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	storageinformers "k8s.io/client-go/informers/storage/v1"
+	"k8s.io/client-go/kubernetes"
+)
+
+// finalizer keeps a PersistentVolume until its node has acted on its reclaim policy.
+const finalizer = Driver + "/reclaim"
+
+// Provisioner is the service that makes, grows and deletes PersistentVolumes.
+// It is safe to run on several controllers at once: what it makes has a name
+// that follows from its cause, and what it changes is conditional on the version it saw.
+type Provisioner struct {
+	Client kubernetes.Interface
+	// Enrolled reports whether a node still belongs to the cluster, in any role.
+	Enrolled func(nodeID string) bool
+	// Disabled withdraws the StorageClass and makes no new volume. Those that exist are still looked after.
+	Disabled bool
+}
+
+// A pass is one look at the cluster, and the writes that follow from it.
+type pass struct {
+	Provisioner
+	claims     map[string]*corev1.PersistentVolumeClaim
+	volumes    map[string]*corev1.PersistentVolume
+	nodes      map[string]*corev1.Node
+	classes    map[string]*storagev1.StorageClass
+	drivers    map[string]*storagev1.CSIDriver
+	capacities map[string]*storagev1.CSIStorageCapacity
+
+	// By node ID: its report, and the bytes that are not yet promised to a volume.
+	reports map[string]report
+	room    map[string]int64
+}
+
+// Run serves until ctx ends.
+func (p Provisioner) Run(ctx context.Context) error {
+	claims := coreinformers.NewPersistentVolumeClaimInformer(p.Client, metav1.NamespaceAll, 0, nil)
+	volumes := coreinformers.NewPersistentVolumeInformer(p.Client, 0, nil)
+	nodes := coreinformers.NewNodeInformer(p.Client, 0, nil)
+	classes := storageinformers.NewStorageClassInformer(p.Client, 0, nil)
+	drivers := storageinformers.NewCSIDriverInformer(p.Client, 0, nil)
+	capacities := storageinformers.NewFilteredCSIStorageCapacityInformer(p.Client, metav1.NamespaceSystem, 0, nil, func(o *metav1.ListOptions) {
+		o.LabelSelector = driverLabel + "=" + Driver
+	})
+	err := nodes.SetTransform(func(object any) (any, error) {
+		if node, ok := object.(*corev1.Node); ok {
+			node.Status, node.ManagedFields = corev1.NodeStatus{}, nil
+		}
+		return object, nil
+	})
+	if err != nil {
+		return err
+	}
+	return follow(ctx, func(ctx context.Context) error {
+		return (&pass{
+			Provisioner: p,
+			claims:      byName[corev1.PersistentVolumeClaim](claims),
+			volumes:     byName[corev1.PersistentVolume](volumes),
+			nodes:       byName[corev1.Node](nodes),
+			classes:     byName[storagev1.StorageClass](classes),
+			drivers:     byName[storagev1.CSIDriver](drivers),
+			capacities:  byName[storagev1.CSIStorageCapacity](capacities),
+		}).run(ctx)
+	}, claims, volumes, nodes, classes, drivers, capacities)
+}
+
+// run goes on past a failure, so that one object holds up no other.
+func (p *pass) run(ctx context.Context) error {
+	var failures []error
+	note := func(what string, err error) {
+		if !settled(err) {
+			failures = append(failures, fmt.Errorf("%s: %w", what, err))
+		}
+	}
+	p.measure()
+	note("keeping the CSIDriver", p.keepDriver(ctx))
+	note("keeping the StorageClass", p.keepClass(ctx))
+	for name, claim := range p.claims {
+		note("serving claim "+name, p.serve(ctx, claim))
+	}
+	for name, pv := range p.volumes {
+		note("reclaiming PersistentVolume "+name, p.reclaim(ctx, pv))
+	}
+	note("publishing free space", p.keepCapacities(ctx))
+	return errors.Join(failures...)
+}
+
+// settled reports whether a write went through, or lost to another, which brings on a new pass.
+func settled(err error) bool {
+	return err == nil || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
+}
+
+func (p *pass) measure() {
+	p.reports, p.room = map[string]report{}, map[string]int64{}
+	for _, node := range p.nodes {
+		if r, ok := reportOf(node); ok && node.Labels[NodeLabel] != "" {
+			p.reports[node.Labels[NodeLabel]], p.room[node.Labels[NodeLabel]] = r, r.Free
+		}
+	}
+	for _, pv := range p.volumes {
+		if id := pv.Labels[NodeLabel]; ours(pv) && !doomed(pv) {
+			p.room[id] -= max(0, sizeOf(pv)-p.reports[id].Sizes[pv.Name])
+		}
+	}
+}
+
+// reclaim lets a PersistentVolume go once nothing is left to do about its data.
+func (p *pass) reclaim(ctx context.Context, pv *corev1.PersistentVolume) error {
+	if !ours(pv) {
+		return nil
+	}
+	id, client := pv.Labels[NodeLabel], p.Client.CoreV1().PersistentVolumes()
+	erased := doomed(pv) && (slices.Contains(p.reports[id].Erased, pv.Name) || !p.Enrolled(id))
+	kept := pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete || pv.Spec.ClaimRef == nil
+	switch {
+	case pv.DeletionTimestamp == nil && erased:
+		return client.Delete(ctx, pv.Name, *metav1.NewRVDeletionPrecondition(pv.ResourceVersion))
+	case pv.DeletionTimestamp != nil && (erased || kept) && slices.Contains(pv.Finalizers, finalizer):
+		pv = pv.DeepCopy()
+		pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == finalizer })
+		_, err := client.Update(ctx, pv, metav1.UpdateOptions{})
+		return err
+	}
+	return nil
+}

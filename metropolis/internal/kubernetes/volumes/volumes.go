@@ -1,0 +1,128 @@
+// Package volumes provides node-local PersistentVolumes. Each is a fully
+// allocated file on its node, used through a loop device, so it can neither
+// outgrow its size nor find the disk full.
+//
+//	claim ─► Provisioner ─► PersistentVolume ─► Plugin ─► file ─► loop device ─► pod
+//	         (controllers)                      (worker)
+//	              ▲                                │
+//	              └──── report, on the Node ◄──────┘
+//
+// A worker reads only its own PersistentVolumes, and writes only its own Node.
+// It erases data only when told to: when a PersistentVolume is Released and its
+// policy is Delete. A PersistentVolume that is merely absent erases nothing.
+//
+// Loop devices belong to the whole kernel, which a local node shares. So each
+// one detaches itself when its last user goes, however the node ends.
+package volumes
+
+import (
+	"context"
+	"encoding/json"
+	"sync"
+	"time"
+
+	"github.com/go-logr/zapr"
+	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/client-go/tools/cache"
+	"k8s.io/klog/v2"
+
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+)
+
+const (
+	// Driver is the name of the CSI driver, and of the provisioner in a StorageClass.
+	Driver = "volumes.metropolis.local"
+	// NodeLabel holds a node's ID, on its Node and on its PersistentVolumes.
+	NodeLabel = "metropolis.local/node-id"
+
+	reportKey = Driver + "/report"
+
+	mib     = 1 << 20
+	minSize = 16 * mib // the least in which ext4 has a journal and room besides
+
+	// recheckInterval paces what no event announces, such as a disk filling up.
+	recheckInterval = 30 * time.Second
+	passTimeout     = time.Minute
+)
+
+// A report is what a worker says of its disk.
+type report struct {
+	// Free is the space left for volumes, in bytes.
+	Free int64 `json:"free"`
+	// Sizes lists the volumes that have taken their space.
+	Sizes map[string]int64 `json:"sizes,omitempty"`
+	// Erased lists the doomed PersistentVolumes whose data is gone.
+	Erased []string `json:"erased,omitempty"`
+}
+
+// reportOf returns false for a Node with no readable report.
+func reportOf(node *corev1.Node) (report, bool) {
+	var r report
+	err := json.Unmarshal([]byte(node.Annotations[reportKey]), &r)
+	return r, err == nil
+}
+
+func ours(pv *corev1.PersistentVolume) bool {
+	return pv.Spec.CSI != nil && pv.Spec.CSI.Driver == Driver && pv.Spec.CSI.VolumeHandle == pv.Name
+}
+
+func doomed(pv *corev1.PersistentVolume) bool {
+	return pv.Status.Phase == corev1.VolumeReleased && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
+}
+
+func sizeOf(pv *corev1.PersistentVolume) int64 { return pv.Spec.Capacity.Storage().Value() }
+
+// follow runs the informers, and calls pass once they have synced, after each
+// change, and every recheckInterval. It returns the first error of pass.
+func follow(ctx context.Context, pass func(context.Context) error, informers ...cache.SharedIndexInformer) error {
+	var informing sync.WaitGroup
+	defer informing.Wait()
+	ctx, cancel := context.WithCancel(klog.NewContext(ctx, zapr.NewLogger(supervisor.Log(ctx).WithOptions(zap.IncreaseLevel(zap.InfoLevel)))))
+	defer cancel()
+
+	var changes event.Value[struct{}]
+	signal := func(any) { changes.Set(struct{}{}) }
+	var synced []cache.DoneChecker
+	for _, informer := range informers {
+		_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
+			AddFunc: signal, DeleteFunc: signal, UpdateFunc: func(_, object any) { signal(object) },
+		})
+		if err != nil {
+			return err
+		}
+		synced = append(synced, informer.HasSyncedChecker())
+		informing.Go(func() { informer.RunWithContext(ctx) })
+	}
+	if !cache.WaitFor(ctx, "", synced...) {
+		return ctx.Err()
+	}
+	for {
+		changed := changes.Changed()
+		bounded, done := context.WithTimeout(ctx, passTimeout)
+		err := pass(bounded)
+		done()
+		if err != nil {
+			return err
+		}
+		supervisor.Healthy(ctx)
+		select {
+		case <-changed:
+		case <-time.After(recheckInterval):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// byName returns an informer's objects by their keys: NAME, or NAMESPACE/NAME.
+func byName[T any](informer cache.SharedIndexInformer) map[string]*T {
+	objects := map[string]*T{}
+	for _, object := range informer.GetStore().List() {
+		if key, err := cache.MetaNamespaceKeyFunc(object); err == nil {
+			objects[key] = object.(*T)
+		}
+	}
+	return objects
+}
