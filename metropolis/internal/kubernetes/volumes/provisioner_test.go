@@ -1,0 +1,176 @@
+package volumes
+
+import (
+	"encoding/json"
+	"strings"
+	"testing"
+	"testing/synctest"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes/fake"
+)
+
+func newNode(name string) *corev1.Node {
+	return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{NodeLabel: "id-" + name}}}
+}
+
+// An api is a Provisioner's cluster, with the test as the rest of Kubernetes. Its methods return once all is still.
+type api struct {
+	*testing.T
+	*fake.Clientset
+	stop func()
+}
+
+func withProvisioner(t *testing.T, test func(*testing.T, *api)) {
+	synctest.Test(t, func(t *testing.T) {
+		a := &api{T: t, Clientset: fake.NewSimpleClientset(newNode("a"))}
+		a.start(false)
+		a.report(report{Free: 100 * mib})
+		test(t, a)
+	})
+}
+
+func (a *api) start(disabled bool) {
+	a.stop = supervise(a.T, Provisioner{Client: a.Clientset, Disabled: disabled, Enrolled: func(id string) bool { return id == "id-a" }}.Run)
+	synctest.Wait()
+}
+
+func (a *api) settle(_ any, err error) {
+	a.Helper()
+	must(a.T, err)
+	synctest.Wait()
+}
+
+func (a *api) report(r report) {
+	text, err := json.Marshal(r)
+	must(a.T, err)
+	node := newNode("a")
+	node.Annotations = map[string]string{reportKey: string(text)}
+	a.settle(a.CoreV1().Nodes().Update(a.Context(), node, metav1.UpdateOptions{}))
+}
+
+// claim makes a claim for which the scheduler has chosen the node.
+func (a *api) claim(name, size string, mode corev1.PersistentVolumeAccessMode) *corev1.PersistentVolumeClaim {
+	claim := &corev1.PersistentVolumeClaim{
+		ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name, UID: types.UID(name),
+			Annotations: map[string]string{provisionerKey: Driver, selectedNodeKey: "a"}},
+		Spec: corev1.PersistentVolumeClaimSpec{StorageClassName: new(className), AccessModes: []corev1.PersistentVolumeAccessMode{mode}},
+	}
+	claim.Spec.Resources.Requests = corev1.ResourceList{corev1.ResourceStorage: resource.MustParse(size)}
+	a.settle(a.CoreV1().PersistentVolumeClaims("ns").Create(a.Context(), claim, metav1.CreateOptions{}))
+	return a.reread(name)
+}
+
+func (a *api) reread(name string) *corev1.PersistentVolumeClaim {
+	claim, err := a.CoreV1().PersistentVolumeClaims("ns").Get(a.Context(), name, metav1.GetOptions{})
+	must(a.T, err)
+	return claim
+}
+
+func (a *api) volume(claim string) *corev1.PersistentVolume {
+	pv, err := a.CoreV1().PersistentVolumes().Get(a.Context(), "pvc-"+claim, metav1.GetOptions{})
+	if err != nil {
+		return nil
+	}
+	return pv
+}
+
+func (a *api) room() string {
+	list, err := a.StorageV1().CSIStorageCapacities(metav1.NamespaceSystem).List(a.Context(), metav1.ListOptions{})
+	must(a.T, err)
+	var all []string
+	for _, c := range list.Items {
+		all = append(all, c.Capacity.String())
+	}
+	return strings.Join(all, " ")
+}
+
+func (a *api) warnedOnce(text string) {
+	a.Helper()
+	list, err := a.CoreV1().Events("ns").List(a.Context(), metav1.ListOptions{})
+	must(a.T, err)
+	var all strings.Builder
+	for _, e := range list.Items {
+		all.WriteString(e.Message + "\n")
+	}
+	equal(a.T, "events that say "+text, strings.Count(all.String(), text), 1)
+}
+
+func TestSpaceIsPromisedOnce(t *testing.T) {
+	withProvisioner(t, func(t *testing.T, a *api) {
+		a.claim("first", "60M", corev1.ReadWriteOnce)
+		equal(t, "the size", sizeOf(a.volume("first")), 58*mib)
+		equal(t, "the room", a.room(), "42Mi")
+		a.report(report{Free: 42 * mib, Sizes: map[string]int64{"pvc-first": 58 * mib}})
+		equal(t, "the room once the file is made", a.room(), "42Mi")
+
+		for name, size := range map[string]string{"second": "43Mi", "absurd": "1e30"} {
+			equal(t, "the node of a claim that does not fit", a.claim(name, size, corev1.ReadWriteOnce).Annotations[selectedNodeKey], "")
+			equal(t, "its volume", a.volume(name), nil)
+		}
+		a.warnedOnce("no room for a volume of 43Mi")
+		a.claim("shared", "1", corev1.ReadWriteMany)
+		equal(t, "a volume for many nodes", a.volume("shared"), nil)
+		a.warnedOnce("ask for ReadWriteOnce")
+	})
+}
+
+func TestExpansion(t *testing.T) {
+	withProvisioner(t, func(t *testing.T, a *api) {
+		claim := a.claim("c", "16Mi", corev1.ReadWriteOnce)
+		claim.Spec.VolumeName, claim.Status.Phase, claim.Status.Capacity = "pvc-c", corev1.ClaimBound, a.volume("c").Spec.Capacity
+		ask := func(size string) corev1.ClaimResourceStatus {
+			claim.Spec.Resources.Requests[corev1.ResourceStorage] = resource.MustParse(size)
+			a.settle(a.CoreV1().PersistentVolumeClaims("ns").Update(t.Context(), claim, metav1.UpdateOptions{}))
+			return a.reread("c").Status.AllocatedResourceStatuses[corev1.ResourceStorage]
+		}
+		equal(t, "the status without room", ask("101Mi"), "")
+		a.warnedOnce("no room to grow it to 101Mi")
+		equal(t, "the status", ask("100Mi"), corev1.PersistentVolumeClaimNodeResizePending)
+		equal(t, "the size", sizeOf(a.volume("c")), 100*mib)
+	})
+}
+
+func TestReclaiming(t *testing.T) {
+	withProvisioner(t, func(t *testing.T, a *api) {
+		release := func(name string, change func(*corev1.PersistentVolume)) {
+			a.claim(name, "1", corev1.ReadWriteOnce)
+			must(t, a.CoreV1().PersistentVolumeClaims("ns").Delete(t.Context(), name, metav1.DeleteOptions{}))
+			synctest.Wait()
+			pv := a.volume(name)
+			pv.Status.Phase = corev1.VolumeReleased
+			change(pv)
+			a.settle(a.CoreV1().PersistentVolumes().Update(t.Context(), pv, metav1.UpdateOptions{}))
+		}
+		release("plain", func(*corev1.PersistentVolume) {})
+		release("deleted", func(pv *corev1.PersistentVolume) { pv.DeletionTimestamp = new(metav1.Now()) })
+		equal(t, "kept until it is erased", a.volume("plain") != nil && len(a.volume("deleted").Finalizers) == 1, true)
+		a.report(report{Free: 100 * mib, Erased: []string{"pvc-plain", "pvc-deleted"}})
+		equal(t, "gone once it is erased", a.volume("plain") == nil && len(a.volume("deleted").Finalizers) == 0, true)
+
+		release("orphan", func(pv *corev1.PersistentVolume) { pv.Labels[NodeLabel] = "id-gone" })
+		equal(t, "the volume of a deleted node", a.volume("orphan"), nil)
+		release("retained", func(pv *corev1.PersistentVolume) {
+			pv.Labels[NodeLabel], pv.Spec.PersistentVolumeReclaimPolicy = "id-gone", corev1.PersistentVolumeReclaimRetain
+		})
+		equal(t, "a retained one stays", a.volume("retained") != nil, true)
+	})
+}
+
+func TestTurningOff(t *testing.T) {
+	withProvisioner(t, func(t *testing.T, a *api) {
+		a.claim("c", "1", corev1.ReadWriteOnce)
+		a.stop()
+		a.start(true)
+		_, err := a.StorageV1().StorageClasses().Get(t.Context(), className, metav1.GetOptions{})
+		equal(t, "the class is gone", err != nil, true)
+		equal(t, "the room", a.room(), "")
+		a.settle(a.StorageV1().CSIDrivers().Get(t.Context(), Driver, metav1.GetOptions{}))
+		a.settle(nil, a.CoreV1().PersistentVolumes().Delete(t.Context(), "pvc-c", metav1.DeleteOptions{}))
+		_, err = a.StorageV1().CSIDrivers().Get(t.Context(), Driver, metav1.GetOptions{})
+		equal(t, "the driver goes with its last volume", err != nil, true)
+	})
+}
