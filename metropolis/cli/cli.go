@@ -48,6 +48,7 @@ func newRootCommand(env *environment) *cobra.Command {
 		newTicketCommand(env),
 		newClusterCommand(env),
 		newConfigCommand(env),
+		newImageCommand(env),
 		newContextCommand(env),
 		newKubeconfigCommand(env),
 		newCredentialCommand(env),

@@ -21,6 +21,7 @@ func newClusterCommand(env *environment) *cobra.Command {
 			Long: "Give the new IP address of each consensus member, and of any other node that has moved.",
 			RunE: env.withSession(changeTimeout, rediscover),
 		},
+		newClusterConfigCommand(env),
 	)
 }
 
@@ -50,15 +51,17 @@ func showCluster(ctx context.Context, s *session, _ []string) error {
 		members = append(members, []string{cmp.Or(member.GetName(), id), addresses[id], seat, yesNo(member.GetAlive())})
 	}
 	leader := func(id string) string { return cmp.Or(names[id], id, "being elected") }
-	err = s.env.table([][]string{
+	summary := [][]string{
 		{"Cluster:", cluster.GetSettings().GetName()},
 		{"API address:", cluster.GetSettings().GetApi().GetAddress()},
 		{"Leader:", leader(cluster.GetLeaderId())},
 		{"etcd leader:", leader(cluster.GetRaftLeaderId())},
 		{"Failures tolerated:", strconv.FormatUint(uint64(cluster.GetFailuresTolerated()), 10)},
-		{},
-	})
-	if err != nil {
+	}
+	if cluster.GetRollout() != nil {
+		summary = append(summary, []string{"New settings:", describeRollout(cluster.GetRollout())})
+	}
+	if err := s.env.table(append(summary, nil)); err != nil {
 		return err
 	}
 	return s.env.table(members)

@@ -4,6 +4,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"metropolis.local/metropolis/internal/config"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func newConfigCommand(env *environment) *cobra.Command {
@@ -16,14 +17,20 @@ func newConfigCommand(env *environment) *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if env.output == formatJSON {
-				return env.show(message{settings}, nil)
-			}
-			text, err := config.Render(settings)
-			if err != nil {
-				return err
-			}
-			return env.write(text)
+			return env.showSettings(settings)
 		},
 	})
+}
+
+// showSettings prints a cluster file with its passwords hidden, since output often ends up in a log.
+func (e *environment) showSettings(settings *pb.ClusterSettings) error {
+	settings = config.HidePasswords(settings)
+	if e.output == formatJSON {
+		return e.show(message{settings}, nil)
+	}
+	text, err := config.Render(settings)
+	if err != nil {
+		return err
+	}
+	return e.write(text)
 }

@@ -116,6 +116,9 @@ func (u *localUp) open() (err error) {
 		return fmt.Errorf("the local cluster %s exists and is not offline; first run `metroctl local down --name %[1]s`", name)
 	}
 	u.settings.Api.Address = cmp.Or(u.settings.GetApi().GetAddress(), u.c.APIAddress.String())
+	if len(u.settings.GetLoadBalancer().GetPools()) == 0 && !u.settings.GetBuiltins().GetDisableLoadBalancer() {
+		u.settings.LoadBalancer = &pb.ClusterSettings_LoadBalancer{Pools: []string{u.c.Pool()}}
+	}
 	return nil
 }
 
@@ -237,7 +240,7 @@ func (u *localUp) configure(ctx context.Context, s *session, blank []local.Node)
 		if err != nil {
 			return nil, err
 		}
-		if !proto.Equal(cluster.GetSettings(), u.settings) {
+		if !proto.Equal(cluster.GetSettings(), config.HidePasswords(u.settings)) {
 			return nil, fmt.Errorf("the local cluster %s exists with other settings than those in %s", u.c.Name, u.configFile)
 		}
 	}

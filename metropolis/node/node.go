@@ -97,7 +97,7 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
 
-	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink}
+	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Tree: n.tree}
 	supervisor.Start(ctx, "roleserver", roles.Run)
 	return supervisor.Wait(ctx)
 }
@@ -118,6 +118,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Authorize:       func(context.Context, identity.Caller, pb.Permission) error { return nil },
 		Status:          n.status,
 		UpdateAddresses: n.uplink.UpdateAddresses,
+		LoadImage:       roleserver.LoadImage,
 	}
 	return server.Run(ctx)
 }
@@ -132,11 +133,12 @@ func (n *node) status() *pb.GetStatusResponse {
 
 type ranges struct{ node, cluster netip.Prefix }
 
-// podRanges holds while the node has a pod range: from its approval to its deletion.
+// podRanges holds while the node has a pod range: from its approval to its deletion. It never
+// does where another pod network takes the place of the mesh.
 func podRanges(a *storedv1.Assignment) (ranges, bool) {
 	node, nodeErr := netip.ParsePrefix(a.GetWatched().GetNode().GetPodCidr())
 	cluster, clusterErr := netip.ParsePrefix(a.GetWatched().GetSettings().GetNetwork().GetPodCidr())
-	return ranges{node, cluster}, nodeErr == nil && clusterErr == nil
+	return ranges{node, cluster}, nodeErr == nil && clusterErr == nil && !a.GetWatched().GetSettings().GetBuiltins().GetDisablePodNetwork()
 }
 
 func (n *node) podnet(ctx context.Context, r ranges) error {

@@ -2,6 +2,7 @@ package config
 
 import (
 	"fmt"
+	"maps"
 	"strings"
 
 	"google.golang.org/protobuf/proto"
@@ -37,10 +38,13 @@ func HidePasswords(s *pb.ClusterSettings) *pb.ClusterSettings {
 	return s
 }
 
-// RestorePasswords returns a copy of s with its hidden passwords taken from known, which may be nil.
-func RestorePasswords(s, known *pb.ClusterSettings) (*pb.ClusterSettings, error) {
+// RestorePasswords returns a copy of s with its hidden passwords taken from the last of known that has them.
+func RestorePasswords(s *pb.ClusterSettings, known ...*pb.ClusterSettings) (*pb.ClusterSettings, error) {
 	s = proto.CloneOf(s)
-	before := logins(known)
+	before := map[string]*pb.ClusterSettings_Login{}
+	for _, k := range known {
+		maps.Copy(before, logins(k))
+	}
 	for whose, login := range logins(s) {
 		if login.Password != hiddenPassword {
 			continue

@@ -25,7 +25,7 @@ func (s *server) IssuePeerCertificate(ctx context.Context, _ *pb.IssuePeerCertif
 }
 
 func (s *server) IssueKubernetesCertificate(ctx context.Context, request *pb.IssueKubernetesCertificateRequest) (*pb.IssueKubernetesCertificateResponse, error) {
-	certificate, err := s.kubernetesPKI.IssueForNode(s.callingNode(ctx), s.settings(), request)
+	certificate, err := s.kubernetesPKI.IssueForNode(s.callingNode(ctx), s.callersSettings(ctx), request)
 	if errors.Is(err, pki.ErrRoleNotHeld) {
 		return nil, status.Error(codes.PermissionDenied, err.Error())
 	} else if err != nil {
@@ -49,6 +49,9 @@ func (s *server) IssueKubernetesCredential(ctx context.Context, request *pb.Issu
 	return &pb.IssueKubernetesCredentialResponse{Certificate: certificate, Authority: s.kubernetesPKI.Authorities().GetIdentity()}, nil
 }
 
-func (s *server) settings() *pb.ClusterSettings {
-	return read(s.store, func(r *records) *pb.ClusterSettings { return r.cluster.GetSettings() })
+func (s *server) callersSettings(ctx context.Context) *pb.ClusterSettings {
+	return read(s.store, func(r *records) *pb.ClusterSettings {
+		_, settings := r.served(rpc.CallerOf(ctx).ID)
+		return settings
+	})
 }

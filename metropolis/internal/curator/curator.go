@@ -2,7 +2,7 @@
 //
 //	operator ─ Management ─┐                ┌─ WatchNode, WatchBackends, ... ─► nodes
 //	stranger ─ Enrolment ──┼─► etcd ─► cache┤
-//	node ──── UpdateStatus ┘     ▲          └─► leader: etcd membership
+//	node ──── UpdateStatus ┘     ▲          └─► leader: etcd membership, rollouts
 //	                             └──────── fenced writes ──┘
 //
 // A curator runs beside each voting member of etcd, and any of them answers any call. Before it

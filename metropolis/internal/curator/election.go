@@ -47,6 +47,7 @@ func (s *server) lead(ctx context.Context, _ struct{}) error {
 		work := supervisor.Start(ctx, "membership", (&membership{server: s, term: term}).converge)
 		defer work.Stop()
 		supervisor.Start(ctx, "recall", s.recall)
+		supervisor.Start(ctx, "rollout", s.rollOut(term))
 		<-ctx.Done()
 	}
 	return errors.Join(err, context.Cause(ctx))

@@ -86,7 +86,8 @@ func (s *server) GetCluster(ctx context.Context, _ *pb.GetClusterRequest) (*pb.G
 		return nil, etcdError(err)
 	}
 
-	response := &pb.GetClusterResponse{Settings: s.settings(), Backends: s.currentBackends(), LeaderId: leader}
+	response := read(s.store, s.describeSettings)
+	response.Backends, response.LeaderId = s.currentBackends(), leader
 	var voters []string
 	for _, node := range s.describeNodes() {
 		if node.GetSeat() == nil {

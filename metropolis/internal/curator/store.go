@@ -93,6 +93,8 @@ func (s *store) apply(events []*clientv3.Event) error {
 		}
 		if kind, id := path.Split(string(e.Kv.Key)); kind == nodeKey || kind == statusKey {
 			touched = append(touched, id)
+		} else if string(e.Kv.Key) == clusterKey {
+			touched = append(touched, s.outdated(s.records)...)
 		}
 	}
 	s.publish(s.records, touched)

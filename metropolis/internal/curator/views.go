@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/pkg/event"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -68,7 +69,21 @@ func (v *views) publishNode(r *records, id string) {
 		view.exists, view.end = context.WithCancel(context.Background())
 		v.nodes[id] = view
 	}
-	view.Set(&pb.WatchNodeResponse{Position: r.position(), Node: r.describe(node), Settings: r.cluster.GetSettings()})
+	generation, settings := r.served(id)
+	if node.GetRoles().GetKubernetesWorker() == nil {
+		settings = config.HidePasswords(settings)
+	}
+	view.Set(&pb.WatchNodeResponse{Position: r.position(), Node: r.describe(node), Settings: settings, SettingsGeneration: generation})
+}
+
+// outdated returns the nodes whose views hold other settings than r serves them.
+func (v *views) outdated(r *records) (ids []string) {
+	for id, view := range v.nodes {
+		if generation, _ := r.served(id); generation != view.Get().GetSettingsGeneration() {
+			ids = append(ids, id)
+		}
+	}
+	return ids
 }
 
 func membersOf(r *records) []*pb.Backend {

@@ -23,7 +23,10 @@ const minSecretBytes = 16
 // bootstrap leaves the disk as if a cluster had enrolled this node as its only member. From there,
 // a first boot is like any other.
 func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Identity) error {
-	settings := cmp.Or(parameters.GetSettings(), config.Default())
+	settings, err := config.RestorePasswords(cmp.Or(parameters.GetSettings(), config.Default()))
+	if err != nil {
+		return err
+	}
 	if err := cmp.Or(config.Validate(settings), config.CheckNodeNetwork(settings, a.address.Masked())); err != nil {
 		return err
 	}

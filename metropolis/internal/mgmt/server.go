@@ -8,6 +8,7 @@ package mgmt
 
 import (
 	"context"
+	"io"
 	"net"
 
 	"metropolis.local/metropolis/internal/identity"
@@ -31,6 +32,8 @@ type Server struct {
 	// UpdateAddresses checks what the caller may say, and applies it. Its error
 	// goes to the caller as it is.
 	UpdateAddresses func(identity.Caller, *pb.UpdateAddressesRequest) error
+	// LoadImage stores an archive's images, and returns their names. One that has no name gets name.
+	LoadImage func(ctx context.Context, archive io.Reader, name string) ([]string, error)
 }
 
 // kernel is where the debug service finds the kernel.

@@ -6,6 +6,7 @@ package roleserver
 
 import (
 	"context"
+	"io"
 	"net/netip"
 
 	"google.golang.org/protobuf/proto"
@@ -25,39 +26,54 @@ import (
 type Roleserver struct {
 	Credentials *identity.Credentials
 	Uplink      *uplink.Uplink
+	// Tree is the one in which Run is the service "roleserver".
+	Tree *supervisor.Tree
 }
 
 // Run follows the node's assignment until ctx ends.
 func (r *Roleserver) Run(ctx context.Context) error {
 	assignment := &r.Uplink.Assignment
-	consensus := supervisor.Start(ctx, "consensus", supervisor.While(assignment, seat, r.consensus))
-	controller := supervisor.Start(ctx, "controller", supervisor.While(assignment, controllerWished, r.controller))
-	worker := supervisor.Start(ctx, "worker", supervisor.While(assignment, workerWish, r.worker))
+	consensus := startRole(ctx, "consensus", assignment, seat, r.consensus)
+	controller := startRole(ctx, "controller", assignment, controllerWished, r.controller)
+	worker := startRole(ctx, "worker", assignment, workerWish, r.worker)
+	supervisor.Start(ctx, "settings", supervisor.While(assignment, generation, func(ctx context.Context, generation uint64) error {
+		return r.vouch(ctx, generation, consensus, controller, worker)
+	}))
 
-	go report(ctx, consensus, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_ConsensusMember) { roles.ConsensusMember = role })
-	go report(ctx, controller, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesController) { roles.KubernetesController = role })
-	go report(ctx, worker, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesWorker) { roles.KubernetesWorker = role })
+	go report(ctx, consensus.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_ConsensusMember) { roles.ConsensusMember = role })
+	go report(ctx, controller.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesController) { roles.KubernetesController = role })
+	go report(ctx, worker.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesWorker) { roles.KubernetesWorker = role })
 	return supervisor.Wait(ctx)
 }
 
-// seat is the consensus role's key: the member ID, or zero for none.
-func seat(a *storedv1.Assignment) (uint64, bool) {
+// LoadImage is [worker.LoadImage].
+func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, error) {
+	return worker.LoadImage(ctx, archive, name)
+}
+
+// seatKey is the consensus role's key. A member ID of zero is no seat.
+type seatKey struct {
+	memberID uint64
+	quota    int64
+}
+
+func seat(a *storedv1.Assignment) (seatKey, bool) {
 	if a.GetWatched() == nil {
 		// With its assignment lost, a member must still start: it may be the only one who could tell it.
 		saved := consensus.SavedSeat()
-		return saved, saved != 0
+		return seatKey{memberID: saved}, saved != 0
 	}
-	return a.GetWatched().GetNode().GetSeat().GetMemberId(), true
+	return seatKey{a.GetWatched().GetNode().GetSeat().GetMemberId(), a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}, true
 }
 
-func (r *Roleserver) consensus(ctx context.Context, memberID uint64) error {
-	if memberID == 0 {
+func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
+	if key.memberID == 0 {
 		return consensus.Erase(ctx)
 	}
 	member := &consensus.Member{
-		ID:          memberID,
+		ID:          key.memberID,
 		Credentials: r.Credentials,
-		QuotaBytes:  r.watched().GetSettings().GetEtcd().GetQuotaBytes(),
+		QuotaBytes:  key.quota,
 		Curator:     r.Uplink.Curator,
 		Backends:    &r.Uplink.Backends,
 	}
@@ -65,19 +81,23 @@ func (r *Roleserver) consensus(ctx context.Context, memberID uint64) error {
 }
 
 // controllerWished holds only once the node votes, since an apiserver cannot use a learner.
-func controllerWished(a *storedv1.Assignment) (struct{}, bool) {
+func controllerWished(a *storedv1.Assignment) (concern, bool) {
 	node := a.GetWatched().GetNode()
-	return struct{}{}, node.GetRoles().GetKubernetesController() != nil && node.GetSeat() != nil && !node.GetSeat().GetLearner()
+	return controllerConcern(a), node.GetRoles().GetKubernetesController() != nil && node.GetSeat() != nil && !node.GetSeat().GetLearner()
 }
 
-func (r *Roleserver) controller(ctx context.Context, _ struct{}) error {
+func (r *Roleserver) controller(ctx context.Context, key concern) error {
 	watched := r.watched()
+	settings, err := key.settings()
+	if err != nil {
+		return err
+	}
 	return r.Uplink.AtEachAddress(ctx, func(ctx context.Context, address netip.Addr) error {
 		c := &controller.Controller{
 			NodeID:       r.Credentials.ID(),
 			Name:         watched.GetNode().GetName(),
 			Address:      address,
-			Settings:     watched.GetSettings(),
+			Settings:     settings,
 			Curator:      r.Uplink.Curator,
 			EtcdEndpoint: consensus.Endpoint,
 		}
@@ -85,20 +105,27 @@ func (r *Roleserver) controller(ctx context.Context, _ struct{}) error {
 	})
 }
 
-// workerWish is the worker role's key: whether to run it, or to clear it away. Pods are left alone
-// until the node knows which.
-func workerWish(a *storedv1.Assignment) (wished, known bool) {
-	return a.GetWatched().GetNode().GetRoles().GetKubernetesWorker() != nil, a.GetWatched() != nil
+// workerWish is the worker role's key: the settings to run it with, or none, to clear it away. Pods
+// are left alone until the node knows which.
+func workerWish(a *storedv1.Assignment) (key concern, known bool) {
+	if a.GetWatched().GetNode().GetRoles().GetKubernetesWorker() == nil {
+		return "", a.GetWatched() != nil
+	}
+	return workerConcern(a), true
 }
 
-func (r *Roleserver) worker(ctx context.Context, wished bool) error {
-	if !wished {
+func (r *Roleserver) worker(ctx context.Context, key concern) error {
+	if key == "" {
 		if !worker.Remains() {
 			return nil
 		}
 		return worker.Teardown(ctx)
 	}
 	watched := r.watched()
+	settings, err := key.settings()
+	if err != nil {
+		return err
+	}
 	podCIDR, err := netip.ParsePrefix(watched.GetNode().GetPodCidr())
 	if err != nil {
 		return err
@@ -109,7 +136,7 @@ func (r *Roleserver) worker(ctx context.Context, wished bool) error {
 			Name:     watched.GetNode().GetName(),
 			Address:  address,
 			PodCIDR:  podCIDR,
-			Settings: watched.GetSettings(),
+			Settings: settings,
 			Curator:  r.Uplink.Curator,
 			Backends: &r.Uplink.Backends,
 		}

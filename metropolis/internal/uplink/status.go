@@ -28,6 +28,7 @@ func (u *Uplink) Status() *pb.NodeStatus {
 		Running:            u.Running.Get(),
 		WireguardPublicKey: u.wireGuardKey,
 		BootId:             u.bootID,
+		Settings:           u.Applied.Get(),
 	}
 }
 
@@ -36,7 +37,7 @@ func (u *Uplink) Status() *pb.NodeStatus {
 func (u *Uplink) report(ctx context.Context) error {
 	supervisor.Healthy(ctx)
 	for {
-		moved, ran, heard := u.address.Changed(), u.Running.Changed(), u.Assignment.Changed()
+		moved, ran, applied, heard := u.address.Changed(), u.Running.Changed(), u.Applied.Changed(), u.Assignment.Changed()
 		if status := u.Status(); !proto.Equal(status, u.Assignment.Get().GetWatched().GetNode().GetStatus()) {
 			if _, err := u.Curator.UpdateStatus(ctx, &pb.UpdateStatusRequest{Status: status}); err != nil {
 				return fmt.Errorf("report the status: %w", err)
@@ -45,6 +46,7 @@ func (u *Uplink) report(ctx context.Context) error {
 		select {
 		case <-moved:
 		case <-ran:
+		case <-applied:
 		case <-heard:
 		case <-ctx.Done():
 			return ctx.Err()

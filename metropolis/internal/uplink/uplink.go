@@ -42,6 +42,8 @@ type Uplink struct {
 	Backends event.Value[*pb.Backends]
 	// Running is for the roleserver to set, and is reported.
 	Running event.Value[*pb.Roles]
+	// Applied is for the roleserver to set too.
+	Applied event.Value[*pb.SettingsStatus]
 
 	credentials  *identity.Credentials
 	seeds        []string

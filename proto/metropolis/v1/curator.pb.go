@@ -99,10 +99,12 @@ type WatchNodeResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Position *Position              `protobuf:"bytes,1,opt,name=position,proto3" json:"position,omitempty"`
 	// With its status as the cluster holds it.
-	Node          *Node            `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
-	Settings      *ClusterSettings `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Node *Node `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	// This node's own, which differ from others' during a rollout.
+	Settings           *ClusterSettings `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
+	SettingsGeneration uint64           `protobuf:"varint,4,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *WatchNodeResponse) Reset() {
@@ -154,6 +156,13 @@ func (x *WatchNodeResponse) GetSettings() *ClusterSettings {
 		return x.Settings
 	}
 	return nil
+}
+
+func (x *WatchNodeResponse) GetSettingsGeneration() uint64 {
+	if x != nil {
+		return x.SettingsGeneration
+	}
+	return 0
 }
 
 type WatchBackendsRequest struct {
@@ -1112,11 +1121,12 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\n" +
 	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\r\n" +
 	"\vNodeDeleted\"\x12\n" +
-	"\x10WatchNodeRequest\"\xad\x01\n" +
+	"\x10WatchNodeRequest\"\xde\x01\n" +
 	"\x11WatchNodeResponse\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x12'\n" +
 	"\x04node\x18\x02 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x12:\n" +
-	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\"\x16\n" +
+	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x12/\n" +
+	"\x13settings_generation\x18\x04 \x01(\x04R\x12settingsGeneration\"\x16\n" +
 	"\x14WatchBackendsRequest\"L\n" +
 	"\x15WatchBackendsResponse\x123\n" +
 	"\bbackends\x18\x01 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\"\x86\x01\n" +

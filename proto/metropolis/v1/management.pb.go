@@ -60,7 +60,8 @@ func (*GetClusterRequest) Descriptor() ([]byte, []int) {
 }
 
 type GetClusterResponse struct {
-	state    protoimpl.MessageState       `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The latest that were set, with their passwords hidden.
 	Settings *ClusterSettings             `protobuf:"bytes,1,opt,name=settings,proto3" json:"settings,omitempty"`
 	Backends *Backends                    `protobuf:"bytes,2,opt,name=backends,proto3" json:"backends,omitempty"`
 	Members  []*GetClusterResponse_Member `protobuf:"bytes,3,rep,name=members,proto3" json:"members,omitempty"`
@@ -70,8 +71,12 @@ type GetClusterResponse struct {
 	RaftLeaderId string `protobuf:"bytes,5,opt,name=raft_leader_id,json=raftLeaderId,proto3" json:"raft_leader_id,omitempty"`
 	// How many more members can fail before quorum is lost.
 	FailuresTolerated uint32 `protobuf:"varint,6,opt,name=failures_tolerated,json=failuresTolerated,proto3" json:"failures_tolerated,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Rises with each change of the settings.
+	SettingsGeneration uint64 `protobuf:"varint,7,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
+	// Present until every node that is alive runs them.
+	Rollout       *Rollout `protobuf:"bytes,8,opt,name=rollout,proto3" json:"rollout,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetClusterResponse) Reset() {
@@ -146,6 +151,179 @@ func (x *GetClusterResponse) GetFailuresTolerated() uint32 {
 	return 0
 }
 
+func (x *GetClusterResponse) GetSettingsGeneration() uint64 {
+	if x != nil {
+		return x.SettingsGeneration
+	}
+	return 0
+}
+
+func (x *GetClusterResponse) GetRollout() *Rollout {
+	if x != nil {
+		return x.Rollout
+	}
+	return nil
+}
+
+// Rollout is how far new settings have come.
+type Rollout struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	NodesDone  uint32                 `protobuf:"varint,1,opt,name=nodes_done,json=nodesDone,proto3" json:"nodes_done,omitempty"`
+	NodesTotal uint32                 `protobuf:"varint,2,opt,name=nodes_total,json=nodesTotal,proto3" json:"nodes_total,omitempty"`
+	// The name of the node whose turn it is.
+	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
+	// Why that node is unhealthy. The rollout goes no further while it is.
+	Failure       string `protobuf:"bytes,4,opt,name=failure,proto3" json:"failure,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rollout) Reset() {
+	*x = Rollout{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rollout) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rollout) ProtoMessage() {}
+
+func (x *Rollout) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rollout.ProtoReflect.Descriptor instead.
+func (*Rollout) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Rollout) GetNodesDone() uint32 {
+	if x != nil {
+		return x.NodesDone
+	}
+	return 0
+}
+
+func (x *Rollout) GetNodesTotal() uint32 {
+	if x != nil {
+		return x.NodesTotal
+	}
+	return 0
+}
+
+func (x *Rollout) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *Rollout) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
+type UpdateSettingsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Settings      *ClusterSettings       `protobuf:"bytes,1,opt,name=settings,proto3" json:"settings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSettingsRequest) Reset() {
+	*x = UpdateSettingsRequest{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSettingsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSettingsRequest) ProtoMessage() {}
+
+func (x *UpdateSettingsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSettingsRequest.ProtoReflect.Descriptor instead.
+func (*UpdateSettingsRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *UpdateSettingsRequest) GetSettings() *ClusterSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+type UpdateSettingsResponse struct {
+	state              protoimpl.MessageState `protogen:"open.v1"`
+	SettingsGeneration uint64                 `protobuf:"varint,1,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *UpdateSettingsResponse) Reset() {
+	*x = UpdateSettingsResponse{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSettingsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSettingsResponse) ProtoMessage() {}
+
+func (x *UpdateSettingsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSettingsResponse.ProtoReflect.Descriptor instead.
+func (*UpdateSettingsResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *UpdateSettingsResponse) GetSettingsGeneration() uint64 {
+	if x != nil {
+		return x.SettingsGeneration
+	}
+	return 0
+}
+
 type GetNodesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A boolean CEL expression over `node`, of at most 4096 bytes. Empty matches all.
@@ -156,7 +334,7 @@ type GetNodesRequest struct {
 
 func (x *GetNodesRequest) Reset() {
 	*x = GetNodesRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[2]
+	mi := &file_metropolis_v1_management_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -168,7 +346,7 @@ func (x *GetNodesRequest) String() string {
 func (*GetNodesRequest) ProtoMessage() {}
 
 func (x *GetNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[2]
+	mi := &file_metropolis_v1_management_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -181,7 +359,7 @@ func (x *GetNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetNodesRequest.ProtoReflect.Descriptor instead.
 func (*GetNodesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{2}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *GetNodesRequest) GetFilter() string {
@@ -200,7 +378,7 @@ type GetNodesResponse struct {
 
 func (x *GetNodesResponse) Reset() {
 	*x = GetNodesResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[3]
+	mi := &file_metropolis_v1_management_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -212,7 +390,7 @@ func (x *GetNodesResponse) String() string {
 func (*GetNodesResponse) ProtoMessage() {}
 
 func (x *GetNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[3]
+	mi := &file_metropolis_v1_management_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -225,7 +403,7 @@ func (x *GetNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetNodesResponse.ProtoReflect.Descriptor instead.
 func (*GetNodesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *GetNodesResponse) GetNode() *Node {
@@ -250,7 +428,7 @@ type UpdateNodeRolesRequest struct {
 
 func (x *UpdateNodeRolesRequest) Reset() {
 	*x = UpdateNodeRolesRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[4]
+	mi := &file_metropolis_v1_management_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -262,7 +440,7 @@ func (x *UpdateNodeRolesRequest) String() string {
 func (*UpdateNodeRolesRequest) ProtoMessage() {}
 
 func (x *UpdateNodeRolesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[4]
+	mi := &file_metropolis_v1_management_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -275,7 +453,7 @@ func (x *UpdateNodeRolesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeRolesRequest.ProtoReflect.Descriptor instead.
 func (*UpdateNodeRolesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{4}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *UpdateNodeRolesRequest) GetNode() *NodeSelector {
@@ -322,7 +500,7 @@ type UpdateNodeRolesResponse struct {
 
 func (x *UpdateNodeRolesResponse) Reset() {
 	*x = UpdateNodeRolesResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[5]
+	mi := &file_metropolis_v1_management_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -334,7 +512,7 @@ func (x *UpdateNodeRolesResponse) String() string {
 func (*UpdateNodeRolesResponse) ProtoMessage() {}
 
 func (x *UpdateNodeRolesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[5]
+	mi := &file_metropolis_v1_management_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -347,7 +525,7 @@ func (x *UpdateNodeRolesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeRolesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateNodeRolesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *UpdateNodeRolesResponse) GetNode() *Node {
@@ -368,7 +546,7 @@ type UpdateNodeLabelsRequest struct {
 
 func (x *UpdateNodeLabelsRequest) Reset() {
 	*x = UpdateNodeLabelsRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[6]
+	mi := &file_metropolis_v1_management_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -380,7 +558,7 @@ func (x *UpdateNodeLabelsRequest) String() string {
 func (*UpdateNodeLabelsRequest) ProtoMessage() {}
 
 func (x *UpdateNodeLabelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[6]
+	mi := &file_metropolis_v1_management_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -393,7 +571,7 @@ func (x *UpdateNodeLabelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeLabelsRequest.ProtoReflect.Descriptor instead.
 func (*UpdateNodeLabelsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *UpdateNodeLabelsRequest) GetNode() *NodeSelector {
@@ -426,7 +604,7 @@ type UpdateNodeLabelsResponse struct {
 
 func (x *UpdateNodeLabelsResponse) Reset() {
 	*x = UpdateNodeLabelsResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[7]
+	mi := &file_metropolis_v1_management_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -438,7 +616,7 @@ func (x *UpdateNodeLabelsResponse) String() string {
 func (*UpdateNodeLabelsResponse) ProtoMessage() {}
 
 func (x *UpdateNodeLabelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[7]
+	mi := &file_metropolis_v1_management_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -451,7 +629,7 @@ func (x *UpdateNodeLabelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeLabelsResponse.ProtoReflect.Descriptor instead.
 func (*UpdateNodeLabelsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *UpdateNodeLabelsResponse) GetNode() *Node {
@@ -470,7 +648,7 @@ type ApproveNodeRequest struct {
 
 func (x *ApproveNodeRequest) Reset() {
 	*x = ApproveNodeRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[8]
+	mi := &file_metropolis_v1_management_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -482,7 +660,7 @@ func (x *ApproveNodeRequest) String() string {
 func (*ApproveNodeRequest) ProtoMessage() {}
 
 func (x *ApproveNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[8]
+	mi := &file_metropolis_v1_management_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -495,7 +673,7 @@ func (x *ApproveNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveNodeRequest.ProtoReflect.Descriptor instead.
 func (*ApproveNodeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ApproveNodeRequest) GetNode() *NodeSelector {
@@ -514,7 +692,7 @@ type ApproveNodeResponse struct {
 
 func (x *ApproveNodeResponse) Reset() {
 	*x = ApproveNodeResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[9]
+	mi := &file_metropolis_v1_management_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -526,7 +704,7 @@ func (x *ApproveNodeResponse) String() string {
 func (*ApproveNodeResponse) ProtoMessage() {}
 
 func (x *ApproveNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[9]
+	mi := &file_metropolis_v1_management_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -539,7 +717,7 @@ func (x *ApproveNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveNodeResponse.ProtoReflect.Descriptor instead.
 func (*ApproveNodeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ApproveNodeResponse) GetNode() *Node {
@@ -560,7 +738,7 @@ type DeleteNodeRequest struct {
 
 func (x *DeleteNodeRequest) Reset() {
 	*x = DeleteNodeRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[10]
+	mi := &file_metropolis_v1_management_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -572,7 +750,7 @@ func (x *DeleteNodeRequest) String() string {
 func (*DeleteNodeRequest) ProtoMessage() {}
 
 func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[10]
+	mi := &file_metropolis_v1_management_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -585,7 +763,7 @@ func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteNodeRequest.ProtoReflect.Descriptor instead.
 func (*DeleteNodeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{10}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DeleteNodeRequest) GetNode() *NodeSelector {
@@ -610,7 +788,7 @@ type DeleteNodeResponse struct {
 
 func (x *DeleteNodeResponse) Reset() {
 	*x = DeleteNodeResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[11]
+	mi := &file_metropolis_v1_management_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -622,7 +800,7 @@ func (x *DeleteNodeResponse) String() string {
 func (*DeleteNodeResponse) ProtoMessage() {}
 
 func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[11]
+	mi := &file_metropolis_v1_management_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -635,7 +813,7 @@ func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteNodeResponse.ProtoReflect.Descriptor instead.
 func (*DeleteNodeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{11}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{14}
 }
 
 // Ticket describes a right to register. It does not hold the secret.
@@ -655,7 +833,7 @@ type Ticket struct {
 
 func (x *Ticket) Reset() {
 	*x = Ticket{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[12]
+	mi := &file_metropolis_v1_management_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -667,7 +845,7 @@ func (x *Ticket) String() string {
 func (*Ticket) ProtoMessage() {}
 
 func (x *Ticket) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[12]
+	mi := &file_metropolis_v1_management_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -680,7 +858,7 @@ func (x *Ticket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ticket.ProtoReflect.Descriptor instead.
 func (*Ticket) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Ticket) GetId() string {
@@ -739,7 +917,7 @@ type CreateTicketRequest struct {
 
 func (x *CreateTicketRequest) Reset() {
 	*x = CreateTicketRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[13]
+	mi := &file_metropolis_v1_management_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -751,7 +929,7 @@ func (x *CreateTicketRequest) String() string {
 func (*CreateTicketRequest) ProtoMessage() {}
 
 func (x *CreateTicketRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[13]
+	mi := &file_metropolis_v1_management_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -764,7 +942,7 @@ func (x *CreateTicketRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTicketRequest.ProtoReflect.Descriptor instead.
 func (*CreateTicketRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *CreateTicketRequest) GetLifetime() *durationpb.Duration {
@@ -806,7 +984,7 @@ type CreateTicketResponse struct {
 
 func (x *CreateTicketResponse) Reset() {
 	*x = CreateTicketResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[14]
+	mi := &file_metropolis_v1_management_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -818,7 +996,7 @@ func (x *CreateTicketResponse) String() string {
 func (*CreateTicketResponse) ProtoMessage() {}
 
 func (x *CreateTicketResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[14]
+	mi := &file_metropolis_v1_management_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -831,7 +1009,7 @@ func (x *CreateTicketResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTicketResponse.ProtoReflect.Descriptor instead.
 func (*CreateTicketResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *CreateTicketResponse) GetTicket() *Ticket {
@@ -856,7 +1034,7 @@ type ListTicketsRequest struct {
 
 func (x *ListTicketsRequest) Reset() {
 	*x = ListTicketsRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[15]
+	mi := &file_metropolis_v1_management_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -868,7 +1046,7 @@ func (x *ListTicketsRequest) String() string {
 func (*ListTicketsRequest) ProtoMessage() {}
 
 func (x *ListTicketsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[15]
+	mi := &file_metropolis_v1_management_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -881,7 +1059,7 @@ func (x *ListTicketsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTicketsRequest.ProtoReflect.Descriptor instead.
 func (*ListTicketsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{18}
 }
 
 type ListTicketsResponse struct {
@@ -894,7 +1072,7 @@ type ListTicketsResponse struct {
 
 func (x *ListTicketsResponse) Reset() {
 	*x = ListTicketsResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[16]
+	mi := &file_metropolis_v1_management_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +1084,7 @@ func (x *ListTicketsResponse) String() string {
 func (*ListTicketsResponse) ProtoMessage() {}
 
 func (x *ListTicketsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[16]
+	mi := &file_metropolis_v1_management_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +1097,7 @@ func (x *ListTicketsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTicketsResponse.ProtoReflect.Descriptor instead.
 func (*ListTicketsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListTicketsResponse) GetTickets() []*Ticket {
@@ -938,7 +1116,7 @@ type RevokeTicketRequest struct {
 
 func (x *RevokeTicketRequest) Reset() {
 	*x = RevokeTicketRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[17]
+	mi := &file_metropolis_v1_management_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -950,7 +1128,7 @@ func (x *RevokeTicketRequest) String() string {
 func (*RevokeTicketRequest) ProtoMessage() {}
 
 func (x *RevokeTicketRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[17]
+	mi := &file_metropolis_v1_management_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -963,7 +1141,7 @@ func (x *RevokeTicketRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTicketRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTicketRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *RevokeTicketRequest) GetId() string {
@@ -981,7 +1159,7 @@ type RevokeTicketResponse struct {
 
 func (x *RevokeTicketResponse) Reset() {
 	*x = RevokeTicketResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	mi := &file_metropolis_v1_management_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -993,7 +1171,7 @@ func (x *RevokeTicketResponse) String() string {
 func (*RevokeTicketResponse) ProtoMessage() {}
 
 func (x *RevokeTicketResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	mi := &file_metropolis_v1_management_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1006,7 +1184,7 @@ func (x *RevokeTicketResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTicketResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTicketResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{18}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{21}
 }
 
 type IssueKubernetesCredentialRequest struct {
@@ -1019,7 +1197,7 @@ type IssueKubernetesCredentialRequest struct {
 
 func (x *IssueKubernetesCredentialRequest) Reset() {
 	*x = IssueKubernetesCredentialRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	mi := &file_metropolis_v1_management_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1031,7 +1209,7 @@ func (x *IssueKubernetesCredentialRequest) String() string {
 func (*IssueKubernetesCredentialRequest) ProtoMessage() {}
 
 func (x *IssueKubernetesCredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	mi := &file_metropolis_v1_management_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1044,7 +1222,7 @@ func (x *IssueKubernetesCredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueKubernetesCredentialRequest.ProtoReflect.Descriptor instead.
 func (*IssueKubernetesCredentialRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *IssueKubernetesCredentialRequest) GetPublicKey() []byte {
@@ -1066,7 +1244,7 @@ type IssueKubernetesCredentialResponse struct {
 
 func (x *IssueKubernetesCredentialResponse) Reset() {
 	*x = IssueKubernetesCredentialResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[20]
+	mi := &file_metropolis_v1_management_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1078,7 +1256,7 @@ func (x *IssueKubernetesCredentialResponse) String() string {
 func (*IssueKubernetesCredentialResponse) ProtoMessage() {}
 
 func (x *IssueKubernetesCredentialResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[20]
+	mi := &file_metropolis_v1_management_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1091,7 +1269,7 @@ func (x *IssueKubernetesCredentialResponse) ProtoReflect() protoreflect.Message 
 
 // Deprecated: Use IssueKubernetesCredentialResponse.ProtoReflect.Descriptor instead.
 func (*IssueKubernetesCredentialResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{20}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *IssueKubernetesCredentialResponse) GetCertificate() []byte {
@@ -1121,7 +1299,7 @@ type GetClusterResponse_Member struct {
 
 func (x *GetClusterResponse_Member) Reset() {
 	*x = GetClusterResponse_Member{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[21]
+	mi := &file_metropolis_v1_management_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1133,7 +1311,7 @@ func (x *GetClusterResponse_Member) String() string {
 func (*GetClusterResponse_Member) ProtoMessage() {}
 
 func (x *GetClusterResponse_Member) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[21]
+	mi := &file_metropolis_v1_management_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1182,19 +1360,32 @@ var File_metropolis_v1_management_proto protoreflect.FileDescriptor
 const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
 	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\x13\n" +
-	"\x11GetClusterRequest\"\xa2\x03\n" +
+	"\x11GetClusterRequest\"\x85\x04\n" +
 	"\x12GetClusterResponse\x12:\n" +
 	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x12B\n" +
 	"\amembers\x18\x03 \x03(\v2(.metropolis.v1.GetClusterResponse.MemberR\amembers\x12\x1b\n" +
 	"\tleader_id\x18\x04 \x01(\tR\bleaderId\x12$\n" +
 	"\x0eraft_leader_id\x18\x05 \x01(\tR\fraftLeaderId\x12-\n" +
-	"\x12failures_tolerated\x18\x06 \x01(\rR\x11failuresTolerated\x1ae\n" +
+	"\x12failures_tolerated\x18\x06 \x01(\rR\x11failuresTolerated\x12/\n" +
+	"\x13settings_generation\x18\a \x01(\x04R\x12settingsGeneration\x120\n" +
+	"\arollout\x18\b \x01(\v2\x16.metropolis.v1.RolloutR\arollout\x1ae\n" +
 	"\x06Member\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
 	"\alearner\x18\x03 \x01(\bR\alearner\x12\x14\n" +
-	"\x05alive\x18\x04 \x01(\bR\x05alive\")\n" +
+	"\x05alive\x18\x04 \x01(\bR\x05alive\"w\n" +
+	"\aRollout\x12\x1d\n" +
+	"\n" +
+	"nodes_done\x18\x01 \x01(\rR\tnodesDone\x12\x1f\n" +
+	"\vnodes_total\x18\x02 \x01(\rR\n" +
+	"nodesTotal\x12\x12\n" +
+	"\x04node\x18\x03 \x01(\tR\x04node\x12\x18\n" +
+	"\afailure\x18\x04 \x01(\tR\afailure\"S\n" +
+	"\x15UpdateSettingsRequest\x12:\n" +
+	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\"I\n" +
+	"\x16UpdateSettingsResponse\x12/\n" +
+	"\x13settings_generation\x18\x01 \x01(\x04R\x12settingsGeneration\")\n" +
 	"\x0fGetNodesRequest\x12\x16\n" +
 	"\x06filter\x18\x01 \x01(\tR\x06filter\";\n" +
 	"\x10GetNodesResponse\x12'\n" +
@@ -1253,11 +1444,12 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xed\a\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xd3\b\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
-	"GetCluster\x12 .metropolis.v1.GetClusterRequest\x1a!.metropolis.v1.GetClusterResponse\"\x05ҧ\x19\x01\x04\x12T\n" +
+	"GetCluster\x12 .metropolis.v1.GetClusterRequest\x1a!.metropolis.v1.GetClusterResponse\"\x05ҧ\x19\x01\x04\x12d\n" +
+	"\x0eUpdateSettings\x12$.metropolis.v1.UpdateSettingsRequest\x1a%.metropolis.v1.UpdateSettingsResponse\"\x05ҧ\x19\x01\x05\x12T\n" +
 	"\bGetNodes\x12\x1e.metropolis.v1.GetNodesRequest\x1a\x1f.metropolis.v1.GetNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
 	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x05\x12j\n" +
 	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
@@ -1281,83 +1473,90 @@ func file_metropolis_v1_management_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_management_proto_rawDescData
 }
 
-var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_metropolis_v1_management_proto_goTypes = []any{
 	(*GetClusterRequest)(nil),                 // 0: metropolis.v1.GetClusterRequest
 	(*GetClusterResponse)(nil),                // 1: metropolis.v1.GetClusterResponse
-	(*GetNodesRequest)(nil),                   // 2: metropolis.v1.GetNodesRequest
-	(*GetNodesResponse)(nil),                  // 3: metropolis.v1.GetNodesResponse
-	(*UpdateNodeRolesRequest)(nil),            // 4: metropolis.v1.UpdateNodeRolesRequest
-	(*UpdateNodeRolesResponse)(nil),           // 5: metropolis.v1.UpdateNodeRolesResponse
-	(*UpdateNodeLabelsRequest)(nil),           // 6: metropolis.v1.UpdateNodeLabelsRequest
-	(*UpdateNodeLabelsResponse)(nil),          // 7: metropolis.v1.UpdateNodeLabelsResponse
-	(*ApproveNodeRequest)(nil),                // 8: metropolis.v1.ApproveNodeRequest
-	(*ApproveNodeResponse)(nil),               // 9: metropolis.v1.ApproveNodeResponse
-	(*DeleteNodeRequest)(nil),                 // 10: metropolis.v1.DeleteNodeRequest
-	(*DeleteNodeResponse)(nil),                // 11: metropolis.v1.DeleteNodeResponse
-	(*Ticket)(nil),                            // 12: metropolis.v1.Ticket
-	(*CreateTicketRequest)(nil),               // 13: metropolis.v1.CreateTicketRequest
-	(*CreateTicketResponse)(nil),              // 14: metropolis.v1.CreateTicketResponse
-	(*ListTicketsRequest)(nil),                // 15: metropolis.v1.ListTicketsRequest
-	(*ListTicketsResponse)(nil),               // 16: metropolis.v1.ListTicketsResponse
-	(*RevokeTicketRequest)(nil),               // 17: metropolis.v1.RevokeTicketRequest
-	(*RevokeTicketResponse)(nil),              // 18: metropolis.v1.RevokeTicketResponse
-	(*IssueKubernetesCredentialRequest)(nil),  // 19: metropolis.v1.IssueKubernetesCredentialRequest
-	(*IssueKubernetesCredentialResponse)(nil), // 20: metropolis.v1.IssueKubernetesCredentialResponse
-	(*GetClusterResponse_Member)(nil),         // 21: metropolis.v1.GetClusterResponse.Member
-	nil,                                       // 22: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	(*ClusterSettings)(nil),                   // 23: metropolis.v1.ClusterSettings
-	(*Backends)(nil),                          // 24: metropolis.v1.Backends
-	(*Node)(nil),                              // 25: metropolis.v1.Node
-	(*NodeSelector)(nil),                      // 26: metropolis.v1.NodeSelector
-	(*timestamppb.Timestamp)(nil),             // 27: google.protobuf.Timestamp
-	(*Roles)(nil),                             // 28: metropolis.v1.Roles
-	(*durationpb.Duration)(nil),               // 29: google.protobuf.Duration
+	(*Rollout)(nil),                           // 2: metropolis.v1.Rollout
+	(*UpdateSettingsRequest)(nil),             // 3: metropolis.v1.UpdateSettingsRequest
+	(*UpdateSettingsResponse)(nil),            // 4: metropolis.v1.UpdateSettingsResponse
+	(*GetNodesRequest)(nil),                   // 5: metropolis.v1.GetNodesRequest
+	(*GetNodesResponse)(nil),                  // 6: metropolis.v1.GetNodesResponse
+	(*UpdateNodeRolesRequest)(nil),            // 7: metropolis.v1.UpdateNodeRolesRequest
+	(*UpdateNodeRolesResponse)(nil),           // 8: metropolis.v1.UpdateNodeRolesResponse
+	(*UpdateNodeLabelsRequest)(nil),           // 9: metropolis.v1.UpdateNodeLabelsRequest
+	(*UpdateNodeLabelsResponse)(nil),          // 10: metropolis.v1.UpdateNodeLabelsResponse
+	(*ApproveNodeRequest)(nil),                // 11: metropolis.v1.ApproveNodeRequest
+	(*ApproveNodeResponse)(nil),               // 12: metropolis.v1.ApproveNodeResponse
+	(*DeleteNodeRequest)(nil),                 // 13: metropolis.v1.DeleteNodeRequest
+	(*DeleteNodeResponse)(nil),                // 14: metropolis.v1.DeleteNodeResponse
+	(*Ticket)(nil),                            // 15: metropolis.v1.Ticket
+	(*CreateTicketRequest)(nil),               // 16: metropolis.v1.CreateTicketRequest
+	(*CreateTicketResponse)(nil),              // 17: metropolis.v1.CreateTicketResponse
+	(*ListTicketsRequest)(nil),                // 18: metropolis.v1.ListTicketsRequest
+	(*ListTicketsResponse)(nil),               // 19: metropolis.v1.ListTicketsResponse
+	(*RevokeTicketRequest)(nil),               // 20: metropolis.v1.RevokeTicketRequest
+	(*RevokeTicketResponse)(nil),              // 21: metropolis.v1.RevokeTicketResponse
+	(*IssueKubernetesCredentialRequest)(nil),  // 22: metropolis.v1.IssueKubernetesCredentialRequest
+	(*IssueKubernetesCredentialResponse)(nil), // 23: metropolis.v1.IssueKubernetesCredentialResponse
+	(*GetClusterResponse_Member)(nil),         // 24: metropolis.v1.GetClusterResponse.Member
+	nil,                                       // 25: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	(*ClusterSettings)(nil),                   // 26: metropolis.v1.ClusterSettings
+	(*Backends)(nil),                          // 27: metropolis.v1.Backends
+	(*Node)(nil),                              // 28: metropolis.v1.Node
+	(*NodeSelector)(nil),                      // 29: metropolis.v1.NodeSelector
+	(*timestamppb.Timestamp)(nil),             // 30: google.protobuf.Timestamp
+	(*Roles)(nil),                             // 31: metropolis.v1.Roles
+	(*durationpb.Duration)(nil),               // 32: google.protobuf.Duration
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
-	23, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
-	24, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
-	21, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
-	25, // 3: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
-	26, // 4: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
-	25, // 5: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
-	26, // 6: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
-	22, // 7: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	25, // 8: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
-	26, // 9: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	25, // 10: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
-	26, // 11: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	27, // 12: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
-	28, // 13: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
-	29, // 14: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
-	28, // 15: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
-	12, // 16: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
-	12, // 17: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
-	0,  // 18: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
-	2,  // 19: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	4,  // 20: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	6,  // 21: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	8,  // 22: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	10, // 23: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	13, // 24: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	15, // 25: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	17, // 26: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	19, // 27: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 28: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	3,  // 29: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	5,  // 30: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	7,  // 31: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	9,  // 32: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	11, // 33: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	14, // 34: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	16, // 35: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	18, // 36: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	20, // 37: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	28, // [28:38] is the sub-list for method output_type
-	18, // [18:28] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	26, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
+	27, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
+	24, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
+	2,  // 3: metropolis.v1.GetClusterResponse.rollout:type_name -> metropolis.v1.Rollout
+	26, // 4: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
+	28, // 5: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
+	29, // 6: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
+	28, // 7: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
+	29, // 8: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
+	25, // 9: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	28, // 10: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
+	29, // 11: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	28, // 12: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
+	29, // 13: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	30, // 14: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
+	31, // 15: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
+	32, // 16: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
+	31, // 17: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
+	15, // 18: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
+	15, // 19: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
+	0,  // 20: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
+	3,  // 21: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
+	5,  // 22: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	7,  // 23: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	9,  // 24: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	11, // 25: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	13, // 26: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	16, // 27: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	18, // 28: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	20, // 29: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	22, // 30: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 31: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 32: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	6,  // 33: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	8,  // 34: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	10, // 35: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	12, // 36: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	14, // 37: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	17, // 38: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	19, // 39: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	21, // 40: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	23, // 41: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	31, // [31:42] is the sub-list for method output_type
+	20, // [20:31] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_management_proto_init() }
@@ -1368,14 +1567,14 @@ func file_metropolis_v1_management_proto_init() {
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
-	file_metropolis_v1_management_proto_msgTypes[4].OneofWrappers = []any{}
+	file_metropolis_v1_management_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_management_proto_rawDesc), len(file_metropolis_v1_management_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   23,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

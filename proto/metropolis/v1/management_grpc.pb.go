@@ -20,6 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	Management_GetCluster_FullMethodName                = "/metropolis.v1.Management/GetCluster"
+	Management_UpdateSettings_FullMethodName            = "/metropolis.v1.Management/UpdateSettings"
 	Management_GetNodes_FullMethodName                  = "/metropolis.v1.Management/GetNodes"
 	Management_UpdateNodeRoles_FullMethodName           = "/metropolis.v1.Management/UpdateNodeRoles"
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
@@ -38,6 +39,10 @@ const (
 // Management is the operator's API. Any curator answers any call, on port 7835.
 type ManagementClient interface {
 	GetCluster(ctx context.Context, in *GetClusterRequest, opts ...grpc.CallOption) (*GetClusterResponse, error)
+	// UpdateSettings stores new settings, which the leader then gives to one node at a time. It fails
+	// with FAILED_PRECONDITION if a running cluster cannot make the change. A password that is hidden,
+	// as GetCluster hides it, is kept.
+	UpdateSettings(ctx context.Context, in *UpdateSettingsRequest, opts ...grpc.CallOption) (*UpdateSettingsResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error)
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
@@ -68,6 +73,16 @@ func (c *managementClient) GetCluster(ctx context.Context, in *GetClusterRequest
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetClusterResponse)
 	err := c.cc.Invoke(ctx, Management_GetCluster_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) UpdateSettings(ctx context.Context, in *UpdateSettingsRequest, opts ...grpc.CallOption) (*UpdateSettingsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateSettingsResponse)
+	err := c.cc.Invoke(ctx, Management_UpdateSettings_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -180,6 +195,10 @@ func (c *managementClient) IssueKubernetesCredential(ctx context.Context, in *Is
 // Management is the operator's API. Any curator answers any call, on port 7835.
 type ManagementServer interface {
 	GetCluster(context.Context, *GetClusterRequest) (*GetClusterResponse, error)
+	// UpdateSettings stores new settings, which the leader then gives to one node at a time. It fails
+	// with FAILED_PRECONDITION if a running cluster cannot make the change. A password that is hidden,
+	// as GetCluster hides it, is kept.
+	UpdateSettings(context.Context, *UpdateSettingsRequest) (*UpdateSettingsResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
@@ -208,6 +227,9 @@ type UnimplementedManagementServer struct{}
 
 func (UnimplementedManagementServer) GetCluster(context.Context, *GetClusterRequest) (*GetClusterResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetCluster not implemented")
+}
+func (UnimplementedManagementServer) UpdateSettings(context.Context, *UpdateSettingsRequest) (*UpdateSettingsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateSettings not implemented")
 }
 func (UnimplementedManagementServer) GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetNodes not implemented")
@@ -271,6 +293,24 @@ func _Management_GetCluster_Handler(srv interface{}, ctx context.Context, dec fu
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(ManagementServer).GetCluster(ctx, req.(*GetClusterRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_UpdateSettings_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateSettingsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).UpdateSettings(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_UpdateSettings_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).UpdateSettings(ctx, req.(*UpdateSettingsRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -440,6 +480,10 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetCluster",
 			Handler:    _Management_GetCluster_Handler,
+		},
+		{
+			MethodName: "UpdateSettings",
+			Handler:    _Management_UpdateSettings_Handler,
 		},
 		{
 			MethodName: "UpdateNodeRoles",

@@ -392,7 +392,8 @@ type NodeStatus struct {
 	Running            *Roles `protobuf:"bytes,3,opt,name=running,proto3" json:"running,omitempty"`
 	WireguardPublicKey []byte `protobuf:"bytes,4,opt,name=wireguard_public_key,json=wireguardPublicKey,proto3" json:"wireguard_public_key,omitempty"`
 	// Changes with each start of the node process, so that a report can be told from an earlier one.
-	BootId        string `protobuf:"bytes,5,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
+	BootId        string          `protobuf:"bytes,5,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
+	Settings      *SettingsStatus `protobuf:"bytes,6,opt,name=settings,proto3" json:"settings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -462,6 +463,76 @@ func (x *NodeStatus) GetBootId() string {
 	return ""
 }
 
+func (x *NodeStatus) GetSettings() *SettingsStatus {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+// SettingsStatus says how a node fares with the settings that it was last served.
+type SettingsStatus struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Generation uint64                 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	// Each role that had to start with them has come up, and stayed up.
+	Running bool `protobuf:"varint,2,opt,name=running,proto3" json:"running,omitempty"`
+	// What keeps failing, if anything does.
+	Failure       string `protobuf:"bytes,3,opt,name=failure,proto3" json:"failure,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SettingsStatus) Reset() {
+	*x = SettingsStatus{}
+	mi := &file_metropolis_v1_node_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SettingsStatus) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SettingsStatus) ProtoMessage() {}
+
+func (x *SettingsStatus) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SettingsStatus.ProtoReflect.Descriptor instead.
+func (*SettingsStatus) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *SettingsStatus) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *SettingsStatus) GetRunning() bool {
+	if x != nil {
+		return x.Running
+	}
+	return false
+}
+
+func (x *SettingsStatus) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
 // NodeSelector picks exactly one node.
 type NodeSelector struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -476,7 +547,7 @@ type NodeSelector struct {
 
 func (x *NodeSelector) Reset() {
 	*x = NodeSelector{}
-	mi := &file_metropolis_v1_node_proto_msgTypes[4]
+	mi := &file_metropolis_v1_node_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -488,7 +559,7 @@ func (x *NodeSelector) String() string {
 func (*NodeSelector) ProtoMessage() {}
 
 func (x *NodeSelector) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_proto_msgTypes[4]
+	mi := &file_metropolis_v1_node_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -501,7 +572,7 @@ func (x *NodeSelector) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeSelector.ProtoReflect.Descriptor instead.
 func (*NodeSelector) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_proto_rawDescGZIP(), []int{4}
+	return file_metropolis_v1_node_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *NodeSelector) GetBy() isNodeSelector_By {
@@ -554,7 +625,7 @@ type Roles_ConsensusMember struct {
 
 func (x *Roles_ConsensusMember) Reset() {
 	*x = Roles_ConsensusMember{}
-	mi := &file_metropolis_v1_node_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -566,7 +637,7 @@ func (x *Roles_ConsensusMember) String() string {
 func (*Roles_ConsensusMember) ProtoMessage() {}
 
 func (x *Roles_ConsensusMember) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -590,7 +661,7 @@ type Roles_KubernetesController struct {
 
 func (x *Roles_KubernetesController) Reset() {
 	*x = Roles_KubernetesController{}
-	mi := &file_metropolis_v1_node_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -602,7 +673,7 @@ func (x *Roles_KubernetesController) String() string {
 func (*Roles_KubernetesController) ProtoMessage() {}
 
 func (x *Roles_KubernetesController) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -626,7 +697,7 @@ type Roles_KubernetesWorker struct {
 
 func (x *Roles_KubernetesWorker) Reset() {
 	*x = Roles_KubernetesWorker{}
-	mi := &file_metropolis_v1_node_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -638,7 +709,7 @@ func (x *Roles_KubernetesWorker) String() string {
 func (*Roles_KubernetesWorker) ProtoMessage() {}
 
 func (x *Roles_KubernetesWorker) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -685,14 +756,21 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x10KubernetesWorker\"=\n" +
 	"\x04Seat\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12\x18\n" +
-	"\alearner\x18\x02 \x01(\bR\alearner\"\xcc\x01\n" +
+	"\alearner\x18\x02 \x01(\bR\alearner\"\x87\x02\n" +
 	"\n" +
 	"NodeStatus\x12)\n" +
 	"\x10external_address\x18\x01 \x01(\tR\x0fexternalAddress\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\tR\aversion\x12.\n" +
 	"\arunning\x18\x03 \x01(\v2\x14.metropolis.v1.RolesR\arunning\x120\n" +
 	"\x14wireguard_public_key\x18\x04 \x01(\fR\x12wireguardPublicKey\x12\x17\n" +
-	"\aboot_id\x18\x05 \x01(\tR\x06bootId\"G\n" +
+	"\aboot_id\x18\x05 \x01(\tR\x06bootId\x129\n" +
+	"\bsettings\x18\x06 \x01(\v2\x1d.metropolis.v1.SettingsStatusR\bsettings\"d\n" +
+	"\x0eSettingsStatus\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x01 \x01(\x04R\n" +
+	"generation\x12\x18\n" +
+	"\arunning\x18\x02 \x01(\bR\arunning\x12\x18\n" +
+	"\afailure\x18\x03 \x01(\tR\afailure\"G\n" +
 	"\fNodeSelector\x12\x10\n" +
 	"\x02id\x18\x01 \x01(\tH\x00R\x02id\x12\x1f\n" +
 	"\n" +
@@ -723,7 +801,7 @@ func file_metropolis_v1_node_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_node_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_metropolis_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_metropolis_v1_node_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_metropolis_v1_node_proto_goTypes = []any{
 	(NodeState)(0),                     // 0: metropolis.v1.NodeState
 	(Health)(0),                        // 1: metropolis.v1.Health
@@ -731,30 +809,32 @@ var file_metropolis_v1_node_proto_goTypes = []any{
 	(*Roles)(nil),                      // 3: metropolis.v1.Roles
 	(*Seat)(nil),                       // 4: metropolis.v1.Seat
 	(*NodeStatus)(nil),                 // 5: metropolis.v1.NodeStatus
-	(*NodeSelector)(nil),               // 6: metropolis.v1.NodeSelector
-	nil,                                // 7: metropolis.v1.Node.LabelsEntry
-	(*Roles_ConsensusMember)(nil),      // 8: metropolis.v1.Roles.ConsensusMember
-	(*Roles_KubernetesController)(nil), // 9: metropolis.v1.Roles.KubernetesController
-	(*Roles_KubernetesWorker)(nil),     // 10: metropolis.v1.Roles.KubernetesWorker
-	(*durationpb.Duration)(nil),        // 11: google.protobuf.Duration
+	(*SettingsStatus)(nil),             // 6: metropolis.v1.SettingsStatus
+	(*NodeSelector)(nil),               // 7: metropolis.v1.NodeSelector
+	nil,                                // 8: metropolis.v1.Node.LabelsEntry
+	(*Roles_ConsensusMember)(nil),      // 9: metropolis.v1.Roles.ConsensusMember
+	(*Roles_KubernetesController)(nil), // 10: metropolis.v1.Roles.KubernetesController
+	(*Roles_KubernetesWorker)(nil),     // 11: metropolis.v1.Roles.KubernetesWorker
+	(*durationpb.Duration)(nil),        // 12: google.protobuf.Duration
 }
 var file_metropolis_v1_node_proto_depIdxs = []int32{
 	0,  // 0: metropolis.v1.Node.state:type_name -> metropolis.v1.NodeState
 	3,  // 1: metropolis.v1.Node.roles:type_name -> metropolis.v1.Roles
-	7,  // 2: metropolis.v1.Node.labels:type_name -> metropolis.v1.Node.LabelsEntry
+	8,  // 2: metropolis.v1.Node.labels:type_name -> metropolis.v1.Node.LabelsEntry
 	4,  // 3: metropolis.v1.Node.seat:type_name -> metropolis.v1.Seat
 	5,  // 4: metropolis.v1.Node.status:type_name -> metropolis.v1.NodeStatus
 	1,  // 5: metropolis.v1.Node.health:type_name -> metropolis.v1.Health
-	11, // 6: metropolis.v1.Node.heartbeat_age:type_name -> google.protobuf.Duration
-	8,  // 7: metropolis.v1.Roles.consensus_member:type_name -> metropolis.v1.Roles.ConsensusMember
-	9,  // 8: metropolis.v1.Roles.kubernetes_controller:type_name -> metropolis.v1.Roles.KubernetesController
-	10, // 9: metropolis.v1.Roles.kubernetes_worker:type_name -> metropolis.v1.Roles.KubernetesWorker
+	12, // 6: metropolis.v1.Node.heartbeat_age:type_name -> google.protobuf.Duration
+	9,  // 7: metropolis.v1.Roles.consensus_member:type_name -> metropolis.v1.Roles.ConsensusMember
+	10, // 8: metropolis.v1.Roles.kubernetes_controller:type_name -> metropolis.v1.Roles.KubernetesController
+	11, // 9: metropolis.v1.Roles.kubernetes_worker:type_name -> metropolis.v1.Roles.KubernetesWorker
 	3,  // 10: metropolis.v1.NodeStatus.running:type_name -> metropolis.v1.Roles
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	6,  // 11: metropolis.v1.NodeStatus.settings:type_name -> metropolis.v1.SettingsStatus
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_proto_init() }
@@ -762,7 +842,7 @@ func file_metropolis_v1_node_proto_init() {
 	if File_metropolis_v1_node_proto != nil {
 		return
 	}
-	file_metropolis_v1_node_proto_msgTypes[4].OneofWrappers = []any{
+	file_metropolis_v1_node_proto_msgTypes[5].OneofWrappers = []any{
 		(*NodeSelector_Id)(nil),
 		(*NodeSelector_PublicKey)(nil),
 	}
@@ -772,7 +852,7 @@ func file_metropolis_v1_node_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_node_proto_rawDesc), len(file_metropolis_v1_node_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -358,6 +358,104 @@ func (x *GetLogsResponse) GetEntry() *LogEntry {
 	return nil
 }
 
+type LoadImageRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In the first message: the name for an image that the archive does not name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The next piece, of at most 128 KiB, of a tar file, which may be compressed with gzip or zstd.
+	Data          []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoadImageRequest) Reset() {
+	*x = LoadImageRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoadImageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoadImageRequest) ProtoMessage() {}
+
+func (x *LoadImageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoadImageRequest.ProtoReflect.Descriptor instead.
+func (*LoadImageRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *LoadImageRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *LoadImageRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type LoadImageResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Names         []string               `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoadImageResponse) Reset() {
+	*x = LoadImageResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoadImageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoadImageResponse) ProtoMessage() {}
+
+func (x *LoadImageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoadImageResponse.ProtoReflect.Descriptor instead.
+func (*LoadImageResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *LoadImageResponse) GetNames() []string {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
 type UpdateAddressesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// IP addresses by node ID.
@@ -370,7 +468,7 @@ type UpdateAddressesRequest struct {
 
 func (x *UpdateAddressesRequest) Reset() {
 	*x = UpdateAddressesRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -382,7 +480,7 @@ func (x *UpdateAddressesRequest) String() string {
 func (*UpdateAddressesRequest) ProtoMessage() {}
 
 func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -395,7 +493,7 @@ func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesRequest.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *UpdateAddressesRequest) GetAddresses() map[string]string {
@@ -420,7 +518,7 @@ type UpdateAddressesResponse struct {
 
 func (x *UpdateAddressesResponse) Reset() {
 	*x = UpdateAddressesResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -432,7 +530,7 @@ func (x *UpdateAddressesResponse) String() string {
 func (*UpdateAddressesResponse) ProtoMessage() {}
 
 func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -445,7 +543,7 @@ func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
 }
 
 type GetTreeRequest struct {
@@ -456,7 +554,7 @@ type GetTreeRequest struct {
 
 func (x *GetTreeRequest) Reset() {
 	*x = GetTreeRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -468,7 +566,7 @@ func (x *GetTreeRequest) String() string {
 func (*GetTreeRequest) ProtoMessage() {}
 
 func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -481,7 +579,7 @@ func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeRequest.ProtoReflect.Descriptor instead.
 func (*GetTreeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
 }
 
 type ServiceStatus struct {
@@ -499,7 +597,7 @@ type ServiceStatus struct {
 
 func (x *ServiceStatus) Reset() {
 	*x = ServiceStatus{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +609,7 @@ func (x *ServiceStatus) String() string {
 func (*ServiceStatus) ProtoMessage() {}
 
 func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +622,7 @@ func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceStatus.ProtoReflect.Descriptor instead.
 func (*ServiceStatus) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ServiceStatus) GetPath() string {
@@ -579,7 +677,7 @@ type GetTreeResponse struct {
 
 func (x *GetTreeResponse) Reset() {
 	*x = GetTreeResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -591,7 +689,7 @@ func (x *GetTreeResponse) String() string {
 func (*GetTreeResponse) ProtoMessage() {}
 
 func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -604,7 +702,7 @@ func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeResponse.ProtoReflect.Descriptor instead.
 func (*GetTreeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetTreeResponse) GetServices() []*ServiceStatus {
@@ -622,7 +720,7 @@ type GetKubeconfigRequest struct {
 
 func (x *GetKubeconfigRequest) Reset() {
 	*x = GetKubeconfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -634,7 +732,7 @@ func (x *GetKubeconfigRequest) String() string {
 func (*GetKubeconfigRequest) ProtoMessage() {}
 
 func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -647,7 +745,7 @@ func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigRequest.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
 }
 
 type GetKubeconfigResponse struct {
@@ -659,7 +757,7 @@ type GetKubeconfigResponse struct {
 
 func (x *GetKubeconfigResponse) Reset() {
 	*x = GetKubeconfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -671,7 +769,7 @@ func (x *GetKubeconfigResponse) String() string {
 func (*GetKubeconfigResponse) ProtoMessage() {}
 
 func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -684,7 +782,7 @@ func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigResponse.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetKubeconfigResponse) GetKubeconfig() string {
@@ -706,7 +804,7 @@ type GetProfileRequest struct {
 
 func (x *GetProfileRequest) Reset() {
 	*x = GetProfileRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -718,7 +816,7 @@ func (x *GetProfileRequest) String() string {
 func (*GetProfileRequest) ProtoMessage() {}
 
 func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -731,7 +829,7 @@ func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileRequest.ProtoReflect.Descriptor instead.
 func (*GetProfileRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetProfileRequest) GetName() string {
@@ -758,7 +856,7 @@ type GetProfileResponse struct {
 
 func (x *GetProfileResponse) Reset() {
 	*x = GetProfileResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -770,7 +868,7 @@ func (x *GetProfileResponse) String() string {
 func (*GetProfileResponse) ProtoMessage() {}
 
 func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -783,7 +881,7 @@ func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileResponse.ProtoReflect.Descriptor instead.
 func (*GetProfileResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *GetProfileResponse) GetData() []byte {
@@ -802,7 +900,7 @@ type GetKernelLogRequest struct {
 
 func (x *GetKernelLogRequest) Reset() {
 	*x = GetKernelLogRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -814,7 +912,7 @@ func (x *GetKernelLogRequest) String() string {
 func (*GetKernelLogRequest) ProtoMessage() {}
 
 func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -827,7 +925,7 @@ func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogRequest.ProtoReflect.Descriptor instead.
 func (*GetKernelLogRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GetKernelLogRequest) GetFollow() bool {
@@ -846,7 +944,7 @@ type GetKernelLogResponse struct {
 
 func (x *GetKernelLogResponse) Reset() {
 	*x = GetKernelLogResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -858,7 +956,7 @@ func (x *GetKernelLogResponse) String() string {
 func (*GetKernelLogResponse) ProtoMessage() {}
 
 func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -871,7 +969,7 @@ func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogResponse.ProtoReflect.Descriptor instead.
 func (*GetKernelLogResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *GetKernelLogResponse) GetLine() string {
@@ -894,7 +992,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +1004,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +1017,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TraceRequest) GetEvents() []string {
@@ -952,7 +1050,7 @@ type TraceResponse struct {
 
 func (x *TraceResponse) Reset() {
 	*x = TraceResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -964,7 +1062,7 @@ func (x *TraceResponse) String() string {
 func (*TraceResponse) ProtoMessage() {}
 
 func (x *TraceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -977,7 +1075,7 @@ func (x *TraceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceResponse.ProtoReflect.Descriptor instead.
 func (*TraceResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TraceResponse) GetLine() string {
@@ -1009,7 +1107,12 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\bseverity\x18\x03 \x01(\x0e2\x17.metropolis.v1.SeverityR\bseverity\x12\x18\n" +
 	"\amessage\x18\x04 \x01(\tR\amessage\"@\n" +
 	"\x0fGetLogsResponse\x12-\n" +
-	"\x05entry\x18\x01 \x01(\v2\x17.metropolis.v1.LogEntryR\x05entry\"\xdf\x01\n" +
+	"\x05entry\x18\x01 \x01(\v2\x17.metropolis.v1.LogEntryR\x05entry\":\n" +
+	"\x10LoadImageRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\")\n" +
+	"\x11LoadImageResponse\x12\x14\n" +
+	"\x05names\x18\x01 \x03(\tR\x05names\"\xdf\x01\n" +
 	"\x16UpdateAddressesRequest\x12R\n" +
 	"\taddresses\x18\x01 \x03(\v24.metropolis.v1.UpdateAddressesRequest.AddressesEntryR\taddresses\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x1a<\n" +
@@ -1053,10 +1156,11 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x0eSEVERITY_DEBUG\x10\x01\x12\x11\n" +
 	"\rSEVERITY_INFO\x10\x02\x12\x14\n" +
 	"\x10SEVERITY_WARNING\x10\x03\x12\x12\n" +
-	"\x0eSEVERITY_ERROR\x10\x042\xa4\x02\n" +
+	"\x0eSEVERITY_ERROR\x10\x042\xfd\x02\n" +
 	"\x0eNodeManagement\x12U\n" +
 	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12Q\n" +
-	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12h\n" +
+	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12W\n" +
+	"\tLoadImage\x12\x1f.metropolis.v1.LoadImageRequest\x1a .metropolis.v1.LoadImageResponse\"\x05ҧ\x19\x01\x05(\x01\x12h\n" +
 	"\x0fUpdateAddresses\x12%.metropolis.v1.UpdateAddressesRequest\x1a&.metropolis.v1.UpdateAddressesResponse\"\x06ҧ\x19\x02\x02\x052\xca\x03\n" +
 	"\tNodeDebug\x12O\n" +
 	"\aGetTree\x12\x1d.metropolis.v1.GetTreeRequest\x1a\x1e.metropolis.v1.GetTreeResponse\"\x05ҧ\x19\x01\x04\x12a\n" +
@@ -1079,7 +1183,7 @@ func file_metropolis_v1_node_services_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(Severity)(0),                   // 0: metropolis.v1.Severity
 	(*GetStatusRequest)(nil),        // 1: metropolis.v1.GetStatusRequest
@@ -1087,55 +1191,59 @@ var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(*GetLogsRequest)(nil),          // 3: metropolis.v1.GetLogsRequest
 	(*LogEntry)(nil),                // 4: metropolis.v1.LogEntry
 	(*GetLogsResponse)(nil),         // 5: metropolis.v1.GetLogsResponse
-	(*UpdateAddressesRequest)(nil),  // 6: metropolis.v1.UpdateAddressesRequest
-	(*UpdateAddressesResponse)(nil), // 7: metropolis.v1.UpdateAddressesResponse
-	(*GetTreeRequest)(nil),          // 8: metropolis.v1.GetTreeRequest
-	(*ServiceStatus)(nil),           // 9: metropolis.v1.ServiceStatus
-	(*GetTreeResponse)(nil),         // 10: metropolis.v1.GetTreeResponse
-	(*GetKubeconfigRequest)(nil),    // 11: metropolis.v1.GetKubeconfigRequest
-	(*GetKubeconfigResponse)(nil),   // 12: metropolis.v1.GetKubeconfigResponse
-	(*GetProfileRequest)(nil),       // 13: metropolis.v1.GetProfileRequest
-	(*GetProfileResponse)(nil),      // 14: metropolis.v1.GetProfileResponse
-	(*GetKernelLogRequest)(nil),     // 15: metropolis.v1.GetKernelLogRequest
-	(*GetKernelLogResponse)(nil),    // 16: metropolis.v1.GetKernelLogResponse
-	(*TraceRequest)(nil),            // 17: metropolis.v1.TraceRequest
-	(*TraceResponse)(nil),           // 18: metropolis.v1.TraceResponse
-	nil,                             // 19: metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	(*Node)(nil),                    // 20: metropolis.v1.Node
-	(*Backends)(nil),                // 21: metropolis.v1.Backends
-	(*timestamppb.Timestamp)(nil),   // 22: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 23: google.protobuf.Duration
+	(*LoadImageRequest)(nil),        // 6: metropolis.v1.LoadImageRequest
+	(*LoadImageResponse)(nil),       // 7: metropolis.v1.LoadImageResponse
+	(*UpdateAddressesRequest)(nil),  // 8: metropolis.v1.UpdateAddressesRequest
+	(*UpdateAddressesResponse)(nil), // 9: metropolis.v1.UpdateAddressesResponse
+	(*GetTreeRequest)(nil),          // 10: metropolis.v1.GetTreeRequest
+	(*ServiceStatus)(nil),           // 11: metropolis.v1.ServiceStatus
+	(*GetTreeResponse)(nil),         // 12: metropolis.v1.GetTreeResponse
+	(*GetKubeconfigRequest)(nil),    // 13: metropolis.v1.GetKubeconfigRequest
+	(*GetKubeconfigResponse)(nil),   // 14: metropolis.v1.GetKubeconfigResponse
+	(*GetProfileRequest)(nil),       // 15: metropolis.v1.GetProfileRequest
+	(*GetProfileResponse)(nil),      // 16: metropolis.v1.GetProfileResponse
+	(*GetKernelLogRequest)(nil),     // 17: metropolis.v1.GetKernelLogRequest
+	(*GetKernelLogResponse)(nil),    // 18: metropolis.v1.GetKernelLogResponse
+	(*TraceRequest)(nil),            // 19: metropolis.v1.TraceRequest
+	(*TraceResponse)(nil),           // 20: metropolis.v1.TraceResponse
+	nil,                             // 21: metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	(*Node)(nil),                    // 22: metropolis.v1.Node
+	(*Backends)(nil),                // 23: metropolis.v1.Backends
+	(*timestamppb.Timestamp)(nil),   // 24: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 25: google.protobuf.Duration
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
-	20, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
-	21, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
+	22, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
+	23, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
 	0,  // 2: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
-	22, // 3: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
+	24, // 3: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
 	0,  // 4: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
 	4,  // 5: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
-	19, // 6: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	21, // 7: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	22, // 8: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	9,  // 9: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	23, // 10: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	21, // 6: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	23, // 7: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
+	24, // 8: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	11, // 9: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	25, // 10: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
 	1,  // 11: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
 	3,  // 12: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	6,  // 13: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	8,  // 14: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	11, // 15: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	13, // 16: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	15, // 17: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	17, // 18: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	2,  // 19: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	5,  // 20: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	7,  // 21: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	10, // 22: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	12, // 23: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	14, // 24: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	16, // 25: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	18, // 26: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	19, // [19:27] is the sub-list for method output_type
-	11, // [11:19] is the sub-list for method input_type
+	6,  // 13: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	8,  // 14: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	10, // 15: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	13, // 16: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	15, // 17: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	17, // 18: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	19, // 19: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	2,  // 20: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	5,  // 21: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	7,  // 22: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	9,  // 23: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	12, // 24: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	14, // 25: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	16, // 26: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	18, // 27: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	20, // 28: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	20, // [20:29] is the sub-list for method output_type
+	11, // [11:20] is the sub-list for method input_type
 	11, // [11:11] is the sub-list for extension type_name
 	11, // [11:11] is the sub-list for extension extendee
 	0,  // [0:11] is the sub-list for field type_name
@@ -1156,7 +1264,7 @@ func file_metropolis_v1_node_services_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_node_services_proto_rawDesc), len(file_metropolis_v1_node_services_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   19,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	NodeManagement_GetStatus_FullMethodName       = "/metropolis.v1.NodeManagement/GetStatus"
 	NodeManagement_GetLogs_FullMethodName         = "/metropolis.v1.NodeManagement/GetLogs"
+	NodeManagement_LoadImage_FullMethodName       = "/metropolis.v1.NodeManagement/LoadImage"
 	NodeManagement_UpdateAddresses_FullMethodName = "/metropolis.v1.NodeManagement/UpdateAddresses"
 )
 
@@ -32,6 +33,9 @@ const (
 type NodeManagementClient interface {
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
 	GetLogs(ctx context.Context, in *GetLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetLogsResponse], error)
+	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
+	// unpacked, on disk, and exempt from garbage collection.
+	LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error)
 	// UpdateAddresses tells a node where members are, when it may have no way to ask.
 	// A node may give only its own address.
 	UpdateAddresses(ctx context.Context, in *UpdateAddressesRequest, opts ...grpc.CallOption) (*UpdateAddressesResponse, error)
@@ -74,6 +78,19 @@ func (c *nodeManagementClient) GetLogs(ctx context.Context, in *GetLogsRequest, 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_GetLogsClient = grpc.ServerStreamingClient[GetLogsResponse]
 
+func (c *nodeManagementClient) LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &NodeManagement_ServiceDesc.Streams[1], NodeManagement_LoadImage_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[LoadImageRequest, LoadImageResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type NodeManagement_LoadImageClient = grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse]
+
 func (c *nodeManagementClient) UpdateAddresses(ctx context.Context, in *UpdateAddressesRequest, opts ...grpc.CallOption) (*UpdateAddressesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(UpdateAddressesResponse)
@@ -92,6 +109,9 @@ func (c *nodeManagementClient) UpdateAddresses(ctx context.Context, in *UpdateAd
 type NodeManagementServer interface {
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error
+	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
+	// unpacked, on disk, and exempt from garbage collection.
+	LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error
 	// UpdateAddresses tells a node where members are, when it may have no way to ask.
 	// A node may give only its own address.
 	UpdateAddresses(context.Context, *UpdateAddressesRequest) (*UpdateAddressesResponse, error)
@@ -110,6 +130,9 @@ func (UnimplementedNodeManagementServer) GetStatus(context.Context, *GetStatusRe
 }
 func (UnimplementedNodeManagementServer) GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetLogs not implemented")
+}
+func (UnimplementedNodeManagementServer) LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error {
+	return status.Error(codes.Unimplemented, "method LoadImage not implemented")
 }
 func (UnimplementedNodeManagementServer) UpdateAddresses(context.Context, *UpdateAddressesRequest) (*UpdateAddressesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateAddresses not implemented")
@@ -164,6 +187,13 @@ func _NodeManagement_GetLogs_Handler(srv interface{}, stream grpc.ServerStream) 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_GetLogsServer = grpc.ServerStreamingServer[GetLogsResponse]
 
+func _NodeManagement_LoadImage_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(NodeManagementServer).LoadImage(&grpc.GenericServerStream[LoadImageRequest, LoadImageResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type NodeManagement_LoadImageServer = grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]
+
 func _NodeManagement_UpdateAddresses_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(UpdateAddressesRequest)
 	if err := dec(in); err != nil {
@@ -203,6 +233,11 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 			StreamName:    "GetLogs",
 			Handler:       _NodeManagement_GetLogs_Handler,
 			ServerStreams: true,
+		},
+		{
+			StreamName:    "LoadImage",
+			Handler:       _NodeManagement_LoadImage_Handler,
+			ClientStreams: true,
 		},
 	},
 	Metadata: "metropolis/v1/node_services.proto",

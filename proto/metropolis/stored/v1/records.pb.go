@@ -27,12 +27,15 @@ const (
 type Cluster struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Of all the curator's records.
-	Format        uint32                   `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
-	Epoch         uint64                   `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	Settings      *v1.ClusterSettings      `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
-	Claim         *v1.ClaimClusterResponse `protobuf:"bytes,4,opt,name=claim,proto3" json:"claim,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Format uint32 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	Epoch  uint64 `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// What a node is served unless a rollout has reached it.
+	Settings           *v1.ClusterSettings      `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
+	Claim              *v1.ClaimClusterResponse `protobuf:"bytes,4,opt,name=claim,proto3" json:"claim,omitempty"`
+	SettingsGeneration uint64                   `protobuf:"varint,5,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
+	Rollout            *Rollout                 `protobuf:"bytes,6,opt,name=rollout,proto3" json:"rollout,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *Cluster) Reset() {
@@ -93,6 +96,84 @@ func (x *Cluster) GetClaim() *v1.ClaimClusterResponse {
 	return nil
 }
 
+func (x *Cluster) GetSettingsGeneration() uint64 {
+	if x != nil {
+		return x.SettingsGeneration
+	}
+	return 0
+}
+
+func (x *Cluster) GetRollout() *Rollout {
+	if x != nil {
+		return x.Rollout
+	}
+	return nil
+}
+
+// Rollout is a change of settings that is under way.
+type Rollout struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The one that is wished.
+	Generation uint64 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	// By generation: the wished settings, and those of overtaken wishes that some node still has.
+	Settings map[uint64]*v1.ClusterSettings `protobuf:"bytes,2,rep,name=settings,proto3" json:"settings,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The generation that a node is served, by node ID.
+	Reached       map[string]uint64 `protobuf:"bytes,3,rep,name=reached,proto3" json:"reached,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rollout) Reset() {
+	*x = Rollout{}
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rollout) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rollout) ProtoMessage() {}
+
+func (x *Rollout) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rollout.ProtoReflect.Descriptor instead.
+func (*Rollout) Descriptor() ([]byte, []int) {
+	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Rollout) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *Rollout) GetSettings() map[uint64]*v1.ClusterSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *Rollout) GetReached() map[string]uint64 {
+	if x != nil {
+		return x.Reached
+	}
+	return nil
+}
+
 type Ticket struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Ticket *v1.Ticket             `protobuf:"bytes,1,opt,name=ticket,proto3" json:"ticket,omitempty"`
@@ -104,7 +185,7 @@ type Ticket struct {
 
 func (x *Ticket) Reset() {
 	*x = Ticket{}
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[1]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -116,7 +197,7 @@ func (x *Ticket) String() string {
 func (*Ticket) ProtoMessage() {}
 
 func (x *Ticket) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[1]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -129,7 +210,7 @@ func (x *Ticket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ticket.ProtoReflect.Descriptor instead.
 func (*Ticket) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{1}
+	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Ticket) GetTicket() *v1.Ticket {
@@ -156,7 +237,7 @@ type User struct {
 
 func (x *User) Reset() {
 	*x = User{}
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[2]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -168,7 +249,7 @@ func (x *User) String() string {
 func (*User) ProtoMessage() {}
 
 func (x *User) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[2]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -181,7 +262,7 @@ func (x *User) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use User.ProtoReflect.Descriptor instead.
 func (*User) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{2}
+	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *User) GetName() string {
@@ -201,7 +282,7 @@ type Tombstone struct {
 
 func (x *Tombstone) Reset() {
 	*x = Tombstone{}
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[3]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -213,7 +294,7 @@ func (x *Tombstone) String() string {
 func (*Tombstone) ProtoMessage() {}
 
 func (x *Tombstone) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[3]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -226,7 +307,7 @@ func (x *Tombstone) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tombstone.ProtoReflect.Descriptor instead.
 func (*Tombstone) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Tombstone) GetName() string {
@@ -249,7 +330,7 @@ type Authority struct {
 
 func (x *Authority) Reset() {
 	*x = Authority{}
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[4]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -261,7 +342,7 @@ func (x *Authority) String() string {
 func (*Authority) ProtoMessage() {}
 
 func (x *Authority) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[4]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -274,7 +355,7 @@ func (x *Authority) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Authority.ProtoReflect.Descriptor instead.
 func (*Authority) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{4}
+	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Authority) GetCertificate() []byte {
@@ -302,7 +383,7 @@ type ClusterPKI struct {
 
 func (x *ClusterPKI) Reset() {
 	*x = ClusterPKI{}
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[5]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -314,7 +395,7 @@ func (x *ClusterPKI) String() string {
 func (*ClusterPKI) ProtoMessage() {}
 
 func (x *ClusterPKI) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[5]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -327,7 +408,7 @@ func (x *ClusterPKI) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterPKI.ProtoReflect.Descriptor instead.
 func (*ClusterPKI) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ClusterPKI) GetCluster() *Authority {
@@ -357,7 +438,7 @@ type KubernetesPKI struct {
 
 func (x *KubernetesPKI) Reset() {
 	*x = KubernetesPKI{}
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[6]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -369,7 +450,7 @@ func (x *KubernetesPKI) String() string {
 func (*KubernetesPKI) ProtoMessage() {}
 
 func (x *KubernetesPKI) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[6]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -382,7 +463,7 @@ func (x *KubernetesPKI) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KubernetesPKI.ProtoReflect.Descriptor instead.
 func (*KubernetesPKI) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *KubernetesPKI) GetIdentity() *Authority {
@@ -427,7 +508,7 @@ type Founding struct {
 
 func (x *Founding) Reset() {
 	*x = Founding{}
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[7]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -439,7 +520,7 @@ func (x *Founding) String() string {
 func (*Founding) ProtoMessage() {}
 
 func (x *Founding) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_stored_v1_records_proto_msgTypes[7]
+	mi := &file_metropolis_stored_v1_records_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -452,7 +533,7 @@ func (x *Founding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Founding.ProtoReflect.Descriptor instead.
 func (*Founding) Descriptor() ([]byte, []int) {
-	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_stored_v1_records_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Founding) GetPki() *ClusterPKI {
@@ -487,12 +568,26 @@ var File_metropolis_stored_v1_records_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\"metropolis/stored/v1/records.proto\x12\x14metropolis.stored.v1\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1dmetropolis/v1/enrolment.proto\x1a\x1emetropolis/v1/management.proto\x1a\x18metropolis/v1/node.proto\"\xae\x01\n" +
+	"\"metropolis/stored/v1/records.proto\x12\x14metropolis.stored.v1\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1dmetropolis/v1/enrolment.proto\x1a\x1emetropolis/v1/management.proto\x1a\x18metropolis/v1/node.proto\"\x98\x02\n" +
 	"\aCluster\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12:\n" +
 	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x129\n" +
-	"\x05claim\x18\x04 \x01(\v2#.metropolis.v1.ClaimClusterResponseR\x05claim\"X\n" +
+	"\x05claim\x18\x04 \x01(\v2#.metropolis.v1.ClaimClusterResponseR\x05claim\x12/\n" +
+	"\x13settings_generation\x18\x05 \x01(\x04R\x12settingsGeneration\x127\n" +
+	"\arollout\x18\x06 \x01(\v2\x1d.metropolis.stored.v1.RolloutR\arollout\"\xd1\x02\n" +
+	"\aRollout\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x01 \x01(\x04R\n" +
+	"generation\x12G\n" +
+	"\bsettings\x18\x02 \x03(\v2+.metropolis.stored.v1.Rollout.SettingsEntryR\bsettings\x12D\n" +
+	"\areached\x18\x03 \x03(\v2*.metropolis.stored.v1.Rollout.ReachedEntryR\areached\x1a[\n" +
+	"\rSettingsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\x04R\x03key\x124\n" +
+	"\x05value\x18\x02 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\x05value:\x028\x01\x1a:\n" +
+	"\fReachedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"X\n" +
 	"\x06Ticket\x12-\n" +
 	"\x06ticket\x18\x01 \x01(\v2\x15.metropolis.v1.TicketR\x06ticket\x12\x1f\n" +
 	"\vsecret_hash\x18\x02 \x01(\fR\n" +
@@ -531,38 +626,45 @@ func file_metropolis_stored_v1_records_proto_rawDescGZIP() []byte {
 	return file_metropolis_stored_v1_records_proto_rawDescData
 }
 
-var file_metropolis_stored_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_metropolis_stored_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_metropolis_stored_v1_records_proto_goTypes = []any{
 	(*Cluster)(nil),                 // 0: metropolis.stored.v1.Cluster
-	(*Ticket)(nil),                  // 1: metropolis.stored.v1.Ticket
-	(*User)(nil),                    // 2: metropolis.stored.v1.User
-	(*Tombstone)(nil),               // 3: metropolis.stored.v1.Tombstone
-	(*Authority)(nil),               // 4: metropolis.stored.v1.Authority
-	(*ClusterPKI)(nil),              // 5: metropolis.stored.v1.ClusterPKI
-	(*KubernetesPKI)(nil),           // 6: metropolis.stored.v1.KubernetesPKI
-	(*Founding)(nil),                // 7: metropolis.stored.v1.Founding
-	(*v1.ClusterSettings)(nil),      // 8: metropolis.v1.ClusterSettings
-	(*v1.ClaimClusterResponse)(nil), // 9: metropolis.v1.ClaimClusterResponse
-	(*v1.Ticket)(nil),               // 10: metropolis.v1.Ticket
-	(*v1.Node)(nil),                 // 11: metropolis.v1.Node
+	(*Rollout)(nil),                 // 1: metropolis.stored.v1.Rollout
+	(*Ticket)(nil),                  // 2: metropolis.stored.v1.Ticket
+	(*User)(nil),                    // 3: metropolis.stored.v1.User
+	(*Tombstone)(nil),               // 4: metropolis.stored.v1.Tombstone
+	(*Authority)(nil),               // 5: metropolis.stored.v1.Authority
+	(*ClusterPKI)(nil),              // 6: metropolis.stored.v1.ClusterPKI
+	(*KubernetesPKI)(nil),           // 7: metropolis.stored.v1.KubernetesPKI
+	(*Founding)(nil),                // 8: metropolis.stored.v1.Founding
+	nil,                             // 9: metropolis.stored.v1.Rollout.SettingsEntry
+	nil,                             // 10: metropolis.stored.v1.Rollout.ReachedEntry
+	(*v1.ClusterSettings)(nil),      // 11: metropolis.v1.ClusterSettings
+	(*v1.ClaimClusterResponse)(nil), // 12: metropolis.v1.ClaimClusterResponse
+	(*v1.Ticket)(nil),               // 13: metropolis.v1.Ticket
+	(*v1.Node)(nil),                 // 14: metropolis.v1.Node
 }
 var file_metropolis_stored_v1_records_proto_depIdxs = []int32{
-	8,  // 0: metropolis.stored.v1.Cluster.settings:type_name -> metropolis.v1.ClusterSettings
-	9,  // 1: metropolis.stored.v1.Cluster.claim:type_name -> metropolis.v1.ClaimClusterResponse
-	10, // 2: metropolis.stored.v1.Ticket.ticket:type_name -> metropolis.v1.Ticket
-	4,  // 3: metropolis.stored.v1.ClusterPKI.cluster:type_name -> metropolis.stored.v1.Authority
-	4,  // 4: metropolis.stored.v1.ClusterPKI.etcd_peer:type_name -> metropolis.stored.v1.Authority
-	4,  // 5: metropolis.stored.v1.KubernetesPKI.identity:type_name -> metropolis.stored.v1.Authority
-	4,  // 6: metropolis.stored.v1.KubernetesPKI.aggregation:type_name -> metropolis.stored.v1.Authority
-	4,  // 7: metropolis.stored.v1.KubernetesPKI.kubelet_serving:type_name -> metropolis.stored.v1.Authority
-	5,  // 8: metropolis.stored.v1.Founding.pki:type_name -> metropolis.stored.v1.ClusterPKI
-	0,  // 9: metropolis.stored.v1.Founding.cluster:type_name -> metropolis.stored.v1.Cluster
-	11, // 10: metropolis.stored.v1.Founding.node:type_name -> metropolis.v1.Node
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	11, // 0: metropolis.stored.v1.Cluster.settings:type_name -> metropolis.v1.ClusterSettings
+	12, // 1: metropolis.stored.v1.Cluster.claim:type_name -> metropolis.v1.ClaimClusterResponse
+	1,  // 2: metropolis.stored.v1.Cluster.rollout:type_name -> metropolis.stored.v1.Rollout
+	9,  // 3: metropolis.stored.v1.Rollout.settings:type_name -> metropolis.stored.v1.Rollout.SettingsEntry
+	10, // 4: metropolis.stored.v1.Rollout.reached:type_name -> metropolis.stored.v1.Rollout.ReachedEntry
+	13, // 5: metropolis.stored.v1.Ticket.ticket:type_name -> metropolis.v1.Ticket
+	5,  // 6: metropolis.stored.v1.ClusterPKI.cluster:type_name -> metropolis.stored.v1.Authority
+	5,  // 7: metropolis.stored.v1.ClusterPKI.etcd_peer:type_name -> metropolis.stored.v1.Authority
+	5,  // 8: metropolis.stored.v1.KubernetesPKI.identity:type_name -> metropolis.stored.v1.Authority
+	5,  // 9: metropolis.stored.v1.KubernetesPKI.aggregation:type_name -> metropolis.stored.v1.Authority
+	5,  // 10: metropolis.stored.v1.KubernetesPKI.kubelet_serving:type_name -> metropolis.stored.v1.Authority
+	6,  // 11: metropolis.stored.v1.Founding.pki:type_name -> metropolis.stored.v1.ClusterPKI
+	0,  // 12: metropolis.stored.v1.Founding.cluster:type_name -> metropolis.stored.v1.Cluster
+	14, // 13: metropolis.stored.v1.Founding.node:type_name -> metropolis.v1.Node
+	11, // 14: metropolis.stored.v1.Rollout.SettingsEntry.value:type_name -> metropolis.v1.ClusterSettings
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_stored_v1_records_proto_init() }
@@ -576,7 +678,7 @@ func file_metropolis_stored_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_stored_v1_records_proto_rawDesc), len(file_metropolis_stored_v1_records_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,89 @@
+package worker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/images"
+	"github.com/containerd/containerd/v2/pkg/archive/compression"
+	"github.com/containerd/platforms"
+	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
+)
+
+// LoadImage stores the images of a Docker or OCI archive on a running worker, ready to run and
+// pinned, and returns their names. An image that the archive does not name gets name.
+func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, error) {
+	if name != "" && fullName(name) == "" {
+		return nil, fmt.Errorf("%.200q is not an image's name, such as example.com/app:1", name)
+	}
+	snapshotter, err := chooseSnapshotter()
+	if err != nil {
+		return nil, err
+	}
+	client, err := containerd.New(containerdSocket, containerd.WithDefaultNamespace(criNamespace))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = client.Close() }()
+	ctx, release, err := client.WithLease(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// Or the pieces of an upload that was cut short would fill the disk for a day.
+	defer func() { _ = release(context.WithoutCancel(ctx)) }()
+
+	stored, err := importArchive(ctx, client, archive, fullName(name))
+	if err != nil {
+		return nil, err
+	}
+	var names []string
+	for _, image := range stored {
+		if err := unpack(ctx, containerd.NewImage(client, image), snapshotter); err != nil {
+			return nil, errors.Join(fmt.Errorf("unpacking %s: %w", image.Name, err), client.ImageService().Delete(context.WithoutCancel(ctx), image.Name))
+		}
+		names = append(names, image.Name)
+	}
+	return names, nil
+}
+
+func importArchive(ctx context.Context, client *containerd.Client, archive io.Reader, name string) ([]images.Image, error) {
+	plain, err := compression.DecompressStream(archive)
+	if err != nil {
+		return nil, fmt.Errorf("decompressing the archive: %w", err)
+	}
+	defer func() { _ = plain.Close() }()
+	stored, err := client.Import(ctx, plain,
+		containerd.WithImageLabels(map[string]string{pinnedLabel: "pinned"}),
+		containerd.WithImageRefTranslator(func(ref string) string {
+			if !strings.ContainsAny(ref, "/:") {
+				return "" // OCI archives often hold only a tag.
+			}
+			return fullName(ref)
+		}),
+		containerd.WithSkipDigestRef(func(named string) bool { return named != "" }),
+		containerd.WithDigestRef(func(digest.Digest) string { return name }),
+	)
+	switch {
+	case errors.Is(err, images.ErrEmptyWalk):
+		return nil, fmt.Errorf("the archive holds no image for %s", platforms.DefaultString())
+	case err != nil:
+		return nil, fmt.Errorf("reading a Docker or OCI archive: %w", err)
+	case len(stored) == 0:
+		return nil, errors.New("the archive does not name its image; give a name with --name")
+	}
+	return stored, nil
+}
+
+// fullName spells a name out as the kubelet will ask for it. It is empty if name is none.
+func fullName(name string) string {
+	parsed, err := reference.ParseDockerRef(name)
+	if err != nil {
+		return ""
+	}
+	return parsed.String()
+}
