@@ -13,7 +13,7 @@ func nodeRoot(programs, version string) (tree, error) {
 	t := newRoot()
 	t.dirs(
 		"proc", "sys", "dev", "run", "tmp", "state", "var",
-		"etc/cni", "mnt", "root", "usr/lib/modules", "usr/libexec/kubernetes",
+		"etc/cni", "mnt", "opt/cni/bin", "root", "usr/lib/modules", "usr/libexec/kubernetes",
 	)
 	t.link("var/run", "/run")
 	t.link("usr/bin/losetup", "metropolis")
@@ -31,10 +31,10 @@ func nodeRoot(programs, version string) (tree, error) {
 		built("usr/bin", "containerd-shim-runc-v2"),
 		built("usr/bin", "pause"),
 		built("usr/bin", "runc"),
-		built("opt/cni/bin", "host-local"),
-		built("opt/cni/bin", "loopback"),
-		built("opt/cni/bin", "portmap"),
-		built("opt/cni/bin", "ptp"),
+		built("usr/libexec/cni", "host-local"),
+		built("usr/libexec/cni", "loopback"),
+		built("usr/libexec/cni", "portmap"),
+		built("usr/libexec/cni", "ptp"),
 
 		t.hostProgram("e2fsprogs", "/sbin/e2fsck"),
 		t.hostProgram("e2fsprogs", "/sbin/mke2fs"),

@@ -42,7 +42,7 @@ func show(console io.Writer, e logtree.Entry) {
 // chatty reports whether a log path holds another project's output.
 func chatty(path string) bool {
 	switch strings.TrimPrefix(path[strings.LastIndexByte(path, '.')+1:], "kube-") {
-	case "etcd", "containerd", "apiserver", "controller-manager", "scheduler", "kubelet", "proxy":
+	case "etcd", "containerd", "apiserver", "audit", "controller-manager", "scheduler", "kubelet", "proxy":
 		return true
 	}
 	return false

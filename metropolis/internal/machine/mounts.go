@@ -126,7 +126,7 @@ func prepareVar() error {
 	if err := os.Symlink("/run", "/var/run"); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	for _, dir := range []string{"/etc/cni", "/usr/libexec/kubernetes", "/mnt", "/root"} {
+	for _, dir := range []string{"/etc/cni", "/opt/cni/bin", "/usr/libexec/kubernetes", "/mnt", "/root"} {
 		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
 			continue
 		}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"time"
 
@@ -24,10 +25,10 @@ func localURL(port int) string {
 }
 
 // component runs the program of the multi-call binary that args[0] names.
-func component(args []string, ready func(context.Context) error) supervisor.Service {
+func component(args, extra []string, ready func(context.Context) error) supervisor.Service {
 	return supervisor.Process{
 		Path: "/proc/self/exe",
-		Args: args,
+		Args: slices.Concat(args, extra),
 		// These heaps are mostly caches that live on, so collecting sooner is cheap.
 		Env:         append(os.Environ(), "GOGC=40"),
 		StopTimeout: 5 * time.Second,
@@ -58,6 +59,10 @@ func (c *Controller) apiserverArgs(f *files) []string {
 		"--client-ca-file=" + f.serving.IdentityCA,
 		"--authorization-config=" + f.authorizationConfig,
 		"--enable-admission-plugins=NodeRestriction",
+
+		"--audit-policy-file=" + f.auditPolicy,
+		"--audit-log-path=" + f.auditPipe,
+		"--audit-log-maxsize=0", // a pipe cannot be rotated
 
 		"--service-account-issuer=" + issuer,
 		"--service-account-jwks-uri=" + issuer + "/openid/v1/jwks",

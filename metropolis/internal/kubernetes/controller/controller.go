@@ -63,13 +63,17 @@ func (c *Controller) Run(ctx context.Context) error {
 	if err := supervisor.Start(ctx, "authorizer", authorizer.serve).Ready(ctx); err != nil {
 		return err
 	}
-	apiserver := component(c.apiserverArgs(files), agent.probe(localURL(ports.APIServer)+"/readyz"))
+	if err := supervisor.Start(ctx, "audit", files.audit).Ready(ctx); err != nil {
+		return err
+	}
+	extra := c.Settings.GetExtraArgs()
+	apiserver := component(c.apiserverArgs(files), extra.GetApiserver(), agent.probe(localURL(ports.APIServer)+"/readyz"))
 	if err := supervisor.Start(ctx, "apiserver", apiserver).Ready(ctx); err != nil {
 		return err
 	}
 
-	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files), agent.probe(localURL(managerPort)+"/healthz")))
-	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files), agent.probe(localURL(schedulerPort)+"/healthz")))
+	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files), extra.GetControllerManager(), agent.probe(localURL(managerPort)+"/healthz")))
+	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files), extra.GetScheduler(), agent.probe(localURL(schedulerPort)+"/healthz")))
 	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
 	supervisor.Start(ctx, "volumes", volumes.Provisioner{
@@ -77,6 +81,8 @@ func (c *Controller) Run(ctx context.Context) error {
 		Enrolled: func(id string) bool { return roster.latest.Get()[id] != nil },
 		Disabled: c.Settings.GetBuiltins().GetDisableVolumes(),
 	}.Run)
+	supervisor.Start(ctx, "policy", c.publishPods(agent))
+	supervisor.Start(ctx, "load-balancer", c.allocateAddresses(agent))
 	if c.Settings.GetApi().GetAddress() != "" {
 		supervisor.Start(ctx, "floating", func(ctx context.Context) error { return c.float(ctx, agent) })
 	}

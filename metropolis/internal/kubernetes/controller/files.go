@@ -23,17 +23,20 @@ type files struct {
 	managerKubeconfig, schedulerKubeconfig    string
 
 	serviceAccountKey, serviceAccountPublicKey, identityCAKey string
+	auditPolicy, auditPipe                                    string
 	authorizationConfig, authorizerKubeconfig                 string
 }
 
-// writeFiles writes all the files but the authorizer's kubeconfig, which waits
-// for its port, and keeps the certificates fresh.
+// writeFiles writes all the files but the audit's and the authorizer's kubeconfig,
+// which their services write, and keeps the certificates fresh.
 func writeFiles(ctx context.Context, source credentials.Source) (*files, error) {
 	f := &files{
 		dir:                     source.Dir,
 		serviceAccountKey:       filepath.Join(source.Dir, "service-account.key"),
 		serviceAccountPublicKey: filepath.Join(source.Dir, "service-account.pub"),
 		identityCAKey:           filepath.Join(source.Dir, "identity-ca.key"),
+		auditPolicy:             filepath.Join(source.Dir, "audit-policy.json"),
+		auditPipe:               filepath.Join(source.Dir, "audit.pipe"),
 		authorizationConfig:     filepath.Join(source.Dir, "authorization.json"),
 		authorizerKubeconfig:    filepath.Join(source.Dir, "authorizer.kubeconfig"),
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/netip"
+	"os"
 
 	"metropolis.local/metropolis/internal/podnet"
 	"metropolis.local/metropolis/internal/storage"
@@ -11,6 +12,10 @@ import (
 
 const (
 	cniConfigFile = "/etc/cni/net.d/10-metropolis.conflist"
+
+	// The standard directory is writable, and is left to other pod networks.
+	cniPluginDir      = "/usr/libexec/cni"
+	addedCNIPluginDir = "/opt/cni/bin"
 
 	// Leases are on tmpfs, so that they end with the pods in a power cut.
 	leaseDir = runDir + "/leases"
@@ -47,11 +52,20 @@ type cniRoute struct {
 }
 
 // gateway is this node's address as its pods see it.
-func (w *Worker) gateway() netip.Addr { return podnet.Gateway(w.PodCIDR) }
+func (w *Worker) gateway() netip.Addr {
+	if w.Settings.GetBuiltins().GetDisablePodNetwork() {
+		return w.Address
+	}
+	return podnet.Gateway(w.PodCIDR)
+}
 
 // configureCNI gives each pod a routed veth. Reaching other nodes, and
 // masquerading, are podnet's.
 func (w *Worker) configureCNI() error {
+	if w.Settings.GetBuiltins().GetDisablePodNetwork() {
+		// Other pod networks bring their own configuration, but expect a node that forwards.
+		return os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600)
+	}
 	mtu, err := podnet.MTU(w.Address)
 	if err != nil {
 		return fmt.Errorf("finding the pods' MTU: %w", err)

@@ -11,9 +11,6 @@ import (
 	kubeletscheme "k8s.io/kubernetes/pkg/kubelet/apis/config/scheme"
 	kubeletvalidation "k8s.io/kubernetes/pkg/kubelet/apis/config/validation"
 	"k8s.io/kubernetes/pkg/kubelet/eviction"
-	proxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
-	proxyscheme "k8s.io/kubernetes/pkg/proxy/apis/config/scheme"
-	proxyvalidation "k8s.io/kubernetes/pkg/proxy/apis/config/validation"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 )
@@ -40,13 +37,7 @@ func TestKubeletAcceptsItsConfiguration(t *testing.T) {
 	if c.ReadOnlyPort != 0 || c.Authentication.Anonymous.Enabled || c.Authorization.Mode != "Webhook" {
 		t.Errorf("with defaults applied, the kubelet serves callers that it has not checked: %+v", c)
 	}
-}
-
-func TestKubeProxyAcceptsItsConfiguration(t *testing.T) {
-	written := newWorker().kubeProxyConfig("/kubeconfig")
-	c := reload(t, written, proxyscheme.Codecs.UniversalDecoder()).(*proxyconfig.KubeProxyConfiguration)
-	must(t, proxyvalidation.Validate(c).ToAggregate())
-	if *c.Linux.Conntrack.MaxPerCore != 0 {
-		t.Error("with defaults applied, kube-proxy resizes the host's conntrack table")
+	if !c.SeccompDefault || c.ContainerLogMaxSize != "10Mi" || c.ContainerLogMaxFiles != 5 {
+		t.Errorf("with defaults applied, pods are unconfined or their logs unbounded: %+v", c)
 	}
 }

@@ -53,6 +53,9 @@ type criImages struct {
 
 type criRuntime struct {
 	RestrictOOMScore bool `toml:"restrict_oom_score_adj"`
+	CNI              struct {
+		BinDirs []string `toml:"bin_dirs"`
+	} `toml:"cni"`
 }
 
 func (w *Worker) configureContainerd() error {
@@ -79,6 +82,7 @@ func (w *Worker) configureContainerd() error {
 		LocalPull:  true,
 		Registry:   registry,
 	}
+	c.Plugins.Runtime.CNI.BinDirs = []string{cniPluginDir, addedCNIPluginDir}
 	privileged, err := mayLowerOOMScore()
 	if err != nil {
 		return err

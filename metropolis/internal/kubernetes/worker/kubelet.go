@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1 "k8s.io/kubelet/config/v1beta1"
 
@@ -36,8 +37,12 @@ func (w *Worker) kubelet(client, serving credentials.Files) supervisor.Service {
 			"--node-ip="+w.Address.String(),
 			"--node-labels="+nodeIDLabel+"="+w.NodeID,
 		)
+		p.Args = append(p.Args, w.Settings.GetExtraArgs().GetKubelet()...)
 		p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeletHealthPort)
-		return p.Run(ctx)
+		both, ctx := errgroup.WithContext(ctx)
+		both.Go(func() error { return p.Run(ctx) })
+		both.Go(func() error { return awaitNodeDeletion(ctx, client.RESTConfig(apiURL()), w.Name) })
+		return both.Wait()
 	}
 }
 
@@ -58,7 +63,7 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 		Authorization: kubeletv1.KubeletAuthorization{Mode: kubeletv1.KubeletAuthorizationModeWebhook},
 
 		ClusterDomain:          w.Settings.GetNetwork().GetDomain(),
-		ClusterDNS:             []string{w.gateway().String()},
+		ClusterDNS:             []string{w.clusterDNS().String()},
 		MakeIPTablesUtilChains: new(false),
 
 		ContainerRuntimeEndpoint: "unix://" + containerdSocket,

@@ -7,10 +7,20 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/kubernetes/dns"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )
+
+// clusterDNS is the name server that pods are told of. One that replaces the built-in one is
+// expected where charts put it: on the tenth service address.
+func (w *Worker) clusterDNS() netip.Addr {
+	if w.Settings.GetBuiltins().GetDisableDns() {
+		return config.ServiceIP(w.Settings, 10)
+	}
+	return w.gateway()
+}
 
 // nameServer serves DNS on the gateway address, to this node and its pods.
 func (w *Worker) nameServer(api *event.Value[*rest.Config]) supervisor.Service {
@@ -27,6 +37,11 @@ func (w *Worker) nameServer(api *event.Value[*rest.Config]) supervisor.Service {
 				return fmt.Errorf("reading the cluster's ranges: %w", err)
 			}
 			server.Cluster = append(server.Cluster, prefix)
+		}
+		if w.Settings.GetBuiltins().GetDisablePodNetwork() {
+			// Another network shares the pod range out as it likes, and this server is then on the node's address.
+			server.Clients = append(server.Clients, server.Cluster[0])
+			server.Cluster = append(server.Cluster, netip.PrefixFrom(w.Address, w.Address.BitLen()))
 		}
 
 		address := hostPort(w.gateway().String(), dns.Port)

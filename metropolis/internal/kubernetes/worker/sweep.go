@@ -17,6 +17,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
 )
 
@@ -38,7 +39,8 @@ func sweep() error {
 		killShims(),
 		removeCgroups(),
 		removePodLinks(),
-		deleteTables(redirectTable, "kube-proxy", "cni_hostport"),
+		removeServiceRoute(),
+		deleteTables(redirectTable, netpolicy.Table, kubeProxyTable, "cni_hostport"),
 		volumes.Teardown(),
 		unmountBeneath(kubeletRoot, containerdRoot, containerdState, netnsDir),
 	)

@@ -47,10 +47,18 @@ func (w *Worker) Run(ctx context.Context) error {
 	if err := w.configureContainerd(); err != nil {
 		return err
 	}
+	if err := w.routeServices(); err != nil {
+		return err
+	}
 	containerd := supervisor.Start(ctx, "containerd", w.runContainerd)
 	images := supervisor.Start(ctx, "images", after(containerd, importImages))
 	var api event.Value[*rest.Config]
-	supervisor.Start(ctx, "dns", w.nameServer(&api))
+	if !w.Settings.GetBuiltins().GetDisableDns() {
+		supervisor.Start(ctx, "dns", w.nameServer(&api))
+	}
+	if err := w.startPolicy(ctx, &api); err != nil {
+		return err
+	}
 
 	var issued event.Value[identities]
 	supervisor.Start(ctx, "credentials", func(ctx context.Context) error { return w.keepIdentities(ctx, &issued) })
@@ -76,6 +84,9 @@ func (w *Worker) Run(ctx context.Context) error {
 	// With the feature off, the volumes that exist must still mount and unmount.
 	if !w.Settings.GetBuiltins().GetDisableVolumes() || volumes.Exist() {
 		supervisor.Start(ctx, "volumes", w.volumes(ids))
+	}
+	if !w.Settings.GetBuiltins().GetDisableLoadBalancer() {
+		supervisor.Start(ctx, "load-balancer", after(kubelet, withClient(&api, w.announce)))
 	}
 	if err := kubelet.Ready(ctx); err != nil {
 		return err

@@ -1,0 +1,47 @@
+package worker
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+)
+
+// routeProtocol marks the worker's route, so that a teardown finds it without the settings.
+const routeProtocol netlink.RouteProtocol = 77
+
+// routeServices gives the service range a route. No packet follows it, but the kernel wants one
+// before it lets kube-proxy's rules see a packet from the node, which may have no default route.
+func (w *Worker) routeServices() error {
+	_, services, err := net.ParseCIDR(w.Settings.GetNetwork().GetServiceCidr())
+	if err != nil {
+		return err
+	}
+	addresses, err := netlink.AddrList(nil, netlink.FAMILY_V4)
+	if err != nil {
+		return fmt.Errorf("listing addresses: %w", err)
+	}
+	i := slices.IndexFunc(addresses, func(a netlink.Addr) bool { return a.IP.Equal(w.Address.AsSlice()) })
+	if i < 0 {
+		return fmt.Errorf("no link has the node's address, %s", w.Address)
+	}
+	route := &netlink.Route{Dst: services, LinkIndex: addresses[i].LinkIndex, Src: addresses[i].IP, Scope: netlink.SCOPE_LINK, Protocol: routeProtocol}
+	if err := netlink.RouteReplace(route); err != nil {
+		return fmt.Errorf("routing %s: %w", services, err)
+	}
+	return nil
+}
+
+func removeServiceRoute() error {
+	routes, err := netlink.RouteListFiltered(netlink.FAMILY_V4, &netlink.Route{Protocol: routeProtocol}, netlink.RT_FILTER_PROTOCOL)
+	for _, route := range routes {
+		route.Flags = 0 // The kernel reports some that it does not take back.
+		err = errors.Join(err, netlink.RouteDel(&route))
+	}
+	if err != nil {
+		return fmt.Errorf("removing the route to the service range: %w", err)
+	}
+	return nil
+}
