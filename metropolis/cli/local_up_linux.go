@@ -297,7 +297,7 @@ func (u *localUp) awaitReady(ctx context.Context, s *session, joined []local.Nod
 	}
 	return s.awaitKubernetes(ctx, "Kubernetes", func(ctx context.Context, kube kubernetes.Interface) error {
 		for _, worker := range holders(nodes, kubernetesWorker) {
-			if err := readySince(ctx, kube, worker.GetName(), u.booted[worker.GetName()]); err != nil {
+			if err := s.readySince(ctx, kube, worker.GetName(), u.booted[worker.GetName()]); err != nil {
 				return err
 			}
 		}
@@ -310,10 +310,10 @@ func (u *localUp) awaitReady(ctx context.Context, s *session, joined []local.Nod
 }
 
 // readySince returns nil if a Node's kubelet has said that it is Ready, and not just in an earlier boot.
-func readySince(ctx context.Context, kube kubernetes.Interface, name string, boot time.Time) error {
+func (s *session) readySince(ctx context.Context, kube kubernetes.Interface, name string, boot time.Time) error {
 	node, err := kubernetesNode(ctx, kube, name)
 	if err == nil {
-		err = nodeReady(node)
+		err = s.nodeReady(ctx, node)
 	}
 	if err == nil && slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 		return c.Type == corev1.NodeReady && c.LastHeartbeatTime.Unix() < boot.Unix()

@@ -24,3 +24,7 @@ const (
 	// FrontProxyUser is an apiserver, when it calls an aggregated API.
 	FrontProxyUser = "metropolis:front-proxy"
 )
+
+// NetworkNamespace holds what controllers publish for the workers' network
+// policy and load balancers. WorkerAgentsGroup may read it.
+const NetworkNamespace = "metropolis-network"

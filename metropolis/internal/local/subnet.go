@@ -25,6 +25,16 @@ func nthAddress(subnet netip.Prefix, n int) netip.Addr {
 
 func (c *Cluster) hostAddress() netip.Addr { return nthAddress(c.Subnet, 1) }
 
+// Pool returns the addresses that load balancers get by default. Nodes are
+// numbered below them.
+func (c *Cluster) Pool() string {
+	first := 200
+	if c.APIAddress.As4()[3] >= 200 {
+		first = 150
+	}
+	return fmt.Sprintf("%s-%s", nthAddress(c.Subnet, first), nthAddress(c.Subnet, first+49))
+}
+
 // usable leaves out the network's, the host's and the broadcast address.
 func usable(subnet netip.Prefix, address netip.Addr) bool {
 	return subnet.Contains(address) && address.As4()[3] > 1 && address.As4()[3] < 255

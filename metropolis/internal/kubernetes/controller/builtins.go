@@ -25,14 +25,15 @@ const repairInterval = 30 * time.Second
 
 // builtins lists the objects that every cluster has, in the order they are applied.
 func builtins() []runtime.ApplyConfiguration {
-	return []runtime.ApplyConfiguration{
+	return append([]runtime.ApplyConfiguration{
 		bind(rbacv1.GroupKind, identity.AdminsGroup, "cluster-admin"),
 		bind(rbacv1.UserKind, identity.APIServerUser, "system:kubelet-api-admin"),
 
-		// What a worker's DNS server reads.
+		// What a worker's DNS server, network policy and load balancer read.
 		rbac.ClusterRole("metropolis:worker-agent").WithRules(
 			read("", "services", "namespaces"),
 			read("discovery.k8s.io", "endpointslices"),
+			read("networking.k8s.io", "networkpolicies"),
 		),
 		bind(rbacv1.GroupKind, identity.WorkerAgentsGroup, "metropolis:worker-agent"),
 
@@ -45,7 +46,7 @@ func builtins() []runtime.ApplyConfiguration {
 					WithGroup(flowcontrol.GroupSubject().WithName(identity.ControllerAgentsGroup))).
 				WithResourceRules(flowcontrol.ResourcePolicyRule().WithVerbs("get", "create", "update").
 					WithAPIGroups("coordination.k8s.io").WithResources("leases").WithNamespaces(metav1.NamespaceSystem)))),
-	}
+	}, networkBuiltins()...)
 }
 
 // bind gives a user or group a ClusterRole, in a binding named after the former.

@@ -47,7 +47,7 @@ func Teardown(ctx context.Context) error {
 		return err
 	}
 	// runDir goes last, since it is the record that there is work to do.
-	for _, path := range []string{cniConfigFile, containerdState, netnsDir, runDir} {
+	for _, path := range []string{cniConfigFile, cniResults, containerdState, netnsDir, runDir} {
 		if err := storage.RemoveTree(path); err != nil {
 			return err
 		}

@@ -1,0 +1,104 @@
+// Package loadbalancer gives Services of type LoadBalancer their addresses.
+//
+//	Allocator (controllers) ─► ledger ─┬─► the Service's status ─► kube-proxy
+//	                                   └─► Announcer (workers) ─► package floating
+//
+// The ledger is one ConfigMap, so no address can be given twice however many
+// controllers write. A Service keeps its address until it is deleted, changes
+// its type or asks for another, even if the pools change. With no pool, it is
+// served on the workers' own addresses.
+package loadbalancer
+
+import (
+	"context"
+	"net/netip"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	discoveryinformers "k8s.io/client-go/informers/discovery/v1"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/utils/ptr"
+
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
+)
+
+const (
+	// Class is the loadBalancerClass that is served, besides none.
+	Class = "metropolis.local/load-balancer"
+
+	ledgerName  = "load-balancers"
+	leasePrefix = "load-balancer-" // and then the address
+	ofOurType   = "spec.type=" + string(corev1.ServiceTypeLoadBalancer)
+)
+
+// A ledger maps a Service's UID to its address, or to onWorkers.
+type ledger map[string]string
+
+const onWorkers = "workers"
+
+// address is not ok for a Service that has none to itself.
+func (l ledger) address(s *corev1.Service) (address netip.Addr, ok bool) {
+	address, err := netip.ParseAddr(l[string(s.UID)])
+	return address, err == nil
+}
+
+func ours(s *corev1.Service) bool {
+	return s.Spec.Type == corev1.ServiceTypeLoadBalancer && ptr.Deref(s.Spec.LoadBalancerClass, Class) == Class
+}
+
+// mirrors is what both halves follow.
+type mirrors struct {
+	mirror.Group
+	client   kubernetes.Interface
+	services func() []*corev1.Service
+	ledgers  func() []*corev1.ConfigMap          // at most one
+	slices   func() []*discoveryv1.EndpointSlice // nil until needed
+}
+
+func (m *mirrors) follow(ctx context.Context, namespace string) (err error) {
+	services := coreinformers.NewFilteredServiceInformer(m.client, metav1.NamespaceAll, 0, nil, func(o *metav1.ListOptions) {
+		o.FieldSelector = ofOurType
+	})
+	if m.services, err = mirror.Follow[*corev1.Service](ctx, &m.Group, services, nil); err != nil {
+		return err
+	}
+	ledgers := coreinformers.NewFilteredConfigMapInformer(m.client, namespace, 0, nil, func(o *metav1.ListOptions) {
+		o.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, ledgerName).String()
+	})
+	m.ledgers, err = mirror.Follow[*corev1.ConfigMap](ctx, &m.Group, ledgers, nil)
+	return err
+}
+
+func (m *mirrors) ledger() ledger {
+	for _, stored := range m.ledgers() {
+		return stored.Data
+	}
+	return nil
+}
+
+// serves reports whether a node would pass on what it receives for s.
+func (m *mirrors) serves(ctx context.Context, node string, s *corev1.Service) (ok bool, err error) {
+	if s.Spec.ExternalTrafficPolicy != corev1.ServiceExternalTrafficPolicyLocal {
+		return true, nil
+	}
+	if m.slices == nil {
+		informer := discoveryinformers.NewEndpointSliceInformer(m.client, metav1.NamespaceAll, 0, nil)
+		if m.slices, err = mirror.Follow[*discoveryv1.EndpointSlice](ctx, &m.Group, informer, nil); err != nil {
+			return false, err
+		}
+	}
+	for _, slice := range m.slices() {
+		if slice.Namespace != s.Namespace || slice.Labels[discoveryv1.LabelServiceName] != s.Name {
+			continue
+		}
+		for _, endpoint := range slice.Endpoints {
+			if ptr.Deref(endpoint.NodeName, "") == node && ptr.Deref(endpoint.Conditions.Ready, true) {
+				return true, nil
+			}
+		}
+	}
+	return false, nil
+}

@@ -1,0 +1,209 @@
+// Package netpolicy enforces NetworkPolicies in nftables.
+//
+//	Pods ─► Publisher ─► a digest for each node ─┐
+//	        (controllers)                        ├─► Enforcer ─► one table
+//	NetworkPolicies, Namespaces ─────────────────┤   (workers)
+//	the node's own links, as CNI recorded them ──┘
+//
+// A worker reads digests because it may not read other nodes' Pods.
+//
+// While the cluster has a policy, nothing is forwarded to or from a pod's link
+// until the transaction that also brings that pod's rules. A connection is
+// judged by the nodes at both ends, each applying both ends' policies. A node
+// always knows who has its own addresses, so a reused address carries no rights
+// even to a node whose view is stale.
+//
+// While the cluster has no policy there are no digests and no table.
+package netpolicy
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	networkinginformers "k8s.io/client-go/informers/networking/v1"
+	"k8s.io/client-go/kubernetes"
+
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
+	"metropolis.local/pkg/supervisor"
+)
+
+// confirmTimeout is how long a new pod waits for an API that does not answer.
+const confirmTimeout = 3 * time.Second
+
+// Enforcer is the configuration of policy on one worker.
+type Enforcer struct {
+	Namespace  string       // where the digests are
+	PodCIDR    netip.Prefix // this node's part of the pod range
+	Gateway    netip.Addr   // this node's address as its pods see it
+	CNIResults string       // the directory in which the runtime records pods' links
+}
+
+// Guard holds back new pods until [Enforcer.Run] has learned the policies. It
+// must return before the kubelet starts. Rules that are in force stay so.
+func (e Enforcer) Guard(ctx context.Context) error {
+	if _, exists, err := admittedLinks(); err != nil || exists {
+		return err
+	}
+	links, err := readLinks(e.CNIResults)
+	if err != nil {
+		return err
+	}
+	return load(ctx, compile(view{links: links}))
+}
+
+// Run keeps the rules current until ctx ends, and leaves them in force.
+func (e Enforcer) Run(ctx context.Context, client kubernetes.Interface) error {
+	var group mirror.Group
+	defer group.Close()
+	stop, err := watchLinks(e.CNIResults, group.Wake)
+	if err != nil {
+		return err
+	}
+	defer stop()
+
+	s := &enforcement{Enforcer: e, client: client}
+	if s.admitted, s.guarded, err = admittedLinks(); err != nil {
+		return err
+	}
+	if s.policies, err = followPolicies(ctx, &group, client); err != nil {
+		return err
+	}
+	s.namespaces, err = mirror.Follow[*corev1.Namespace](ctx, &group, coreinformers.NewNamespaceInformer(client, 0, nil), nil)
+	if err != nil {
+		return err
+	}
+	if s.digests, err = followDigests(ctx, &group, client, e.Namespace); err != nil {
+		return err
+	}
+	return group.Reconcile(ctx, func() error { return s.reconcile(ctx) })
+}
+
+func followPolicies(ctx context.Context, g *mirror.Group, client kubernetes.Interface) (func() []*networkingv1.NetworkPolicy, error) {
+	informer := networkinginformers.NewNetworkPolicyInformer(client, metav1.NamespaceAll, 0, nil)
+	return mirror.Follow(ctx, g, informer, func(p *networkingv1.NetworkPolicy) { p.Annotations = nil })
+}
+
+// An enforcement is one run of an Enforcer.
+type enforcement struct {
+	Enforcer
+	client     kubernetes.Interface
+	policies   func() []*networkingv1.NetworkPolicy
+	namespaces func() []*corev1.Namespace
+	digests    func() []*corev1.ConfigMap
+
+	guarded  bool            // whether the table exists
+	admitted map[string]bool // the names of the links that may carry traffic
+	script   string          // what was last loaded
+}
+
+func (s *enforcement) reconcile(ctx context.Context) error {
+	links, err := readLinks(s.CNIResults)
+	if err != nil {
+		return err
+	}
+	known, arrivals, held := s.sortLinks(ctx, links)
+	v := view{links: slices.Concat(known, arrivals), policies: s.policies()}
+	script := removal
+	guarded := len(v.policies) > 0 || held > 0
+	if guarded {
+		if err := s.populate(&v); err != nil {
+			return err
+		}
+		script = compile(v)
+	}
+	// Without a table, the arrivals' connections may be their own already.
+	if s.guarded && guarded {
+		if err := forgetConnections(arrivals, s.Gateway); err != nil {
+			return err
+		}
+	}
+	if script != s.script {
+		if err := load(ctx, script); err != nil {
+			return err
+		}
+	}
+	s.script, s.guarded, s.admitted = script, guarded, map[string]bool{}
+	for _, l := range v.links {
+		s.admitted[l.name] = true
+	}
+	supervisor.Note(ctx, fmt.Sprintf("policies: %d, pods held back: %d", len(v.policies), held))
+	return nil
+}
+
+// sortLinks returns the links that were admitted before, those that can be now,
+// and how many must wait.
+func (s *enforcement) sortLinks(ctx context.Context, links []link) (known, arrivals []link, held int) {
+	ctx, cancel := context.WithTimeout(ctx, confirmTimeout)
+	defer cancel()
+	for _, l := range links {
+		switch {
+		case s.admitted[l.name]:
+			known = append(known, l)
+		case s.current(ctx, l.namespace):
+			arrivals = append(arrivals, l)
+		default:
+			held++
+		}
+	}
+	return known, arrivals, held
+}
+
+// current reports whether the mirror has all of a namespace's policies, since
+// the kubelet's watch may be ahead of ours. If the API is away, the kubelet has
+// no news either, and is only restarting a pod.
+func (s *enforcement) current(ctx context.Context, namespace string) bool {
+	latest, err := s.client.NetworkingV1().NetworkPolicies(namespace).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		supervisor.Log(ctx).Warn("admitting a pod under the policies last seen", zap.Error(err))
+		return true
+	}
+	mirrored := s.policies()
+	for _, want := range latest.Items {
+		if !slices.ContainsFunc(mirrored, func(p *networkingv1.NetworkPolicy) bool {
+			return p.UID == want.UID && p.Generation >= want.Generation
+		}) {
+			return false
+		}
+	}
+	return true
+}
+
+// populate adds the namespaces and pods to v. The API's word on who has one of
+// this node's addresses can be stale, so that is taken from the links.
+func (s *enforcement) populate(v *view) error {
+	v.namespaces = map[string]labels.Set{}
+	for _, namespace := range s.namespaces() {
+		v.namespaces[namespace.Name] = namespace.Labels
+	}
+	described := map[string]pod{}
+	for _, digest := range s.digests() {
+		pods, err := decodeDigest(digest)
+		if err != nil {
+			return err
+		}
+		for _, p := range pods {
+			described[p.UID] = p
+			if p.Address.Is4() && !s.PodCIDR.Contains(p.Address) {
+				v.pods = append(v.pods, p)
+			}
+		}
+	}
+	for _, l := range v.links {
+		if p, ok := described[l.podUID]; ok {
+			p.Address = l.address
+			v.pods = append(v.pods, p)
+		} else {
+			v.strangers = append(v.strangers, l)
+		}
+	}
+	return nil
+}

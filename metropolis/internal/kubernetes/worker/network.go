@@ -1,0 +1,53 @@
+package worker
+
+import (
+	"context"
+
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/loadbalancer"
+	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+)
+
+// cniResults is where containerd's CNI library records each pod's link.
+const cniResults = "/var/lib/cni/results"
+
+// startPolicy returns once no pod can start unprotected.
+func (w *Worker) startPolicy(ctx context.Context, api *event.Value[*rest.Config]) error {
+	// The rules know only the links of our own pod network.
+	if builtins := w.Settings.GetBuiltins(); builtins.GetDisableNetworkPolicy() || builtins.GetDisablePodNetwork() {
+		return deleteTables(netpolicy.Table)
+	}
+	enforcer := netpolicy.Enforcer{Namespace: identity.NetworkNamespace, PodCIDR: w.PodCIDR, Gateway: w.gateway(), CNIResults: cniResults}
+	if err := enforcer.Guard(ctx); err != nil {
+		return err
+	}
+	supervisor.Start(ctx, "policy", withClient(api, enforcer.Run))
+	return nil
+}
+
+// announce bids for the load balancers' addresses.
+func (w *Worker) announce(ctx context.Context, client kubernetes.Interface) error {
+	return loadbalancer.Announcer{Client: client, Namespace: identity.NetworkNamespace, NodeID: w.NodeID, Name: w.Name, Address: w.Address}.Run(ctx)
+}
+
+// withClient returns a service that calls run once the API can be reached.
+func withClient(api *event.Value[*rest.Config], run func(context.Context, kubernetes.Interface) error) supervisor.Service {
+	return func(ctx context.Context) error {
+		config, err := api.Await(ctx, nil)
+		if err != nil {
+			return err
+		}
+		config = rest.CopyConfig(config)
+		config.QPS = -1 // the apiserver's flow control is the limit
+		client, err := kubernetes.NewForConfig(config)
+		if err != nil {
+			return err
+		}
+		return run(ctx, client)
+	}
+}
