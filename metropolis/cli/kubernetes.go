@@ -18,6 +18,7 @@ import (
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/internal/ports"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // errNoController is not transient: only an operator can mend it.
@@ -146,13 +147,20 @@ func kubernetesNode(ctx context.Context, kube kubernetes.Interface, name string)
 }
 
 // nodeReady returns nil if a Node is Ready, and otherwise notYet with the kubelet's reason.
-func nodeReady(node *corev1.Node) error {
+// One that lacks only a pod network, which the operator has yet to install, is as ready as it can be.
+func (s *session) nodeReady(ctx context.Context, node *corev1.Node) error {
 	for _, condition := range node.Status.Conditions {
 		if condition.Type != corev1.NodeReady {
 			continue
 		}
 		if condition.Status == corev1.ConditionTrue {
 			return nil
+		}
+		if strings.HasPrefix(condition.Message, "container runtime network not ready") {
+			cluster, err := s.api.GetCluster(ctx, &pb.GetClusterRequest{})
+			if err == nil && cluster.GetSettings().GetBuiltins().GetDisablePodNetwork() {
+				return nil
+			}
 		}
 		return notYet(condition.Message)
 	}

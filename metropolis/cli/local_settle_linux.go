@@ -67,6 +67,6 @@ func (s *session) awaitReturn(ctx context.Context, n local.Node, boot time.Time)
 		return err
 	}
 	return s.awaitKubernetes(ctx, n.Name()+" to be Ready", func(ctx context.Context, kube kubernetes.Interface) error {
-		return readySince(ctx, kube, n.Name(), boot)
+		return s.readySince(ctx, kube, n.Name(), boot)
 	})
 }

@@ -86,7 +86,7 @@ func (s *session) awaitSchedulable(ctx context.Context, node *pb.Node) error {
 		}
 		object, err := kubernetesNode(ctx, kube, name)
 		if err == nil {
-			err = nodeReady(object)
+			err = s.nodeReady(ctx, object)
 		}
 		if err == nil && object.Spec.Unschedulable {
 			s.env.warnf("%s stays cordoned, since metroctl did not cordon it; see `metroctl kubectl uncordon %[1]s`", name)

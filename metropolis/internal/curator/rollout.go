@@ -98,6 +98,8 @@ func (r *records) advance(health func(id string) pb.Health) (*pb.Rollout, *store
 			return progress, nil
 		}
 		proto.Merge(next.Rollout, &storedv1.Rollout{Reached: map[string]uint64{id: rollout.GetGeneration()}})
+	case progress.GetNodesDone() == 0:
+		return progress, nil // No node is alive to try them.
 	default:
 		next.SettingsGeneration, next.Settings = r.wished()
 		next.Rollout = nil
