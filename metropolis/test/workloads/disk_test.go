@@ -1,0 +1,92 @@
+package workloads
+
+import (
+	"fmt"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/test/internal/cluster"
+)
+
+// onSmallDisk moves the node in $1 to one file system of 2 GiB, made in $2, and runs the rest of its arguments.
+const onSmallDisk = `
+node=$1 work=$2; shift 2
+mke2fs -q -t ext4 -m 0 "$work/image" 2G
+mkdir "$work/disk"
+mount -o loop "$work/image" "$work/disk"
+for dir in state var; do
+	cp -a "$node/$dir" "$work/disk/"
+	mount --bind "$work/disk/$dir" "$node/$dir"
+done
+exec "$@"`
+
+// diskFiller is a pod on node-1, given its name, its volume and what it runs.
+const diskFiller = `
+apiVersion: v1
+kind: Pod
+metadata: {name: %s}
+spec:
+  nodeSelector: {kubernetes.io/hostname: node-1}
+  restartPolicy: Never
+  terminationGracePeriodSeconds: 1
+  volumes: [{name: data, %s}]
+  containers:
+    - {name: fill, image: ` + cluster.DemoImage + `, args: [sh, -c, %q], volumeMounts: [{name: data, mountPath: /data}]}
+`
+
+func claimOf(size string) string {
+	return "ephemeral: {volumeClaimTemplate: {spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: " + size + "}}}}}"
+}
+
+// testFullDisk fills the disk that the cluster's only etcd is on.
+func testFullDisk(t *testing.T, c *cluster.Cluster) {
+	c.Metroctl(t, "local stop node-1")
+	start := c.MetroctlCommand(t.Context(), "local start node-1")
+	cmd := exec.Command("/bin/sh", slices.Concat([]string{"-ec", onSmallDisk, "sh", c.Node(t, "node-1").Directory, t.TempDir()}, start.Args)...)
+	// Only the node ever sees these mounts, and they end with it.
+	cmd.Env, cmd.SysProcAttr = start.Env, &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS}
+	if output, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("starting node-1 on a small disk: %v\n%s", err, output)
+	}
+	node := c.Node(t, "node-1")
+	var disk unix.Statfs_t
+	if err := unix.Statfs(node.Path("/var"), &disk); err != nil || int64(disk.Blocks)*disk.Bsize > 2<<30 {
+		t.Fatalf("node-1 is not on the small disk: %+v, %v", disk, err)
+	}
+	etcd, management := node.Process(t, "etcd"), node.Process(t, "metropolis-node")
+	fill := func(name, volume, script string) {
+		c.Kubectl(t, "apply --filename", cluster.File(t, "pod.yaml", fmt.Sprintf(diskFiller, name, volume, script)))
+	}
+
+	fill("greedy", claimOf("1200Mi"), "true")
+	fill("modest", claimOf("256Mi"), "cat /dev/zero >/data/fill; true")
+	c.Kubectl(t, "wait pod modest --for=jsonpath={.status.phase}=Succeeded --timeout 2m")
+	cluster.Must(t, cluster.Contains(c.Kubectl(t, "logs modest"), "No space left"))
+	cluster.Must(t, cluster.Contains(c.Kubectl(t, "describe pod greedy"), "did not have enough free storage"))
+	c.Kubectl(t, "delete pod greedy modest")
+
+	written := 0
+	writes := cluster.StartLoad(t, func() error {
+		written++
+		_, err := c.TryKubectl("create configmap", fmt.Sprint("filler-", written), "--from-literal", "text="+strings.Repeat("x", 64<<10))
+		return err
+	})
+	fill("flood", "emptyDir: {}", "head -c 100000000 /dev/zero; while :; do cat /dev/zero >>/data/fill; sleep 1; done")
+	cluster.Eventually(t, "the pod to be evicted", func() error {
+		c.Metroctl(t, "debug tree node-1")
+		reason, _ := c.TryKubectl("get pod flood -o jsonpath={.status.reason}") // the load counts the failures
+		return cluster.Contains(reason, "Evicted")
+	})
+	c.RunPod(t, "after", "node-1")
+	if tally := writes.Finish(t); len(tally.Failures) > 0 {
+		t.Errorf("%d writes failed, the first %v", len(tally.Failures), tally.Failures[0])
+	}
+	if node.Process(t, "etcd") != etcd || node.Process(t, "metropolis-node") != management {
+		t.Error("etcd or the node process restarted")
+	}
+}
