@@ -88,6 +88,8 @@ func compile(v view) string {
 // chain returns rules that return what d allows, and drop the rest.
 func (v view) chain(d direction) []string {
 	var allowed, isolated []string
+	nearby := view{namespaces: v.namespaces}
+	nearby.pods, _ = v.split(v.pods)
 	for _, policy := range v.policies {
 		if !slices.Contains(policy.Spec.PolicyTypes, d.policyType) {
 			continue
@@ -98,27 +100,47 @@ func (v view) chain(d direction) []string {
 			}
 		}
 		subjects := v.selectPods(policy.Namespace, nil, &policy.Spec.PodSelector)
-		if len(subjects) == 0 {
-			continue
-		}
 		isolated = append(isolated, addresses(subjects)...)
-		subject, servers := d.subject+" "+set(addresses(subjects)), v.pods
-		if d.policyType == networkingv1.PolicyTypeIngress {
-			servers = subjects
-		}
-		for _, r := range rulesOf(policy, d) {
-			ports := matchPorts(r.ports, servers)
-			for _, peer := range v.matchPeers(d.peer, policy.Namespace, r.peers) {
-				for _, port := range ports {
-					allowed = append(allowed, fmt.Sprintf("%s %s %s return", subject, peer, port))
-				}
-			}
-		}
+		// Each packet has a pod of this node at one end, so another node's pods
+		// need rules for this node's alone. That keeps the sets small.
+		here, elsewhere := v.split(subjects)
+		allowed = slices.Concat(allowed, v.allow(d, policy, here), nearby.allow(d, policy, elsewhere))
 	}
 	if len(isolated) == 0 {
 		return nil
 	}
 	return append(distinct(allowed), d.subject+" "+set(isolated)+" drop")
+}
+
+func (v view) split(pods []pod) (here, elsewhere []pod) {
+	for _, p := range pods {
+		if slices.ContainsFunc(v.links, func(l link) bool { return l.address == p.Address }) {
+			here = append(here, p)
+		} else {
+			elsewhere = append(elsewhere, p)
+		}
+	}
+	return here, elsewhere
+}
+
+// allow returns the rules for what a policy allows some of the pods that it selects.
+func (v view) allow(d direction, policy *networkingv1.NetworkPolicy, subjects []pod) (rules []string) {
+	if len(subjects) == 0 {
+		return nil
+	}
+	subject, servers := d.subject+" "+set(addresses(subjects)), v.pods
+	if d.policyType == networkingv1.PolicyTypeIngress {
+		servers = subjects
+	}
+	for _, r := range rulesOf(policy, d) {
+		ports := matchPorts(r.ports, servers)
+		for _, peer := range v.matchPeers(d.peer, policy.Namespace, r.peers) {
+			for _, port := range ports {
+				rules = append(rules, fmt.Sprintf("%s %s %s return", subject, peer, port))
+			}
+		}
+	}
+	return rules
 }
 
 func rulesOf(policy *networkingv1.NetworkPolicy, d direction) (rules []rule) {
