@@ -11,8 +11,8 @@ MODULES  := . proto metropolis/client
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
 
-.PHONY: build up test test-unit test-cluster generate lint install clean deps help
-.PHONY: metroctl programs rootfs kubectl
+.PHONY: build up test test-unit test-cluster conformance generate lint install clean deps help
+.PHONY: metroctl programs rootfs kubectl conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -34,8 +34,14 @@ test: test-unit test-cluster ## Run all the tests
 test-unit: deps ## Run the unit tests
 	build/unit-tests
 
-test-cluster: deps build kubectl out/tools/helm ## Run the tests that start whole clusters; ARGS= goes to go test
+test-cluster: deps build kubectl conformance-tools out/tools/helm ## Run the tests that start whole clusters; ARGS= goes to go test
 	build/unit-tests -p 1 -count 1 -timeout 60m ./metropolis/test/... $(ARGS)
+
+conformance: override export FOCUS := $(or $(value FOCUS),\[Conformance\])
+conformance: deps build kubectl conformance-tools ## Run Kubernetes' conformance suite, or the tests that match FOCUS=
+	@mkdir -p out/conformance
+	build/unit-tests -v -count 1 -timeout 0 ./metropolis/test/conformance -run TestConformance \
+		-results "$$PWD/out/conformance" -focus "$$FOCUS" $(ARGS)
 
 generate: out/tools/buf ## Format the protos and generate their Go
 	cd proto && ../out/tools/buf format --write && PATH="$$PWD/../out/tools:$$PATH" ../out/tools/buf generate
@@ -82,6 +88,9 @@ out/programs/pause: cmd/pause/pause.c
 
 kubectl:
 	$(GO) build -ldflags "$$(build/ldflags)" -o out/tools/ k8s.io/kubernetes/cmd/kubectl
+
+conformance-tools: out/programs/pause
+	build/conformance-tools
 
 # The tools have modules of their own, to keep their dependencies out of the product's.
 out/tools/buf: build/tools/buf/go.mod
