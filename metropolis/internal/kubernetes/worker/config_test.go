@@ -13,6 +13,7 @@ import (
 	"k8s.io/kubernetes/pkg/kubelet/eviction"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // reload writes a configuration, and reads it as its component would.
@@ -39,5 +40,19 @@ func TestKubeletAcceptsItsConfiguration(t *testing.T) {
 	}
 	if !c.SeccompDefault || c.ContainerLogMaxSize != "10Mi" || c.ContainerLogMaxFiles != 5 {
 		t.Errorf("with defaults applied, pods are unconfined or their logs unbounded: %+v", c)
+	}
+}
+
+func TestPodsAreToldOfTheNameServerThatRuns(t *testing.T) {
+	for want, builtins := range map[string]*pb.ClusterSettings_Builtins{
+		"10.192.3.1":  nil,
+		"192.0.2.10":  {DisablePodNetwork: true},
+		"10.224.0.10": {DisableDns: true},
+	} {
+		w := newWorker()
+		w.Settings.Builtins = builtins
+		if got := w.kubeletConfig(credentials.Files{}).ClusterDNS[0]; got != want {
+			t.Errorf("with %v it is %s, want %s", builtins, got, want)
+		}
 	}
 }
