@@ -10,10 +10,14 @@ import (
 	"slices"
 	"strings"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	coordinationinformers "k8s.io/client-go/informers/coordination/v1"
 	"k8s.io/client-go/kubernetes"
+
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
 )
 
 // An Allocator keeps the ledger and the Services' statuses.
@@ -74,8 +78,34 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeMirror) error {
 	return errors.Join(append(errs, a.deleteLeases(ctx, p.ledger))...)
 }
 
-// Withdraw takes back all that was given, to make room for another load balancer.
+// Withdraw takes back all that was given, to make room for another load
+// balancer. A worker that has yet to hear of that makes its Leases anew, so until
+// ctx ends, those that are released are deleted.
 func (a Allocator) Withdraw(ctx context.Context) error {
+	if err := a.takeBack(ctx); err != nil {
+		return err
+	}
+	var group mirror.Group
+	defer group.Close()
+	leases, err := mirror.Follow[*coordinationv1.Lease](ctx, &group, coordinationinformers.NewLeaseInformer(a.Client, a.Namespace, 0, nil), nil)
+	if err != nil {
+		return err
+	}
+	return group.Reconcile(ctx, func() error {
+		for _, lease := range leases() {
+			if !strings.HasPrefix(lease.Name, leasePrefix) || lease.Spec.HolderIdentity != nil {
+				continue
+			}
+			err := a.Client.CoordinationV1().Leases(a.Namespace).Delete(ctx, lease.Name, *metav1.NewRVDeletionPrecondition(lease.ResourceVersion))
+			if unlessOvertaken(err) != nil {
+				return fmt.Errorf("deleting the Lease %s: %w", lease.Name, err)
+			}
+		}
+		return nil
+	})
+}
+
+func (a Allocator) takeBack(ctx context.Context) error {
 	stored, services, err := a.read(ctx)
 	if err != nil || stored.ResourceVersion == "" {
 		return err

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -59,11 +60,13 @@ func newAPI(t *testing.T, objects ...runtime.Object) api {
 }
 
 // allocate runs three controllers until the function that it returns is called.
-func (a api) allocate(pools ...Pool) (stop func()) {
+func (a api) allocate(pools ...Pool) (stop func()) { return a.run(Allocator{a, "ledger", pools}.Run) }
+
+func (a api) run(service supervisor.Service) (stop func()) {
 	ctx, cancel := context.WithCancel(a.t.Context())
 	var running sync.WaitGroup
 	for range 3 {
-		running.Go(func() { _ = supervisor.New(logtree.New()).Run(ctx, Allocator{a, "ledger", pools}.Run) })
+		running.Go(func() { _ = supervisor.New(logtree.New()).Run(ctx, service) })
 	}
 	stop = func() { cancel(); running.Wait() }
 	a.t.Cleanup(stop)
@@ -149,8 +152,15 @@ func TestPools(t *testing.T) {
 		a.expect(want)
 		stop()
 
-		must(0, Allocator{Client: a, Namespace: "ledger"}.Withdraw(t.Context()))
+		a.run(Allocator{Client: a, Namespace: "ledger"}.Withdraw)
 		a.expect(map[string]string{})
+
+		leases := a.CoordinationV1().Leases("ledger")
+		must(leases.Create(t.Context(), &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: leasePrefix + "10.0.1.2"}}, metav1.CreateOptions{}))
+		synctest.Wait()
+		if left := must(leases.List(t.Context(), metav1.ListOptions{})).Items; len(left) > 0 {
+			t.Errorf("a Lease that a worker released late is left: %v", left)
+		}
 	})
 }
 
