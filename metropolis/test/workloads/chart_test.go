@@ -3,6 +3,7 @@ package workloads
 import (
 	"archive/tar"
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -12,6 +13,7 @@ import (
 	"runtime"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
@@ -53,7 +55,7 @@ func checkChart(t *testing.T, c *cluster.Cluster) {
 	}
 	for _, pod := range pods {
 		cluster.Eventually(t, "the data of "+pod.Name+", by its name in the headless Service", func() error {
-			order, err := c.TryKubectl("exec shop-0 -- wget -qO- -T 2", "http://"+pod.Name+".shop:9090/order")
+			order, err := c.TryKubectl("exec shop-0 -- timeout 3 wget -qO-", "http://"+pod.Name+".shop:9090/order")
 			if err != nil {
 				return err
 			}
@@ -63,8 +65,11 @@ func checkChart(t *testing.T, c *cluster.Cluster) {
 
 	stranger := c.AwaitPod(t, "name=stranger")
 	cluster.Eventually(t, "a stranger to reach the public port", func() error { return pods[0].Reach(stranger.Process) })
-	if order, err := c.TryKubectl("exec stranger -- timeout 2 wget -qO-", "http://"+pods[0].IP+":9090/order"); err == nil {
-		t.Errorf("the NetworkPolicy let a stranger read %q", order)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+	defer cancel()
+	if conn, err := stranger.Process.Dial(ctx, "tcp", pods[0].IP+":9090"); err == nil {
+		t.Error("the NetworkPolicy let a stranger in")
+		cluster.Must(t, conn.Close())
 	}
 
 	cluster.Eventually(t, "the LoadBalancer to answer this host", func() error {

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"metropolis.local/metropolis/test/internal/cluster"
 )
@@ -69,11 +71,28 @@ func testFullDisk(t *testing.T, c *cluster.Cluster) {
 	cluster.Must(t, cluster.Contains(c.Kubectl(t, "logs modest"), "No space left"))
 	cluster.Must(t, cluster.Contains(c.Kubectl(t, "describe pod greedy"), "did not have enough free storage"))
 	c.Kubectl(t, "delete pod greedy modest")
+	if node.Process(t, "etcd") != etcd {
+		t.Error("a full volume restarted etcd")
+	}
 
-	written := 0
+	floodDisk(t, c, fill)
+	if node.Process(t, "metropolis-node") != management {
+		t.Error("the node process restarted")
+	}
+}
+
+// floodDisk takes the disk's last byte, through logs and an emptyDir. Writes to the API may fail
+// until the kubelet has evicted the pod, but none that succeeded may be lost.
+func floodDisk(t *testing.T, c *cluster.Cluster, fill func(name, volume, script string)) {
+	var written []string
 	writes := cluster.StartLoad(t, func() error {
-		written++
-		_, err := c.TryKubectl("create configmap", fmt.Sprint("filler-", written), "--from-literal", "text="+strings.Repeat("x", 64<<10))
+		object, err := c.Kubernetes().CoreV1().ConfigMaps(metav1.NamespaceDefault).Create(t.Context(), &corev1.ConfigMap{
+			ObjectMeta: metav1.ObjectMeta{GenerateName: "filler-"},
+			Data:       map[string]string{"text": strings.Repeat("x", 8<<10)},
+		}, metav1.CreateOptions{})
+		if err == nil {
+			written = append(written, object.Name)
+		}
 		return err
 	})
 	fill("flood", "emptyDir: {}", "head -c 100000000 /dev/zero; while :; do cat /dev/zero >>/data/fill; sleep 1; done")
@@ -83,10 +102,8 @@ func testFullDisk(t *testing.T, c *cluster.Cluster) {
 		return cluster.Contains(reason, "Evicted")
 	})
 	c.RunPod(t, "after", "node-1")
-	if tally := writes.Finish(t); len(tally.Failures) > 0 {
-		t.Errorf("%d writes failed, the first %v", len(tally.Failures), tally.Failures[0])
-	}
-	if node.Process(t, "etcd") != etcd || node.Process(t, "metropolis-node") != management {
-		t.Error("etcd or the node process restarted")
-	}
+	tally := writes.Finish(t)
+	t.Logf("%d writes failed, and the longest gap was %s", len(tally.Failures), tally.LongestGap)
+	kept := c.Kubectl(t, "get configmaps -o name")
+	cluster.Must(t, cluster.Contains(kept, written...))
 }

@@ -103,7 +103,12 @@ func (s *volumeStory) shell(t *testing.T, container, script string) string {
 func (s *volumeStory) checkData(t *testing.T) {
 	t.Helper()
 	s.pod = s.AwaitPod(t, "app=keeper")
-	cluster.Must(t, cluster.Contains(s.shell(t, "files", "cat /data/note"), "precious"))
+	var note string
+	cluster.Eventually(t, "the kubelet to know its pods", func() (err error) {
+		note, err = s.TryKubectl("exec " + s.pod.Name + " -c files -- cat /data/note")
+		return err
+	})
+	cluster.Must(t, cluster.Contains(note, "precious"))
 	cluster.Must(t, cluster.Contains(s.shell(t, "raw", "head -c 8 /dev/raw"), "precious"))
 }
 
