@@ -123,6 +123,9 @@ func (u *localUp) open(ctx context.Context) (err error) {
 		return fmt.Errorf("the local cluster %s exists and is not offline; first run `metroctl local down --name %[1]s`", name)
 	}
 	u.settings.Api.Address = cmp.Or(u.settings.GetApi().GetAddress(), u.c.APIAddress.String())
+	if len(u.settings.GetLoadBalancer().GetPools()) == 0 && !u.settings.GetBuiltins().GetDisableLoadBalancer() {
+		u.settings.LoadBalancer = &pb.ClusterSettings_LoadBalancer{Pools: []string{u.c.Pool()}}
+	}
 	return nil
 }
 
@@ -249,7 +252,7 @@ func (u *localUp) configure(ctx context.Context, s *session, blank []local.Node)
 		if err != nil {
 			return nil, err
 		}
-		if !proto.Equal(cluster.GetSettings(), u.settings) {
+		if !proto.Equal(cluster.GetSettings(), config.HidePasswords(u.settings)) {
 			return nil, fmt.Errorf("the local cluster %s exists with other settings than those in %s", u.c.Name, u.configFile)
 		}
 	}
@@ -306,7 +309,7 @@ func (u *localUp) awaitReady(ctx context.Context, s *session, joined []local.Nod
 	}
 	return s.awaitKubernetes(ctx, "Kubernetes", func(ctx context.Context, kube kubernetes.Interface) error {
 		for _, worker := range holders(nodes, kubernetesWorker) {
-			if err := readySince(ctx, kube, worker.GetName(), u.booted[worker.GetName()]); err != nil {
+			if err := s.readySince(ctx, kube, worker.GetName(), u.booted[worker.GetName()]); err != nil {
 				return err
 			}
 		}
@@ -319,10 +322,10 @@ func (u *localUp) awaitReady(ctx context.Context, s *session, joined []local.Nod
 }
 
 // readySince returns nil if a Node's kubelet has said that it is Ready, and not just in an earlier boot.
-func readySince(ctx context.Context, kube kubernetes.Interface, name string, boot time.Time) error {
+func (s *session) readySince(ctx context.Context, kube kubernetes.Interface, name string, boot time.Time) error {
 	node, err := kubernetesNode(ctx, kube, name)
 	if err == nil {
-		err = nodeReady(node)
+		err = s.nodeReady(ctx, node)
 	}
 	if err == nil && slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 		return c.Type == corev1.NodeReady && c.LastHeartbeatTime.Unix() < boot.Unix()

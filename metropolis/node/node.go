@@ -112,7 +112,7 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
 
-	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Halting: &n.halting}
+	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Tree: n.tree, Halting: &n.halting}
 	n.roles.Set(supervisor.Start(ctx, "roleserver", n.afterEachLeap(roles.Run)))
 	return supervisor.Wait(ctx)
 }
@@ -143,6 +143,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Status:          n.status,
 		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		UpdateAddresses: n.uplink.UpdateAddresses,
+		LoadImage:       roleserver.LoadImage,
 
 		PreviousOutputFile: machine.PreviousOutputFile,
 	}
@@ -159,11 +160,12 @@ func (n *node) status() *pb.GetStatusResponse {
 
 type ranges struct{ node, cluster netip.Prefix }
 
-// podRanges holds while the node has a pod range: from its approval to its deletion.
+// podRanges holds while the node has a pod range: from its approval to its deletion. It never
+// does where another pod network takes the place of the mesh.
 func podRanges(a *storedv1.Assignment) (ranges, bool) {
 	node, nodeErr := netip.ParsePrefix(a.GetWatched().GetNode().GetPodCidr())
 	cluster, clusterErr := netip.ParsePrefix(a.GetWatched().GetSettings().GetNetwork().GetPodCidr())
-	return ranges{node, cluster}, nodeErr == nil && clusterErr == nil
+	return ranges{node, cluster}, nodeErr == nil && clusterErr == nil && !a.GetWatched().GetSettings().GetBuiltins().GetDisablePodNetwork()
 }
 
 func (n *node) podnet(ctx context.Context, r ranges) error {

@@ -7,6 +7,7 @@ package roleserver
 import (
 	"cmp"
 	"context"
+	"io"
 	"net/netip"
 	"time"
 
@@ -29,6 +30,8 @@ type Roleserver struct {
 	Uplink      *uplink.Uplink
 	// Halting is set when the node is about to go down.
 	Halting *event.Value[bool]
+	// Tree is the one in which Run is the service "roleserver".
+	Tree *supervisor.Tree
 }
 
 // HaltTimeout is time enough for Run to return once Halting is set, unless something is stuck.
@@ -38,18 +41,21 @@ const HaltTimeout = worker.MaxHaltGrace + 30*time.Second
 // while the control plane still runs. Then it stops that, which hands over any lead, and returns nil.
 func (r *Roleserver) Run(ctx context.Context) error {
 	assignment := &r.Uplink.Assignment
-	consensus := supervisor.Start(ctx, "consensus", supervisor.While(assignment, seat, r.consensus))
-	controller := supervisor.Start(ctx, "controller", supervisor.While(assignment, controllerWished, r.controller))
-	worker := supervisor.Start(ctx, "worker", supervisor.While(assignment, workerWish, r.worker))
+	consensus := startRole(ctx, "consensus", assignment, seat, r.consensus)
+	controller := startRole(ctx, "controller", assignment, controllerWished, r.controller)
+	worker := startRole(ctx, "worker", assignment, workerWish, r.worker)
+	supervisor.Start(ctx, "settings", supervisor.While(assignment, generation, func(ctx context.Context, generation uint64) error {
+		return r.vouch(ctx, generation, consensus, controller, worker)
+	}))
 
-	go report(ctx, consensus, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_ConsensusMember) { roles.ConsensusMember = role })
-	go report(ctx, controller, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesController) { roles.KubernetesController = role })
-	go report(ctx, worker, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesWorker) { roles.KubernetesWorker = role })
+	go report(ctx, consensus.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_ConsensusMember) { roles.ConsensusMember = role })
+	go report(ctx, controller.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesController) { roles.KubernetesController = role })
+	go report(ctx, worker.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesWorker) { roles.KubernetesWorker = role })
 	supervisor.Healthy(ctx)
 	if _, err := r.Halting.Await(ctx, nil); err != nil {
 		return err
 	}
-	for status := range worker.Watch(ctx) {
+	for status := range worker.child.Watch(ctx) {
 		if status.State == supervisor.StateDone || status.State == supervisor.StateIdle {
 			return nil
 		}
@@ -57,25 +63,35 @@ func (r *Roleserver) Run(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// seat is the consensus role's key: the member ID, or zero for none.
-func seat(a *storedv1.Assignment) (uint64, bool) {
-	assigned := a.GetWatched().GetNode().GetSeat().GetMemberId()
-	if uplink.Confirmed(a) {
-		return assigned, true
-	}
-	// Until a curator speaks, etcd's data is believed over the assignment, and none is erased.
-	held := cmp.Or(consensus.SavedSeat(), assigned)
-	return held, held != 0
+// LoadImage is [worker.LoadImage].
+func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, error) {
+	return worker.LoadImage(ctx, archive, name)
 }
 
-func (r *Roleserver) consensus(ctx context.Context, memberID uint64) error {
-	if memberID == 0 {
+// seatKey is the consensus role's key. A member ID of zero is no seat.
+type seatKey struct {
+	memberID uint64
+	quota    int64
+}
+
+func seat(a *storedv1.Assignment) (seatKey, bool) {
+	key := seatKey{a.GetWatched().GetNode().GetSeat().GetMemberId(), a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}
+	if uplink.Confirmed(a) {
+		return key, true
+	}
+	// Until a curator speaks, etcd's data is believed over the assignment, and none is erased.
+	key.memberID = cmp.Or(consensus.SavedSeat(), key.memberID)
+	return key, key.memberID != 0
+}
+
+func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
+	if key.memberID == 0 {
 		return consensus.Erase(ctx)
 	}
 	member := &consensus.Member{
-		ID:          memberID,
+		ID:          key.memberID,
 		Credentials: r.Credentials,
-		QuotaBytes:  r.watched().GetSettings().GetEtcd().GetQuotaBytes(),
+		QuotaBytes:  key.quota,
 		Curator:     r.Uplink.Curator,
 		Backends:    &r.Uplink.Backends,
 	}
@@ -83,19 +99,23 @@ func (r *Roleserver) consensus(ctx context.Context, memberID uint64) error {
 }
 
 // controllerWished holds only once the node votes, since an apiserver cannot use a learner.
-func controllerWished(a *storedv1.Assignment) (struct{}, bool) {
+func controllerWished(a *storedv1.Assignment) (concern, bool) {
 	node := a.GetWatched().GetNode()
-	return struct{}{}, node.GetRoles().GetKubernetesController() != nil && node.GetSeat() != nil && !node.GetSeat().GetLearner()
+	return controllerConcern(a), node.GetRoles().GetKubernetesController() != nil && node.GetSeat() != nil && !node.GetSeat().GetLearner()
 }
 
-func (r *Roleserver) controller(ctx context.Context, _ struct{}) error {
+func (r *Roleserver) controller(ctx context.Context, key concern) error {
 	watched := r.watched()
+	settings, err := key.settings()
+	if err != nil {
+		return err
+	}
 	return r.Uplink.AtEachAddress(ctx, func(ctx context.Context, address netip.Addr) error {
 		c := &controller.Controller{
 			NodeID:       r.Credentials.ID(),
 			Name:         watched.GetNode().GetName(),
 			Address:      address,
-			Settings:     watched.GetSettings(),
+			Settings:     settings,
 			Curator:      r.Uplink.Curator,
 			EtcdEndpoint: consensus.Endpoint,
 		}
@@ -103,20 +123,27 @@ func (r *Roleserver) controller(ctx context.Context, _ struct{}) error {
 	})
 }
 
-// workerWish is the worker role's key: whether to run it, or to clear it away. Pods are left alone
-// until the node knows which.
-func workerWish(a *storedv1.Assignment) (wished, known bool) {
-	return a.GetWatched().GetNode().GetRoles().GetKubernetesWorker() != nil, a.GetWatched() != nil
+// workerWish is the worker role's key: the settings to run it with, or none, to clear it away. Pods
+// are left alone until the node knows which.
+func workerWish(a *storedv1.Assignment) (key concern, known bool) {
+	if a.GetWatched().GetNode().GetRoles().GetKubernetesWorker() == nil {
+		return "", a.GetWatched() != nil
+	}
+	return workerConcern(a), true
 }
 
-func (r *Roleserver) worker(ctx context.Context, wished bool) error {
-	if !wished {
+func (r *Roleserver) worker(ctx context.Context, key concern) error {
+	if key == "" {
 		if !worker.Remains() {
 			return nil
 		}
 		return worker.Teardown(ctx)
 	}
 	watched := r.watched()
+	settings, err := key.settings()
+	if err != nil {
+		return err
+	}
 	podCIDR, err := netip.ParsePrefix(watched.GetNode().GetPodCidr())
 	if err != nil {
 		return err
@@ -127,7 +154,7 @@ func (r *Roleserver) worker(ctx context.Context, wished bool) error {
 			Name:     watched.GetNode().GetName(),
 			Address:  address,
 			PodCIDR:  podCIDR,
-			Settings: watched.GetSettings(),
+			Settings: settings,
 			Curator:  r.Uplink.Curator,
 			Backends: &r.Uplink.Backends,
 			Halting:  r.Halting,

@@ -430,6 +430,104 @@ func (x *GetLogsResponse) GetEntry() *LogEntry {
 	return nil
 }
 
+type LoadImageRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In the first message: the name for an image that the archive does not name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The next piece, of at most 128 KiB, of a tar file, which may be compressed with gzip or zstd.
+	Data          []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoadImageRequest) Reset() {
+	*x = LoadImageRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoadImageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoadImageRequest) ProtoMessage() {}
+
+func (x *LoadImageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoadImageRequest.ProtoReflect.Descriptor instead.
+func (*LoadImageRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *LoadImageRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *LoadImageRequest) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+type LoadImageResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Names         []string               `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoadImageResponse) Reset() {
+	*x = LoadImageResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoadImageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoadImageResponse) ProtoMessage() {}
+
+func (x *LoadImageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoadImageResponse.ProtoReflect.Descriptor instead.
+func (*LoadImageResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *LoadImageResponse) GetNames() []string {
+	if x != nil {
+		return x.Names
+	}
+	return nil
+}
+
 type UpdateAddressesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// IP addresses by node ID.
@@ -442,7 +540,7 @@ type UpdateAddressesRequest struct {
 
 func (x *UpdateAddressesRequest) Reset() {
 	*x = UpdateAddressesRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -454,7 +552,7 @@ func (x *UpdateAddressesRequest) String() string {
 func (*UpdateAddressesRequest) ProtoMessage() {}
 
 func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -467,7 +565,7 @@ func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesRequest.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *UpdateAddressesRequest) GetAddresses() map[string]string {
@@ -492,7 +590,7 @@ type UpdateAddressesResponse struct {
 
 func (x *UpdateAddressesResponse) Reset() {
 	*x = UpdateAddressesResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -504,7 +602,7 @@ func (x *UpdateAddressesResponse) String() string {
 func (*UpdateAddressesResponse) ProtoMessage() {}
 
 func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -517,7 +615,7 @@ func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
 }
 
 type GetConfigRequest struct {
@@ -528,7 +626,7 @@ type GetConfigRequest struct {
 
 func (x *GetConfigRequest) Reset() {
 	*x = GetConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -540,7 +638,7 @@ func (x *GetConfigRequest) String() string {
 func (*GetConfigRequest) ProtoMessage() {}
 
 func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -553,7 +651,7 @@ func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigRequest.ProtoReflect.Descriptor instead.
 func (*GetConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
 }
 
 type GetConfigResponse struct {
@@ -566,7 +664,7 @@ type GetConfigResponse struct {
 
 func (x *GetConfigResponse) Reset() {
 	*x = GetConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -578,7 +676,7 @@ func (x *GetConfigResponse) String() string {
 func (*GetConfigResponse) ProtoMessage() {}
 
 func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -591,7 +689,7 @@ func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigResponse.ProtoReflect.Descriptor instead.
 func (*GetConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetConfigResponse) GetConfig() string {
@@ -613,7 +711,7 @@ type TryConfigRequest struct {
 
 func (x *TryConfigRequest) Reset() {
 	*x = TryConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -625,7 +723,7 @@ func (x *TryConfigRequest) String() string {
 func (*TryConfigRequest) ProtoMessage() {}
 
 func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -638,7 +736,7 @@ func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TryConfigRequest.ProtoReflect.Descriptor instead.
 func (*TryConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *TryConfigRequest) GetConfig() string {
@@ -663,7 +761,7 @@ type TryConfigResponse struct {
 
 func (x *TryConfigResponse) Reset() {
 	*x = TryConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -675,7 +773,7 @@ func (x *TryConfigResponse) String() string {
 func (*TryConfigResponse) ProtoMessage() {}
 
 func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -688,7 +786,7 @@ func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TryConfigResponse.ProtoReflect.Descriptor instead.
 func (*TryConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
 }
 
 type KeepConfigRequest struct {
@@ -701,7 +799,7 @@ type KeepConfigRequest struct {
 
 func (x *KeepConfigRequest) Reset() {
 	*x = KeepConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -713,7 +811,7 @@ func (x *KeepConfigRequest) String() string {
 func (*KeepConfigRequest) ProtoMessage() {}
 
 func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -726,7 +824,7 @@ func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepConfigRequest.ProtoReflect.Descriptor instead.
 func (*KeepConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *KeepConfigRequest) GetConfig() string {
@@ -744,7 +842,7 @@ type KeepConfigResponse struct {
 
 func (x *KeepConfigResponse) Reset() {
 	*x = KeepConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -756,7 +854,7 @@ func (x *KeepConfigResponse) String() string {
 func (*KeepConfigResponse) ProtoMessage() {}
 
 func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -769,7 +867,7 @@ func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepConfigResponse.ProtoReflect.Descriptor instead.
 func (*KeepConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
 }
 
 type ShutdownRequest struct {
@@ -783,7 +881,7 @@ type ShutdownRequest struct {
 
 func (x *ShutdownRequest) Reset() {
 	*x = ShutdownRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -795,7 +893,7 @@ func (x *ShutdownRequest) String() string {
 func (*ShutdownRequest) ProtoMessage() {}
 
 func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -808,7 +906,7 @@ func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownRequest.ProtoReflect.Descriptor instead.
 func (*ShutdownRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ShutdownRequest) GetAction() ShutdownAction {
@@ -833,7 +931,7 @@ type ShutdownResponse struct {
 
 func (x *ShutdownResponse) Reset() {
 	*x = ShutdownResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -845,7 +943,7 @@ func (x *ShutdownResponse) String() string {
 func (*ShutdownResponse) ProtoMessage() {}
 
 func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -858,7 +956,7 @@ func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownResponse.ProtoReflect.Descriptor instead.
 func (*ShutdownResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
 }
 
 type GetTreeRequest struct {
@@ -869,7 +967,7 @@ type GetTreeRequest struct {
 
 func (x *GetTreeRequest) Reset() {
 	*x = GetTreeRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -881,7 +979,7 @@ func (x *GetTreeRequest) String() string {
 func (*GetTreeRequest) ProtoMessage() {}
 
 func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -894,7 +992,7 @@ func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeRequest.ProtoReflect.Descriptor instead.
 func (*GetTreeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
 }
 
 type ServiceStatus struct {
@@ -912,7 +1010,7 @@ type ServiceStatus struct {
 
 func (x *ServiceStatus) Reset() {
 	*x = ServiceStatus{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -924,7 +1022,7 @@ func (x *ServiceStatus) String() string {
 func (*ServiceStatus) ProtoMessage() {}
 
 func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -937,7 +1035,7 @@ func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceStatus.ProtoReflect.Descriptor instead.
 func (*ServiceStatus) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ServiceStatus) GetPath() string {
@@ -992,7 +1090,7 @@ type GetTreeResponse struct {
 
 func (x *GetTreeResponse) Reset() {
 	*x = GetTreeResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1004,7 +1102,7 @@ func (x *GetTreeResponse) String() string {
 func (*GetTreeResponse) ProtoMessage() {}
 
 func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1017,7 +1115,7 @@ func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeResponse.ProtoReflect.Descriptor instead.
 func (*GetTreeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetTreeResponse) GetServices() []*ServiceStatus {
@@ -1035,7 +1133,7 @@ type GetKubeconfigRequest struct {
 
 func (x *GetKubeconfigRequest) Reset() {
 	*x = GetKubeconfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1047,7 +1145,7 @@ func (x *GetKubeconfigRequest) String() string {
 func (*GetKubeconfigRequest) ProtoMessage() {}
 
 func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1060,7 +1158,7 @@ func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigRequest.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
 }
 
 type GetKubeconfigResponse struct {
@@ -1072,7 +1170,7 @@ type GetKubeconfigResponse struct {
 
 func (x *GetKubeconfigResponse) Reset() {
 	*x = GetKubeconfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1084,7 +1182,7 @@ func (x *GetKubeconfigResponse) String() string {
 func (*GetKubeconfigResponse) ProtoMessage() {}
 
 func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1097,7 +1195,7 @@ func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigResponse.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetKubeconfigResponse) GetKubeconfig() string {
@@ -1119,7 +1217,7 @@ type GetProfileRequest struct {
 
 func (x *GetProfileRequest) Reset() {
 	*x = GetProfileRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1131,7 +1229,7 @@ func (x *GetProfileRequest) String() string {
 func (*GetProfileRequest) ProtoMessage() {}
 
 func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1144,7 +1242,7 @@ func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileRequest.ProtoReflect.Descriptor instead.
 func (*GetProfileRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetProfileRequest) GetName() string {
@@ -1171,7 +1269,7 @@ type GetProfileResponse struct {
 
 func (x *GetProfileResponse) Reset() {
 	*x = GetProfileResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1183,7 +1281,7 @@ func (x *GetProfileResponse) String() string {
 func (*GetProfileResponse) ProtoMessage() {}
 
 func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1196,7 +1294,7 @@ func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileResponse.ProtoReflect.Descriptor instead.
 func (*GetProfileResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetProfileResponse) GetData() []byte {
@@ -1215,7 +1313,7 @@ type GetKernelLogRequest struct {
 
 func (x *GetKernelLogRequest) Reset() {
 	*x = GetKernelLogRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1227,7 +1325,7 @@ func (x *GetKernelLogRequest) String() string {
 func (*GetKernelLogRequest) ProtoMessage() {}
 
 func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1240,7 +1338,7 @@ func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogRequest.ProtoReflect.Descriptor instead.
 func (*GetKernelLogRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetKernelLogRequest) GetFollow() bool {
@@ -1259,7 +1357,7 @@ type GetKernelLogResponse struct {
 
 func (x *GetKernelLogResponse) Reset() {
 	*x = GetKernelLogResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1271,7 +1369,7 @@ func (x *GetKernelLogResponse) String() string {
 func (*GetKernelLogResponse) ProtoMessage() {}
 
 func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1284,7 +1382,7 @@ func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogResponse.ProtoReflect.Descriptor instead.
 func (*GetKernelLogResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetKernelLogResponse) GetLine() string {
@@ -1307,7 +1405,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1417,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1332,7 +1430,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *TraceRequest) GetEvents() []string {
@@ -1365,7 +1463,7 @@ type TraceResponse struct {
 
 func (x *TraceResponse) Reset() {
 	*x = TraceResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1377,7 +1475,7 @@ func (x *TraceResponse) String() string {
 func (*TraceResponse) ProtoMessage() {}
 
 func (x *TraceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1390,7 +1488,7 @@ func (x *TraceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceResponse.ProtoReflect.Descriptor instead.
 func (*TraceResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *TraceResponse) GetLine() string {
@@ -1424,7 +1522,12 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\bseverity\x18\x03 \x01(\x0e2\x17.metropolis.v1.SeverityR\bseverity\x12\x18\n" +
 	"\amessage\x18\x04 \x01(\tR\amessage\"@\n" +
 	"\x0fGetLogsResponse\x12-\n" +
-	"\x05entry\x18\x01 \x01(\v2\x17.metropolis.v1.LogEntryR\x05entry\"\xdf\x01\n" +
+	"\x05entry\x18\x01 \x01(\v2\x17.metropolis.v1.LogEntryR\x05entry\":\n" +
+	"\x10LoadImageRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\")\n" +
+	"\x11LoadImageResponse\x12\x14\n" +
+	"\x05names\x18\x01 \x03(\tR\x05names\"\xdf\x01\n" +
 	"\x16UpdateAddressesRequest\x12R\n" +
 	"\taddresses\x18\x01 \x03(\v24.metropolis.v1.UpdateAddressesRequest.AddressesEntryR\taddresses\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x1a<\n" +
@@ -1487,10 +1590,11 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x1bSHUTDOWN_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SHUTDOWN_ACTION_REBOOT\x10\x01\x12\x1d\n" +
 	"\x19SHUTDOWN_ACTION_POWER_OFF\x10\x02\x12\x19\n" +
-	"\x15SHUTDOWN_ACTION_RESET\x10\x032\x80\x05\n" +
+	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xd9\x05\n" +
 	"\x0eNodeManagement\x12U\n" +
 	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12Q\n" +
-	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12h\n" +
+	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12W\n" +
+	"\tLoadImage\x12\x1f.metropolis.v1.LoadImageRequest\x1a .metropolis.v1.LoadImageResponse\"\x05ҧ\x19\x01\x05(\x01\x12h\n" +
 	"\x0fUpdateAddresses\x12%.metropolis.v1.UpdateAddressesRequest\x1a&.metropolis.v1.UpdateAddressesResponse\"\x06ҧ\x19\x02\x02\x05\x12U\n" +
 	"\tGetConfig\x12\x1f.metropolis.v1.GetConfigRequest\x1a .metropolis.v1.GetConfigResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
 	"\tTryConfig\x12\x1f.metropolis.v1.TryConfigRequest\x1a .metropolis.v1.TryConfigResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
@@ -1518,7 +1622,7 @@ func file_metropolis_v1_node_services_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
+var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
 var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(Severity)(0),                   // 0: metropolis.v1.Severity
 	(ShutdownAction)(0),             // 1: metropolis.v1.ShutdownAction
@@ -1527,74 +1631,78 @@ var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(*GetLogsRequest)(nil),          // 4: metropolis.v1.GetLogsRequest
 	(*LogEntry)(nil),                // 5: metropolis.v1.LogEntry
 	(*GetLogsResponse)(nil),         // 6: metropolis.v1.GetLogsResponse
-	(*UpdateAddressesRequest)(nil),  // 7: metropolis.v1.UpdateAddressesRequest
-	(*UpdateAddressesResponse)(nil), // 8: metropolis.v1.UpdateAddressesResponse
-	(*GetConfigRequest)(nil),        // 9: metropolis.v1.GetConfigRequest
-	(*GetConfigResponse)(nil),       // 10: metropolis.v1.GetConfigResponse
-	(*TryConfigRequest)(nil),        // 11: metropolis.v1.TryConfigRequest
-	(*TryConfigResponse)(nil),       // 12: metropolis.v1.TryConfigResponse
-	(*KeepConfigRequest)(nil),       // 13: metropolis.v1.KeepConfigRequest
-	(*KeepConfigResponse)(nil),      // 14: metropolis.v1.KeepConfigResponse
-	(*ShutdownRequest)(nil),         // 15: metropolis.v1.ShutdownRequest
-	(*ShutdownResponse)(nil),        // 16: metropolis.v1.ShutdownResponse
-	(*GetTreeRequest)(nil),          // 17: metropolis.v1.GetTreeRequest
-	(*ServiceStatus)(nil),           // 18: metropolis.v1.ServiceStatus
-	(*GetTreeResponse)(nil),         // 19: metropolis.v1.GetTreeResponse
-	(*GetKubeconfigRequest)(nil),    // 20: metropolis.v1.GetKubeconfigRequest
-	(*GetKubeconfigResponse)(nil),   // 21: metropolis.v1.GetKubeconfigResponse
-	(*GetProfileRequest)(nil),       // 22: metropolis.v1.GetProfileRequest
-	(*GetProfileResponse)(nil),      // 23: metropolis.v1.GetProfileResponse
-	(*GetKernelLogRequest)(nil),     // 24: metropolis.v1.GetKernelLogRequest
-	(*GetKernelLogResponse)(nil),    // 25: metropolis.v1.GetKernelLogResponse
-	(*TraceRequest)(nil),            // 26: metropolis.v1.TraceRequest
-	(*TraceResponse)(nil),           // 27: metropolis.v1.TraceResponse
-	nil,                             // 28: metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	(*Node)(nil),                    // 29: metropolis.v1.Node
-	(*Backends)(nil),                // 30: metropolis.v1.Backends
-	(*timestamppb.Timestamp)(nil),   // 31: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 32: google.protobuf.Duration
+	(*LoadImageRequest)(nil),        // 7: metropolis.v1.LoadImageRequest
+	(*LoadImageResponse)(nil),       // 8: metropolis.v1.LoadImageResponse
+	(*UpdateAddressesRequest)(nil),  // 9: metropolis.v1.UpdateAddressesRequest
+	(*UpdateAddressesResponse)(nil), // 10: metropolis.v1.UpdateAddressesResponse
+	(*GetConfigRequest)(nil),        // 11: metropolis.v1.GetConfigRequest
+	(*GetConfigResponse)(nil),       // 12: metropolis.v1.GetConfigResponse
+	(*TryConfigRequest)(nil),        // 13: metropolis.v1.TryConfigRequest
+	(*TryConfigResponse)(nil),       // 14: metropolis.v1.TryConfigResponse
+	(*KeepConfigRequest)(nil),       // 15: metropolis.v1.KeepConfigRequest
+	(*KeepConfigResponse)(nil),      // 16: metropolis.v1.KeepConfigResponse
+	(*ShutdownRequest)(nil),         // 17: metropolis.v1.ShutdownRequest
+	(*ShutdownResponse)(nil),        // 18: metropolis.v1.ShutdownResponse
+	(*GetTreeRequest)(nil),          // 19: metropolis.v1.GetTreeRequest
+	(*ServiceStatus)(nil),           // 20: metropolis.v1.ServiceStatus
+	(*GetTreeResponse)(nil),         // 21: metropolis.v1.GetTreeResponse
+	(*GetKubeconfigRequest)(nil),    // 22: metropolis.v1.GetKubeconfigRequest
+	(*GetKubeconfigResponse)(nil),   // 23: metropolis.v1.GetKubeconfigResponse
+	(*GetProfileRequest)(nil),       // 24: metropolis.v1.GetProfileRequest
+	(*GetProfileResponse)(nil),      // 25: metropolis.v1.GetProfileResponse
+	(*GetKernelLogRequest)(nil),     // 26: metropolis.v1.GetKernelLogRequest
+	(*GetKernelLogResponse)(nil),    // 27: metropolis.v1.GetKernelLogResponse
+	(*TraceRequest)(nil),            // 28: metropolis.v1.TraceRequest
+	(*TraceResponse)(nil),           // 29: metropolis.v1.TraceResponse
+	nil,                             // 30: metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	(*Node)(nil),                    // 31: metropolis.v1.Node
+	(*Backends)(nil),                // 32: metropolis.v1.Backends
+	(*timestamppb.Timestamp)(nil),   // 33: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 34: google.protobuf.Duration
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
-	29, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
-	30, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
+	31, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
+	32, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
 	1,  // 2: metropolis.v1.GetStatusResponse.shutting_down:type_name -> metropolis.v1.ShutdownAction
 	0,  // 3: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
-	31, // 4: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
+	33, // 4: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
 	0,  // 5: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
 	5,  // 6: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
-	28, // 7: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	30, // 8: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	32, // 9: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
+	30, // 7: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	32, // 8: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
+	34, // 9: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
 	1,  // 10: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
-	31, // 11: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	18, // 12: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	32, // 13: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	33, // 11: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	20, // 12: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	34, // 13: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
 	2,  // 14: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
 	4,  // 15: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	7,  // 16: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	9,  // 17: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
-	11, // 18: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
-	13, // 19: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
-	15, // 20: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	17, // 21: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	20, // 22: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	22, // 23: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	24, // 24: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	26, // 25: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	3,  // 26: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	6,  // 27: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	8,  // 28: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	10, // 29: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	12, // 30: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	14, // 31: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	16, // 32: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	19, // 33: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	21, // 34: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	23, // 35: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	25, // 36: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	27, // 37: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	26, // [26:38] is the sub-list for method output_type
-	14, // [14:26] is the sub-list for method input_type
+	7,  // 16: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	9,  // 17: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	11, // 18: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	13, // 19: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	15, // 20: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	17, // 21: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	19, // 22: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	22, // 23: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	24, // 24: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	26, // 25: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	28, // 26: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	3,  // 27: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	6,  // 28: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	8,  // 29: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	10, // 30: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	12, // 31: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	14, // 32: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	16, // 33: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	18, // 34: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	21, // 35: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	23, // 36: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	25, // 37: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	27, // 38: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	29, // 39: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	27, // [27:40] is the sub-list for method output_type
+	14, // [14:27] is the sub-list for method input_type
 	14, // [14:14] is the sub-list for extension type_name
 	14, // [14:14] is the sub-list for extension extendee
 	0,  // [0:14] is the sub-list for field type_name
@@ -1615,7 +1723,7 @@ func file_metropolis_v1_node_services_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_node_services_proto_rawDesc), len(file_metropolis_v1_node_services_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   27,
+			NumMessages:   29,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

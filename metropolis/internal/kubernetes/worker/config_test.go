@@ -11,11 +11,9 @@ import (
 	kubeletscheme "k8s.io/kubernetes/pkg/kubelet/apis/config/scheme"
 	kubeletvalidation "k8s.io/kubernetes/pkg/kubelet/apis/config/validation"
 	"k8s.io/kubernetes/pkg/kubelet/eviction"
-	proxyconfig "k8s.io/kubernetes/pkg/proxy/apis/config"
-	proxyscheme "k8s.io/kubernetes/pkg/proxy/apis/config/scheme"
-	proxyvalidation "k8s.io/kubernetes/pkg/proxy/apis/config/validation"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // reload writes a configuration, and reads it as its component would.
@@ -40,13 +38,21 @@ func TestKubeletAcceptsItsConfiguration(t *testing.T) {
 	if c.ReadOnlyPort != 0 || c.Authentication.Anonymous.Enabled || c.Authorization.Mode != "Webhook" {
 		t.Errorf("with defaults applied, the kubelet serves callers that it has not checked: %+v", c)
 	}
+	if !c.SeccompDefault || c.ContainerLogMaxSize != "10Mi" || c.ContainerLogMaxFiles != 5 {
+		t.Errorf("with defaults applied, pods are unconfined or their logs unbounded: %+v", c)
+	}
 }
 
-func TestKubeProxyAcceptsItsConfiguration(t *testing.T) {
-	written := newWorker().kubeProxyConfig("/kubeconfig")
-	c := reload(t, written, proxyscheme.Codecs.UniversalDecoder()).(*proxyconfig.KubeProxyConfiguration)
-	must(t, proxyvalidation.Validate(c).ToAggregate())
-	if *c.Linux.Conntrack.MaxPerCore != 0 {
-		t.Error("with defaults applied, kube-proxy resizes the host's conntrack table")
+func TestPodsAreToldOfTheNameServerThatRuns(t *testing.T) {
+	for want, builtins := range map[string]*pb.ClusterSettings_Builtins{
+		"10.192.3.1":  nil,
+		"192.0.2.10":  {DisablePodNetwork: true},
+		"10.224.0.10": {DisableDns: true},
+	} {
+		w := newWorker()
+		w.Settings.Builtins = builtins
+		if got := w.kubeletConfig(credentials.Files{}).ClusterDNS[0]; got != want {
+			t.Errorf("with %v it is %s, want %s", builtins, got, want)
+		}
 	}
 }

@@ -16,6 +16,9 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
+	"metropolis.local/metropolis/internal/kubernetes/volumes"
 )
 
 const (
@@ -36,7 +39,9 @@ func sweep() error {
 		killShims(),
 		removeCgroups(),
 		removePodLinks(),
-		deleteTables(redirectTable, "kube-proxy", "cni_hostport"),
+		removeServiceRoute(),
+		deleteTables(redirectTable, netpolicy.Table, kubeProxyTable, "cni_hostport"),
+		volumes.Teardown(),
 		unmountBeneath(kubeletRoot, containerdRoot, containerdState, netnsDir),
 	)
 }

@@ -47,7 +47,7 @@ func Teardown(ctx context.Context) error {
 		return err
 	}
 	// runDir goes last, since it is the record that there is work to do.
-	for _, path := range []string{cniConfigFile, containerdState, netnsDir, runDir} {
+	for _, path := range []string{cniConfigFile, cniResults, containerdState, netnsDir, runDir} {
 		if err := storage.RemoveTree(path); err != nil {
 			return err
 		}
@@ -62,7 +62,7 @@ func exists(path string) bool {
 
 // removePods removes all pods at once, with a containerd of its own.
 func removePods(ctx context.Context) error {
-	containerd := supervisor.Start(ctx, "containerd", runContainerd)
+	containerd := supervisor.Start(ctx, "containerd", new(Worker).runContainerd)
 	defer containerd.Stop()
 	if err := containerd.Ready(ctx); err != nil {
 		return err

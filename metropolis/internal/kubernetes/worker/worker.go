@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -46,10 +47,13 @@ func (w *Worker) Run(ctx context.Context) error {
 	if err := w.configureCNI(); err != nil {
 		return err
 	}
-	if err := configureContainerd(); err != nil {
+	if err := w.configureContainerd(); err != nil {
 		return err
 	}
-	containerd := supervisor.Start(ctx, "containerd", runContainerd)
+	if err := w.routeServices(); err != nil {
+		return err
+	}
+	containerd := supervisor.Start(ctx, "containerd", w.runContainerd)
 	serving, halt := context.WithCancel(ctx)
 	defer halt()
 	if w.Halting != nil {
@@ -71,7 +75,12 @@ func (w *Worker) Run(ctx context.Context) error {
 func (w *Worker) serve(ctx context.Context, containerd *supervisor.Child) error {
 	images := supervisor.Start(ctx, "images", after(containerd, importImages))
 	var api event.Value[*rest.Config]
-	supervisor.Start(ctx, "dns", w.nameServer(&api))
+	if !w.Settings.GetBuiltins().GetDisableDns() {
+		supervisor.Start(ctx, "dns", w.nameServer(&api))
+	}
+	if err := w.startPolicy(ctx, &api); err != nil {
+		return err
+	}
 
 	var issued event.Value[identities]
 	supervisor.Start(ctx, "credentials", func(ctx context.Context) error { return w.keepIdentities(ctx, &issued) })
@@ -96,6 +105,13 @@ func (w *Worker) serve(ctx context.Context, containerd *supervisor.Child) error 
 	proxier := supervisor.Start(ctx, "kube-proxy", after(kubelet, w.kubeProxy(ids.kubeProxy)))
 	defer kubelet.Stop()
 	defer proxier.Stop() // Its rules stay.
+	// With the feature off, the volumes that exist must still mount and unmount.
+	if !w.Settings.GetBuiltins().GetDisableVolumes() || volumes.Exist() {
+		supervisor.Start(ctx, "volumes", w.volumes(ids))
+	}
+	if !w.Settings.GetBuiltins().GetDisableLoadBalancer() {
+		supervisor.Start(ctx, "load-balancer", after(kubelet, withClient(&api, w.announce)))
+	}
 	if err := kubelet.Ready(ctx); err != nil {
 		return err
 	}
