@@ -5,6 +5,7 @@
 package roleserver
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net/netip"
@@ -58,12 +59,13 @@ type seatKey struct {
 }
 
 func seat(a *storedv1.Assignment) (seatKey, bool) {
-	if a.GetWatched() == nil {
-		// With its assignment lost, a member must still start: it may be the only one who could tell it.
-		saved := consensus.SavedSeat()
-		return seatKey{memberID: saved}, saved != 0
+	key := seatKey{a.GetWatched().GetNode().GetSeat().GetMemberId(), a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}
+	if uplink.Confirmed(a) {
+		return key, true
 	}
-	return seatKey{a.GetWatched().GetNode().GetSeat().GetMemberId(), a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}, true
+	// Until a curator speaks, etcd's data is believed over the assignment, and none is erased.
+	key.memberID = cmp.Or(consensus.SavedSeat(), key.memberID)
+	return key, key.memberID != 0
 }
 
 func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {

@@ -50,6 +50,7 @@ type Uplink struct {
 	address      *event.Value[netip.Prefix]
 	wireGuardKey []byte
 	bootID       string
+	saved        *storedv1.Assignment // what assignmentFile holds
 	book         event.Value[*storedv1.AddressBook]
 }
 
@@ -73,6 +74,7 @@ func Open(credentials *identity.Credentials, seeds []string, address *event.Valu
 		seeds:        seeds,
 		address:      address,
 		wireGuardKey: wireGuardKey,
+		saved:        assignment,
 		bootID:       rand.Text(),
 	}
 	u.Assignment.Set(assignment)
