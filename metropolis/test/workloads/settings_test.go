@@ -186,7 +186,8 @@ func TestOtherSettings(t *testing.T) {
 			c.Metroctl(t, "local start node-1")
 			c.AwaitReturn(t, before)
 		}
-		setSettings(t, c, file+`extraArgs: {apiserver: [--v=1], kubelet: ["--eviction-hard=nodefs.available<1Ei", --minimum-image-ttl-duration=1ns]}`)
+		file := file + "etcd: {quota: 5Gi}\n" // With this, every role restarts, and the leader too.
+		setSettings(t, c, file+`extraArgs: {apiserver: [--v=1], kubelet: ["--eviction-hard=nodefs.available<99.99%", --minimum-image-ttl-duration=1ns]}`)
 		cluster.Eventually(t, "the kubelet to collect images", func() error {
 			return cluster.Contains(c.Metroctl(t, "node logs node-1 roleserver.worker.kubelet"), "Attempting to delete unused images", "must evict pod")
 		})
