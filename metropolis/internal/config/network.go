@@ -30,9 +30,9 @@ var linkName = regexp.MustCompile(`^[A-Za-z0-9][-A-Za-z0-9_.]{0,14}$`)
 // Links that are absent are no mistake, since they may yet appear.
 func ValidateNetwork(n *storedv1.Network) error {
 	if err := cmp.Or(
-		checkEach("network.nameservers", n.GetNameservers(), MaxNameservers, checkNameserver),
-		checkEach("network.timeServers", n.GetTimeServers(), MaxTimeServers, checkTimeServer),
-		checkEach("network.links", n.GetLinks(), maxLinks, checkLink),
+		checkList("network.nameservers", n.GetNameservers(), MaxNameservers, checkNameserver),
+		checkList("network.timeServers", n.GetTimeServers(), MaxTimeServers, checkTimeServer),
+		checkList("network.links", n.GetLinks(), maxLinks, checkLink),
 	); err != nil {
 		return err
 	}
@@ -44,11 +44,16 @@ func ValidateNetwork(n *storedv1.Network) error {
 
 func hasAddress(l *storedv1.Link) bool { return l.GetDhcp() || len(l.GetAddresses()) > 0 }
 
-// checkEach checks a list. A settingError from check has a key within the item.
-func checkEach[T any](key string, items []T, limit int, check func(T) error) error {
+// checkList is checkEach for a list of limited length.
+func checkList[T any](key string, items []T, limit int, check func(T) error) error {
 	if len(items) > limit {
 		return at(key, fmt.Errorf("there are %d, and the limit is %d", len(items), limit))
 	}
+	return checkEach(key, items, check)
+}
+
+// checkEach blames the first item that check refuses. A settingError from check has a key within the item.
+func checkEach[T any](key string, items []T, check func(T) error) error {
 	for i, item := range items {
 		itemKey, err := fmt.Sprintf("%s[%d]", key, i), check(item)
 		if inner, ok := errors.AsType[*settingError](err); ok {
@@ -77,10 +82,10 @@ func checkTimeServer(value string) error {
 func checkLink(l *storedv1.Link) error {
 	return cmp.Or(
 		checkLinkKind(l),
-		checkEach("addresses", l.GetAddresses(), 16, checkLinkAddress),
+		checkList("addresses", l.GetAddresses(), 16, checkLinkAddress),
 		at("gateway", checkNextHop(l, l.GetGateway())),
 		at("mtu", checkBetween(cmp.Or(l.GetMtu(), MinMTU), MinMTU, maxMTU, formatNumber)),
-		checkEach("routes", l.GetRoutes(), 64, func(r *storedv1.Route) error {
+		checkList("routes", l.GetRoutes(), 64, func(r *storedv1.Route) error {
 			_, err := parseRange(r.GetTo())
 			return cmp.Or(at("to", err), at("via", checkNextHop(l, r.GetVia())))
 		}),
@@ -118,7 +123,7 @@ func checkBond(bond *storedv1.Bond) error {
 	if len(bond.GetMembers()) == 0 {
 		return at("bond.members", errors.New("a bond needs at least one"))
 	}
-	return checkEach("bond.members", bond.GetMembers(), 16, checkSelector)
+	return checkList("bond.members", bond.GetMembers(), 16, checkSelector)
 }
 
 func isMAC(value string) bool {

@@ -80,15 +80,6 @@ func linkKeys(l *storedv1.Link) mapping {
 	}
 }
 
-func texts(target *[]string) list {
-	return func() shape {
-		return scalar(func(v string) error {
-			*target = append(*target, v)
-			return nil
-		})
-	}
-}
-
 func boolean(target *bool) scalar {
 	return func(v string) error {
 		if *target = strings.EqualFold(v, "true"); !*target && !strings.EqualFold(v, "false") {

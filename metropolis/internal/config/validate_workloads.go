@@ -39,16 +39,6 @@ func checkWorkloads(s *pb.ClusterSettings, pods, services netip.Prefix) error {
 	)
 }
 
-// checkEach blames the first item of the list at key that check refuses.
-func checkEach(key string, items []string, check func(string) error) error {
-	for i, item := range items {
-		if err := check(item); err != nil {
-			return at(fmt.Sprintf("%s[%d]", key, i), err)
-		}
-	}
-	return nil
-}
-
 // ParsePool returns the ends of one of loadBalancer.pools. Both belong to it.
 func ParsePool(value string) (first, last netip.Addr, err error) {
 	if strings.Contains(value, "/") {

@@ -10,7 +10,7 @@ import (
 // Helm runs a command of the stock helm that must succeed, and returns its stdout.
 func (c *Cluster) Helm(t *testing.T, words string, args ...string) string {
 	t.Helper()
-	stdout, _, err := run(func(ctx context.Context, words string, args ...string) *exec.Cmd {
+	stdout, _, err := c.run(func(ctx context.Context, words string, args ...string) *exec.Cmd {
 		return c.command(ctx, filepath.Join(c.out, "tools/helm"), words, args)
 	}, words, args)
 	Must(t, err)
