@@ -187,7 +187,7 @@ func (m *metal) install(selector string) error {
 	if size, err := unix.IoctlGetInt(int(target.Fd()), unix.BLKSSZGET); err != nil || size != disk.SectorSize {
 		return errors.Join(fmt.Errorf("%s has sectors of %d bytes, and the image needs %d", target.Name(), size, disk.SectorSize), err)
 	}
-	m.say("installing to %s", printable(drive.String()))
+	m.say("the selector picks %s", printable(drive.String()))
 	if err := m.disk.InstallTo(target); err != nil {
 		return err
 	}
