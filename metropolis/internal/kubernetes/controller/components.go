@@ -85,8 +85,8 @@ func (c *Controller) apiserverArgs(f *files) []string {
 	}
 }
 
-func (c *Controller) managerArgs(f *files) []string {
-	return append(electedArgs(f, "kube-controller-manager", managerPort, f.managerKubeconfig),
+func (c *Controller) managerArgs(f *files, election []string) []string {
+	return append(electedArgs(f, "kube-controller-manager", managerPort, f.managerKubeconfig, election),
 		"--feature-gates=ControllerManagerReleaseLeaderElectionLockOnExit=true",
 		// A control loop that is slow to stop must leave time to release the lease.
 		"--controller-shutdown-timeout=3s",
@@ -106,24 +106,34 @@ func (c *Controller) managerArgs(f *files) []string {
 }
 
 // The scheduler releases its lease on a clean stop without being asked.
-func schedulerArgs(f *files) []string {
-	return electedArgs(f, "kube-scheduler", schedulerPort, f.schedulerKubeconfig)
+func schedulerArgs(f *files, election []string) []string {
+	return electedArgs(f, "kube-scheduler", schedulerPort, f.schedulerKubeconfig, election)
+}
+
+// electionArgs lets another controller take over within 15 s of a crash. But a machine that took
+// very long to start its apiserver would lose so short a lease whenever it was busy, and each loss
+// is a restart that makes it busier still.
+func electionArgs(startup time.Duration) []string {
+	lease, renew, retry := "10s", "7s", "1s"
+	if startup > 40*time.Second {
+		lease, renew, retry = "60s", "50s", "5s"
+	}
+	return []string{
+		"--leader-elect=true",
+		"--leader-elect-lease-duration=" + lease,
+		"--leader-elect-renew-deadline=" + renew,
+		"--leader-elect-retry-period=" + retry,
+	}
 }
 
 // electedArgs begins the command line of a component that one controller runs at a time.
-func electedArgs(f *files, program string, port int, kubeconfig string) []string {
-	return []string{
+func electedArgs(f *files, program string, port int, kubeconfig string, election []string) []string {
+	return append([]string{
 		program,
 		"--kubeconfig=" + kubeconfig,
 		// At the defaults, the controller-manager spends seconds on making its service accounts.
 		"--kube-api-qps=200",
 		"--kube-api-burst=400",
-
-		// Another takes over within 15 s of a crash.
-		"--leader-elect=true",
-		"--leader-elect-lease-duration=10s",
-		"--leader-elect-renew-deadline=7s",
-		"--leader-elect-retry-period=1s",
 
 		"--bind-address=127.0.0.1",
 		"--secure-port=" + strconv.Itoa(port),
@@ -133,5 +143,5 @@ func electedArgs(f *files, program string, port int, kubeconfig string) []string
 		"--authentication-skip-lookup=true",
 		"--authentication-kubeconfig=" + kubeconfig,
 		"--authorization-kubeconfig=" + kubeconfig,
-	}
+	}, election...)
 }

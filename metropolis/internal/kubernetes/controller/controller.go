@@ -16,6 +16,7 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -63,12 +64,14 @@ func (c *Controller) Run(ctx context.Context) error {
 		return err
 	}
 	apiserver := component(c.apiserverArgs(files), agent.probe(localURL(ports.APIServer)+"/readyz"))
+	began := time.Now()
 	if err := supervisor.Start(ctx, "apiserver", apiserver).Ready(ctx); err != nil {
 		return err
 	}
+	election := electionArgs(time.Since(began))
 
-	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files), agent.probe(localURL(managerPort)+"/healthz")))
-	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files), agent.probe(localURL(schedulerPort)+"/healthz")))
+	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files, election), agent.probe(localURL(managerPort)+"/healthz")))
+	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files, election), agent.probe(localURL(schedulerPort)+"/healthz")))
 	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
 	if c.Settings.GetApi().GetAddress() != "" {
