@@ -113,8 +113,12 @@ func (p *apiProxy) certificate(*tls.CertificateRequestInfo) (*tls.Certificate, e
 func (p *apiProxy) newProbe(b tinylb.Backend, config *tls.Config) tinylb.Probe {
 	transport := &http.Transport{
 		DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
-		TLSClientConfig:     config,
+		TLSClientConfig:     config.Clone(),
 		TLSHandshakeTimeout: connectTimeout,
+		// Under HTTP/1 a probe that times out costs its connection, so an apiserver
+		// that is merely busy would get a handshake to do with each one.
+		ForceAttemptHTTP2: true,
+		HTTP2:             &http.HTTP2Config{SendPingTimeout: connectTimeout / 2, PingTimeout: connectTimeout},
 	}
 	url := "https://" + b.Address + "/readyz"
 	check := func(ctx context.Context) error {

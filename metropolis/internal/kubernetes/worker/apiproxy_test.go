@@ -52,8 +52,9 @@ func startAPIServer(t *testing.T, address string) *fakeAPIServer {
 		clientTLS: &tls.Config{RootCAs: roots, ServerName: "kubernetes"},
 	}
 	server := &httptest.Server{
-		Listener: listener,
-		TLS:      &tls.Config{Certificates: []tls.Certificate{pair}, ClientAuth: tls.RequestClientCert},
+		Listener:    listener,
+		EnableHTTP2: true,
+		TLS:         &tls.Config{Certificates: []tls.Certificate{pair}, ClientAuth: tls.RequestClientCert},
 		Config: &http.Server{
 			Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 				if peer := r.TLS.PeerCertificates; len(peer) > 0 && peer[0].DNSNames[0] == "expired" {
