@@ -71,7 +71,7 @@ func (s *session) findAPIServer(ctx context.Context) (*rest.Config, error) {
 		return nil, err
 	}
 
-	race, cancel := context.WithTimeout(ctx, attemptTimeout/2)
+	race, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
 	type verdict struct {
 		config *rest.Config

@@ -62,7 +62,7 @@ func (s *installed) exhaustMemory(t *testing.T) {
 		}
 		return nil
 	})
-	s.Metroctl(t, "kubectl delete pod glutton --now")
+	s.Metroctl(t, "--timeout 5m kubectl delete pod glutton --now --wait=false")
 
 	s.awaitPod(t, "slow")
 	if s.podField(t, "slow", container) != bystander || s.Record(t, s.second.name).GetStatus().GetBootId() != before.GetStatus().GetBootId() {

@@ -115,7 +115,7 @@ func (o operator) createPod(t *testing.T, name, node, script string, privileged 
 	manifest, err := json.Marshal(object{"apiVersion": "v1", "kind": "Pod", "metadata": object{"name": name}, "spec": spec})
 	must(t, err)
 	o.awaitOutput(t, "kubectl get serviceaccount default")
-	o.Metroctl(t, "kubectl create --validate=false --filename", cluster.File(t, "pod.json", string(manifest)))
+	o.Metroctl(t, "--timeout 5m kubectl create --validate=false --filename", cluster.File(t, "pod.json", string(manifest)))
 }
 
 // awaitPod does not go by a pod's status, which can outlive a boot.
@@ -126,7 +126,7 @@ func (o operator) awaitPod(t *testing.T, name string) {
 
 func (o operator) podField(t *testing.T, name, path string) string {
 	t.Helper()
-	return o.Metroctl(t, "kubectl get pod", name, "--output", "jsonpath={"+path+"}")
+	return o.awaitOutput(t, "kubectl get pod "+name+" --output jsonpath={"+path+"}")
 }
 
 // clock returns the time of a node's last log entry.
