@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -40,7 +41,14 @@ func TestMain(m *testing.M) {
 		signal.Notify(terminated, syscall.SIGTERM)
 		fmt.Println("pod started")
 		<-terminated
-		fmt.Println("pod stopped")
+		names, _ := filepath.Glob("/proc/*/cmdline") // the pattern is well-formed
+		for _, name := range names {
+			if cmdline, _ := os.ReadFile(name); strings.HasPrefix(string(cmdline), "metropolis-node") {
+				fmt.Println("pod stopped before the node process")
+				return
+			}
+		}
+		fmt.Println("pod stopped last")
 	case "launcher":
 		exitOn(launchForever(Host{Dir: os.Args[1], RootFS: os.Args[2]}))
 	case "sandboxed":
@@ -114,7 +122,17 @@ func standInAPI(m *machine.Machine) http.Handler {
 	handle("address", func(ctx context.Context, _ string) (any, error) { return m.Address.Await(ctx, nil) })
 	handle("pid", func(context.Context, string) (any, error) { return os.Getpid(), nil })
 	handle("crash", func(context.Context, string) (any, error) { return nil, syscall.Kill(os.Getpid(), syscall.SIGKILL) })
-	handle("pod", func(context.Context, string) (any, error) { return "ok", self("pod").Start() })
+	handle("pod", func(context.Context, string) (any, error) {
+		// Like a real pod, it does not hold the node process's output open.
+		console, err := os.OpenFile("/proc/1/fd/1", os.O_WRONLY|os.O_APPEND, 0)
+		if err != nil {
+			return nil, err
+		}
+		defer console.Close()
+		pod := self("pod")
+		pod.Stdout, pod.Stderr = console, console
+		return "ok", pod.Start()
+	})
 	handle("write", func(_ context.Context, path string) (any, error) { return "ok", os.WriteFile(path, []byte("7"), 0o644) })
 	handle("read", func(_ context.Context, path string) (any, error) {
 		data, err := os.ReadFile(path)

@@ -81,7 +81,7 @@ func TestNodeLife(t *testing.T) {
 		must(t, c.Freeze(name))
 		must(t, c.Stop(t.Context(), name))
 		must(t, c.Stop(t.Context(), name))
-		if lines := c.console(n); last(lines, 2) != "node stopped\n  pod stopped" {
+		if lines := c.console(n); !slices.Contains(lines, "node stopped") || !slices.Contains(lines, "pod stopped last") {
 			t.Errorf("the console is %q", lines)
 		}
 		wantError(t, c.Freeze(name), "is stopped")

@@ -16,6 +16,7 @@ import (
 	"fmt"
 	"net/netip"
 	"path/filepath"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -68,12 +69,14 @@ func (c *Controller) Run(ctx context.Context) error {
 	}
 	extra := c.Settings.GetExtraArgs()
 	apiserver := component(c.apiserverArgs(files), extra.GetApiserver(), agent.probe(localURL(ports.APIServer)+"/readyz"))
+	began := time.Now()
 	if err := supervisor.Start(ctx, "apiserver", apiserver).Ready(ctx); err != nil {
 		return err
 	}
+	election := electionArgs(time.Since(began))
 
-	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files), extra.GetControllerManager(), agent.probe(localURL(managerPort)+"/healthz")))
-	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files), extra.GetScheduler(), agent.probe(localURL(schedulerPort)+"/healthz")))
+	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files, election), extra.GetControllerManager(), agent.probe(localURL(managerPort)+"/healthz")))
+	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files, election), extra.GetScheduler(), agent.probe(localURL(schedulerPort)+"/healthz")))
 	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
 	supervisor.Start(ctx, "volumes", volumes.Provisioner{
