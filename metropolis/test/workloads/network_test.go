@@ -112,7 +112,7 @@ func awaitOpen(t *testing.T, who string, dial dialer, address string) {
 func dropped(dial dialer, address string) error {
 	var failure net.Error
 	if err := connect(dial, address); !errors.As(err, &failure) || !failure.Timeout() {
-		return fmt.Errorf("%s answers (%v)", address, err)
+		return errors.Join(fmt.Errorf("%s answers", address), err)
 	}
 	return nil
 }

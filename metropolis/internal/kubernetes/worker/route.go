@@ -10,7 +10,8 @@ import (
 )
 
 // routeProtocol marks the worker's route, so that a teardown finds it without the settings.
-const routeProtocol netlink.RouteProtocol = 77
+// It must differ from the machine's, 77: each removes the routes of its own that it does not want.
+const routeProtocol netlink.RouteProtocol = 78
 
 // routeServices gives the service range a route. No packet follows it, but the kernel wants one
 // before it lets kube-proxy's rules see a packet from the node, which may have no default route.
