@@ -101,6 +101,8 @@ func floodDisk(t *testing.T, c *cluster.Cluster, fill func(name, volume, script 
 		reason, _ := c.TryKubectl("get pod flood -o jsonpath={.status.reason}") // the load counts the failures
 		return cluster.Contains(reason, "Evicted")
 	})
+	c.Kubectl(t, "wait node/node-1 --for condition=DiskPressure=true")
+	c.Kubectl(t, "wait node/node-1 --for condition=DiskPressure=false --timeout 2m")
 	c.RunPod(t, "after", "node-1")
 	tally := writes.Finish(t)
 	t.Logf("%d writes failed, and the longest gap was %s", len(tally.Failures), tally.LongestGap)
