@@ -92,7 +92,7 @@ func checkRegistries(registries []*pb.ClusterSettings_Registry) error {
 		key := fmt.Sprintf("registries[%d]", i)
 		switch {
 		case r.GetHost() == "":
-			return at(key, errors.New("it needs a host, such as docker.io or registry.example.com:5000"))
+			return at(key, errors.New("it needs a host, such as registry.example.com:5000"))
 		case seen[r.GetHost()]:
 			return at(key+".host", fmt.Errorf("%s is listed twice", r.GetHost()))
 		case r.GetCa() != "" && !x509.NewCertPool().AppendCertsFromPEM([]byte(r.GetCa())):
@@ -119,7 +119,7 @@ func checkHost(value string) error {
 		host, port = value, "443"
 	}
 	if n, err := strconv.ParseUint(port, 10, 16); err != nil || n == 0 || strings.HasPrefix(host, "*") || checkAPIName(host) != nil {
-		return fmt.Errorf("%s is not a host such as docker.io or 192.0.2.5:5000, in lower case", quote(value))
+		return fmt.Errorf("%s is not a host such as registry.example.com or 192.0.2.5:5000, in lower case", quote(value))
 	}
 	return nil
 }

@@ -18,7 +18,7 @@ const (
 builtins: {kubeProxy: false, dns: true}
 loadBalancer: {pools: [192.0.2.64/28, 192.0.2.100-192.0.2.109]}
 registries:
-  - {host: docker.io, mirrors: [https://mirror.example.com/hub]}
+  - {host: hub.example.com, mirrors: [https://mirror.example.com/hub]}
   - {host: mirror.example.com, username: puller, password: correct horse}
 proxy: {url: "http://192.0.2.3:3128", username: me, password: correct horse, except: [.example.com, 192.0.2.0/24]}
 extraArgs: {kubelet: [--max-pods=200]}
@@ -30,7 +30,7 @@ func workloadSettings() *pb.ClusterSettings {
 	s.Builtins = &pb.ClusterSettings_Builtins{DisableKubeProxy: true}
 	s.LoadBalancer = &pb.ClusterSettings_LoadBalancer{Pools: []string{"192.0.2.64/28", "192.0.2.100-192.0.2.109"}}
 	s.Registries = []*pb.ClusterSettings_Registry{
-		{Host: "docker.io", Mirrors: []string{"https://mirror.example.com/hub"}},
+		{Host: "hub.example.com", Mirrors: []string{"https://mirror.example.com/hub"}},
 		{Host: "mirror.example.com", Login: &pb.ClusterSettings_Login{Username: "puller", Password: password}},
 	}
 	s.Proxy = &pb.ClusterSettings_Proxy{

@@ -133,13 +133,13 @@ func (r *privateRegistry) push(t *testing.T, path string, image v1.Image) {
 		remote.WithAuth(&authn.Basic{Username: registryUser, Password: registryPassword})))
 }
 
-// settings is the part of a cluster file that leads to the registry: as itself, as docker.io's
+// settings is the part of a cluster file that leads to the registry: as itself, as hub.test's
 // second mirror, and through the proxy.
 func (r *privateRegistry) settings() string {
 	login := fmt.Sprintf("username: %s, password: %q", registryUser, registryPassword)
 	return fmt.Sprintf(`
 registries:
-  - {host: docker.io, mirrors: ["https://%[1]s/v2/empty", "https://%[1]s"]}
+  - {host: hub.test, mirrors: ["https://%[1]s/v2/empty", "https://%[1]s"]}
   - {host: %[1]q, ca: %[2]q, %[3]s}
   - {host: %[4]s, ca: %[2]q, %[3]s}
 proxy: {url: %[5]q, except: [%[6]s], %[3]s}

@@ -84,7 +84,7 @@ func testRegistries(t *testing.T, c *cluster.Cluster) {
 	shown := c.Metroctl(t, "cluster config get")
 	setSettings(t, c, shown) // The pulls prove that this keeps the passwords.
 
-	for pod, image := range map[string]string{"direct": r.host() + "/library/direct:1", "mirrored": "mirrored:1", "proxied": proxiedHost + "/library/proxied:1"} {
+	for pod, image := range map[string]string{"direct": r.host() + "/library/direct:1", "mirrored": "hub.test/library/mirrored:1", "proxied": proxiedHost + "/library/proxied:1"} {
 		r.push(t, "library/"+pod+":1", newImage(t, c))
 		runImage(t, c, pod, image, "node-2")
 	}

@@ -64,8 +64,8 @@ func TestLoadedImagesArePinnedAndBadArchivesRefused(t *testing.T) {
 		archive    []byte
 		name, want string
 	}{
-		{named, "", "docker.io/library/app:1"},
-		{unnamed, "other:2", "docker.io/library/other:2"},
+		{named, "", "/library/app:1"},
+		{unnamed, "other:2", "/library/other:2"},
 		{unnamed, "", "give a name"},
 		{named, "Not a name", "is not an image's name"},
 		{named[:len(named)/2], "", "reading a Docker or OCI archive"},
@@ -110,7 +110,7 @@ func TestPullsTryMirrorsInOrder(t *testing.T) {
 
 	w := newWorker()
 	w.Settings.Registries = []*pb.ClusterSettings_Registry{
-		{Host: "docker.io", Mirrors: []string{server.URL + "/v2/z", server.URL + "/v2/a"}},
+		{Host: "hub.test", Mirrors: []string{server.URL + "/v2/z", server.URL + "/v2/a"}},
 		{
 			Host:  host,
 			Ca:    string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})),
@@ -119,7 +119,7 @@ func TestPullsTryMirrorsInOrder(t *testing.T) {
 	}
 	ctx := supervise(t)
 	kubelet, _ := startImageService(ctx, t, w)
-	_, err = kubelet.PullImage(ctx, &cri.PullImageRequest{Image: &cri.ImageSpec{Image: "pulled:1"}})
+	_, err = kubelet.PullImage(ctx, &cri.PullImageRequest{Image: &cri.ImageSpec{Image: "hub.test/library/pulled:1"}})
 	must(t, err)
 	if !askedFirst.Load() {
 		t.Error("the first mirror was passed over")

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/pelletier/go-toml/v2"
 
 	"metropolis.local/metropolis/internal/storage"
@@ -47,7 +48,12 @@ func configureRegistries(dir string, registries []*pb.ClusterSettings_Registry) 
 		if r.GetLogin() != nil {
 			var login criLogin
 			login.Auth.Username, login.Auth.Password = r.GetLogin().GetUsername(), r.GetLogin().GetPassword()
-			c.Logins[dialedHost(r.GetHost())] = login
+			// containerd looks for a login under the host that it dials, which is not always the one named.
+			dialed, err := docker.DefaultHost(r.GetHost())
+			if err != nil {
+				return c, err
+			}
+			c.Logins[dialed] = login
 		}
 		if r.GetCa() != "" {
 			authorities[r.GetHost()] = filepath.Join(dir, r.GetHost(), "ca.pem")
@@ -66,14 +72,6 @@ func configureRegistries(dir string, registries []*pb.ClusterSettings_Registry) 
 		}
 	}
 	return c, nil
-}
-
-// dialedHost returns the name under which containerd looks for a registry's login.
-func dialedHost(host string) string {
-	if host == "docker.io" {
-		return "registry-1.docker.io"
-	}
-	return host
 }
 
 // hostsFile encodes one table at a time, since mirrors are tried in the order of the file.
