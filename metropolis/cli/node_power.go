@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -120,21 +119,22 @@ func (d *shutdown) consequences(ctx context.Context) (leaving *pb.Node, loss str
 	return leaving, loss + " It leaves the cluster for good.", nil
 }
 
-// quorumLoss warns if other members depend on this one. It is silent when no curator can tell.
+// quorumLoss warns if other members depend on this one, or if no curator can tell. The second is
+// likeliest just after another member has gone down, when the warning matters most.
 func (d *shutdown) quorumLoss(ctx context.Context) string {
-	if d.before.GetNode().GetSeat() == nil {
+	seat := d.before.GetNode().GetSeat()
+	if seat == nil || seat.GetLearner() || len(d.before.GetBackends().GetMembers()) == 1 {
 		return ""
 	}
 	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	cluster, err := d.api.GetCluster(ctx, &pb.GetClusterRequest{})
-	votes := slices.ContainsFunc(cluster.GetMembers(), func(m *pb.GetClusterResponse_Member) bool {
-		return m.GetNodeId() == d.target.ID && m.GetAlive() && !m.GetLearner()
-	})
-	if err != nil || !votes || len(cluster.GetMembers()) == 1 || cluster.GetFailuresTolerated() > 0 {
-		return ""
+	switch cluster, err := d.api.GetCluster(ctx, &pb.GetClusterRequest{}); {
+	case err != nil:
+		return fmt.Sprintf("No curator answers, so the cluster may have no quorum without %s.", d.target.Name)
+	case cluster.GetFailuresTolerated() == 0:
+		return fmt.Sprintf("The cluster has no quorum without %s. Until it is back, pods run on but nothing can be changed.", d.target.Name)
 	}
-	return fmt.Sprintf("The cluster has no quorum without %s. Until it is back, pods run on but nothing can be changed.", d.target.Name)
+	return ""
 }
 
 // see waits for the result, and reports it.

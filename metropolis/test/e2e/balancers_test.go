@@ -52,7 +52,14 @@ func (b *balancers) up(t *testing.T) {
 	b.Up(t, "--nodes 4 --controllers 3")
 	b.Metroctl(t, "node remove role kw", b.controllers...)
 	worker := b.Node(t, "node-4")
-	runsOnly(t, worker, "containerd", "kubelet", "kube-proxy")
+	// A new worker's components are still starting programs of their own, such as nft.
+	running, err := worker.Processes()
+	must(t, err)
+	for _, p := range running {
+		if slices.Contains(controlPlane(), p.Program) {
+			t.Errorf("the worker runs %s", p.Program)
+		}
+	}
 	b.doors = []door{
 		{"the worker", worker.Init(), ports.On("127.0.0.1", ports.APIProxy)},
 		{"a pod", b.RunPod(t, "client", "node-4").Process, kubernetesService},
