@@ -95,7 +95,8 @@ func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
 		Curator:     r.Uplink.Curator,
 		Backends:    &r.Uplink.Backends,
 	}
-	return member.Run(ctx)
+	// etcd would go on writing to its peers over connections from the old address, which lead nowhere.
+	return r.Uplink.AtEachAddress(ctx, func(ctx context.Context, _ netip.Addr) error { return member.Run(ctx) })
 }
 
 // controllerWished holds only once the node votes, since an apiserver cannot use a learner.
