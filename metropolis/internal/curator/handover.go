@@ -21,6 +21,12 @@ func (s *server) raftStatus(ctx context.Context) (*clientv3.StatusResponse, erro
 // if it were removed without one, writes would stop for an election.
 func (s *server) handOver(ctx context.Context, _ struct{}) error {
 	supervisor.Healthy(ctx)
+	// etcd drops writes during a handover, and a controller that stops must release its leases.
+	if _, err := s.store.revision.Await(ctx, func(int64) bool {
+		return read(s.store, func(r *records) bool { return r.statuses[s.nodeID].GetRunning().GetKubernetesController() == nil })
+	}); err != nil {
+		return err
+	}
 	for tick := time.Tick(memberPoll); ; {
 		if err := s.moveRaftLeader(ctx); err != nil && !errors.Is(err, rpctypes.ErrNotLeader) {
 			return fmt.Errorf("hand over etcd's leadership: %w", err)
