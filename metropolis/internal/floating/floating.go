@@ -66,6 +66,9 @@ func (a Address) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if err := link.hangUp(); err != nil {
+		supervisor.Log(ctx).Warn("clients will have to time out", zap.Error(err))
+	}
 	if err := link.remove(); err != nil {
 		return err
 	}

@@ -2,6 +2,7 @@ package floating
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/mdlayher/arp"
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
@@ -89,6 +91,39 @@ func TestCleanStopHandsOver(t *testing.T) {
 	stopB()
 	if b.has() || n.holder() != "" {
 		t.Errorf("after b stopped, it has the address: %t, and the lease is %q's", b.has(), n.holder())
+	}
+}
+
+func TestCleanStopResetsWaitingClients(t *testing.T) {
+	t.Parallel()
+	n := newNetwork(t)
+	a := n.addNode("a")
+	stop := a.start()
+	n.await("a has the address", a.has)
+	connect := func(network string, ip netip.Addr) (conn net.Conn) {
+		listener, err := net.Listen(network, ":0")
+		check(t, err)
+		t.Cleanup(func() { _ = listener.Close() })
+		n.onClient(func() error {
+			conn, err = net.DialTimeout("tcp4", netip.AddrPortFrom(ip, listener.Addr().(*net.TCPAddr).AddrPort().Port()).String(), patience)
+			return err
+		})
+		served, err := listener.Accept()
+		check(t, err)
+		t.Cleanup(func() { _, _ = conn.Close(), served.Close() })
+		check(t, conn.SetDeadline(time.Now().Add(patience)))
+		return conn
+	}
+	waiting, bystander := []net.Conn{connect("tcp4", n.ip), connect("tcp", n.ip)}, connect("tcp", a.NodeAddress)
+
+	stop()
+	for _, conn := range waiting {
+		if _, err := conn.Read(make([]byte, 1)); !errors.Is(err, unix.ECONNRESET) {
+			t.Errorf("a client of the floating address got %v, want a reset", err)
+		}
+	}
+	if _, err := bystander.Write([]byte{0}); err != nil {
+		t.Errorf("a client of the node's own address got %v", err)
 	}
 }
 

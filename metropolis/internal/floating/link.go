@@ -10,6 +10,8 @@ import (
 	"github.com/mdlayher/arp"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 // A link is a network interface, and the address that may float onto it.
@@ -21,7 +23,7 @@ type link struct {
 // findLink returns the link that has the node's address. It refuses an ip that
 // the node has for another reason, which must never be given a lifetime or removed.
 func findLink(node, ip netip.Addr) (link, error) {
-	all, err := addresses()
+	all, err := netdump.Addresses(nil)
 	if err != nil {
 		return link{}, fmt.Errorf("listing addresses: %w", err)
 	}
@@ -45,16 +47,6 @@ func findLink(node, ip netip.Addr) (link, error) {
 	return link{device: device, ip: ip}, nil
 }
 
-// addresses lists the IPv4 addresses of all links.
-func addresses() ([]netlink.Addr, error) {
-	for {
-		// The kernel asks for a listing to be repeated if an address changed during it.
-		if all, err := netlink.AddrList(nil, netlink.FAMILY_V4); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			return all, err
-		}
-	}
-}
-
 // address has host scope: the kernel answers for it, but never picks it as the
 // source of a connection to another machine, nor masquerades behind it.
 func (l link) address() *netlink.Addr {
@@ -71,6 +63,29 @@ func (l link) add(lapse time.Time) error {
 	address.ValidLft, address.PreferedLft = seconds, seconds
 	if err := netlink.AddrReplace(l.device, address); err != nil {
 		return fmt.Errorf("adding %s to %s: %w", l.ip, l.device.Attrs().Name, err)
+	}
+	return nil
+}
+
+// hangUp resets this node's TCP connections at the address. Once that has gone, nothing can tell
+// their clients, and one that awaits an answer or watches would wait until its own timeout.
+func (l link) hangUp() error {
+	// A socket that listens on all addresses takes IPv4 connections as IPv6 ones.
+	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+		sockets, err := netdump.Whole(func() ([]*netlink.Socket, error) { return netlink.SocketDiagTCP(family) })
+		if err != nil {
+			return fmt.Errorf("listing connections: %w", err)
+		}
+		for _, socket := range sockets {
+			id := socket.ID
+			if !id.Source.Equal(l.ip.AsSlice()) || id.DestinationPort == 0 {
+				continue
+			}
+			near, far := &net.TCPAddr{IP: id.Source, Port: int(id.SourcePort)}, &net.TCPAddr{IP: id.Destination, Port: int(id.DestinationPort)}
+			if err := netlink.SocketDestroy(near, far); err != nil {
+				return fmt.Errorf("resetting the connection from %s: %w", far, err)
+			}
+		}
 	}
 	return nil
 }

@@ -29,6 +29,7 @@ import (
 	coordinationclient "k8s.io/client-go/kubernetes/typed/coordination/v1"
 	ktesting "k8s.io/client-go/testing"
 
+	"metropolis.local/metropolis/internal/netdump"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 )
@@ -167,7 +168,7 @@ func (n *node) status() supervisor.Status {
 }
 
 func (n *node) has() bool {
-	addresses, err := addresses()
+	addresses, err := netdump.Addresses(nil)
 	check(n.t, err)
 	return slices.ContainsFunc(addresses, func(a netlink.Addr) bool {
 		return a.LinkIndex == n.link.Attrs().Index && a.IP.Equal(n.IP.AsSlice())

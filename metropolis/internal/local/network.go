@@ -154,12 +154,3 @@ func removeLink(name string) error {
 	}
 	return fmt.Errorf("removing the link %s: %w", name, err)
 }
-
-// redump repeats a netlink listing until no change has interrupted it.
-func redump[T any](list func() ([]T, error)) ([]T, error) {
-	for {
-		if all, err := list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			return all, err
-		}
-	}
-}

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/netdump"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -88,7 +89,7 @@ func takenRanges(clusters []*Cluster) ([]takenRange, error) {
 		taken = append(taken, takenRange{c.Subnet, "the subnet of the local cluster " + c.Name})
 	}
 	allTables := &netlink.Route{Table: unix.RT_TABLE_UNSPEC}
-	routes, err := redump(func() ([]netlink.Route, error) {
+	routes, err := netdump.Whole(func() ([]netlink.Route, error) {
 		return netlink.RouteListFiltered(netlink.FAMILY_V4, allTables, netlink.RT_FILTER_TABLE)
 	})
 	if err != nil {

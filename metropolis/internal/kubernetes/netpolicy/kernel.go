@@ -3,7 +3,6 @@ package netpolicy
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"os/exec"
@@ -13,6 +12,8 @@ import (
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 // Table is the name of the nftables table. Deleting it lifts all policy.
@@ -58,15 +59,12 @@ func forgetConnections(links []link, gateway netip.Addr) error {
 	if len(links) == 0 {
 		return nil
 	}
-	for {
-		_, err := netlink.ConntrackDeleteFilters(netlink.ConntrackTable, unix.AF_INET, forwardedFlows{links, gateway})
-		if err == nil {
-			return nil
-		}
-		if !errors.Is(err, netlink.ErrDumpInterrupted) {
-			return fmt.Errorf("forgetting old connections: %w", err)
-		}
+	if _, err := netdump.Whole(func() (uint, error) {
+		return netlink.ConntrackDeleteFilters(netlink.ConntrackTable, unix.AF_INET, forwardedFlows{links, gateway})
+	}); err != nil {
+		return fmt.Errorf("forgetting old connections: %w", err)
 	}
+	return nil
 }
 
 // forwardedFlows matches the links' connections, but for those with the gateway,

@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
+
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 // routeProtocol marks the worker's route, so that a teardown finds it without the settings.
@@ -20,7 +22,7 @@ func (w *Worker) routeServices() error {
 	if err != nil {
 		return err
 	}
-	addresses, err := netlink.AddrList(nil, netlink.FAMILY_V4)
+	addresses, err := netdump.Addresses(nil)
 	if err != nil {
 		return fmt.Errorf("listing addresses: %w", err)
 	}
@@ -36,7 +38,7 @@ func (w *Worker) routeServices() error {
 }
 
 func removeServiceRoute() error {
-	routes, err := netlink.RouteListFiltered(netlink.FAMILY_V4, &netlink.Route{Protocol: routeProtocol}, netlink.RT_FILTER_PROTOCOL)
+	routes, err := netdump.Routes(routeProtocol)
 	for _, route := range routes {
 		route.Flags = 0 // The kernel reports some that it does not take back.
 		err = errors.Join(err, netlink.RouteDel(&route))

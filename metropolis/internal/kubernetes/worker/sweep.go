@@ -19,6 +19,7 @@ import (
 
 	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 const (
@@ -134,7 +135,7 @@ func removeCgroup(dir string) error {
 
 // removePodLinks removes the pods' veths, and with them their routes.
 func removePodLinks() error {
-	links, err := netlink.LinkList()
+	links, err := netdump.Whole(netlink.LinkList)
 	if err != nil {
 		return fmt.Errorf("listing links: %w", err)
 	}

@@ -8,6 +8,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 // setStatic acts only on a change of parameters, so an address that was moved from outside stays moved.
@@ -59,7 +61,7 @@ func removeAddress(device netlink.Link, address netip.Prefix) error {
 // ones, the leased one, then any other that is global and lasting. The floating address is neither.
 // It forgets a lease that has expired.
 func ownAddresses(device netlink.Link, record *record) ([]netip.Prefix, error) {
-	all, err := dump(func() ([]netlink.Addr, error) { return netlink.AddrList(device, netlink.FAMILY_V4) })
+	all, err := netdump.Addresses(device)
 	if err != nil {
 		return nil, fmt.Errorf("listing addresses: %w", err)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/netdump"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
@@ -22,7 +23,7 @@ const carrierCheckMillis = 100
 type devices []netlink.Link
 
 func listDevices() (devices, error) {
-	all, err := dump(netlink.LinkList)
+	all, err := netdump.Whole(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("listing links: %w", err)
 	}

@@ -171,15 +171,6 @@ func prepareKernel() error {
 	return nil
 }
 
-// dump repeats a listing during which something changed, such as a pod's link.
-func dump[T any](list func() ([]T, error)) ([]T, error) {
-	for {
-		if all, err := list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
-			return all, err
-		}
-	}
-}
-
 func ipNet(p netip.Prefix) *net.IPNet {
 	return &net.IPNet{IP: p.Addr().AsSlice(), Mask: net.CIDRMask(p.Bits(), 32)}
 }

@@ -8,6 +8,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 // routeProtocol marks the routes that this package made. No routing daemon has claimed the number.
@@ -97,9 +99,7 @@ func (p *pass) route(links []*link) error {
 }
 
 func listRoutes() ([]placement, error) {
-	all, err := dump(func() ([]netlink.Route, error) {
-		return netlink.RouteListFiltered(netlink.FAMILY_V4, &netlink.Route{Protocol: routeProtocol}, netlink.RT_FILTER_PROTOCOL)
-	})
+	all, err := netdump.Routes(routeProtocol)
 	if err != nil {
 		return nil, fmt.Errorf("listing routes: %w", err)
 	}

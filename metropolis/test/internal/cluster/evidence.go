@@ -11,6 +11,8 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
+
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 const evidenceLines = 40
@@ -62,7 +64,7 @@ func (c *Cluster) Footprint(t *testing.T) []string {
 			add("mount", "seen by "+dir)
 		}
 	}
-	links, err := netlink.LinkList()
+	links, err := netdump.Whole(netlink.LinkList)
 	Must(t, err)
 	for _, link := range links {
 		if networkName.MatchString(link.Attrs().Name) {
