@@ -162,7 +162,8 @@ func (s *volumeStory) propagate(t *testing.T) {
 	s.Kubectl(t, "delete pod driver --wait=false")
 }
 
-// expand replaces the pod, which only a host without CAP_SYS_RESOURCE needs.
+// expand takes the pod away for a while, which only a host without CAP_SYS_RESOURCE needs. Were it
+// only deleted, its successor could come in time to keep the volume mounted.
 func (s *volumeStory) expand(t *testing.T) {
 	s.Kubectl(t, "patch pvc files raw --patch", `{"spec": {"resources": {"requests": {"storage": "96Mi"}}}}`)
 	s.Kubectl(t, "wait pv", s.files, s.raw, "--for=jsonpath={.spec.capacity.storage}=96Mi")
@@ -170,7 +171,12 @@ func (s *volumeStory) expand(t *testing.T) {
 	s.Kubectl(t, "wait pvc raw --for=jsonpath={.status.capacity.storage}=96Mi --timeout 2m")
 	cluster.Must(t, cluster.Contains(s.shell(t, "raw", "blockdev --getsize64 /dev/raw"), fmt.Sprint(96<<20)))
 
-	s.Kubectl(t, "delete pod", s.pod.Name)
+	place := func(node string) {
+		s.Kubectl(t, "patch daemonset keeper --patch", `{"spec": {"template": {"spec": {"nodeSelector": {"kubernetes.io/hostname": "`+node+`"}}}}}`)
+	}
+	place("nowhere")
+	s.awaitNoLoopDevices(t)
+	place("node-2")
 	s.checkData(t)
 	s.Kubectl(t, "wait pvc files --for=jsonpath={.status.capacity.storage}=96Mi --timeout 2m")
 	s.shell(t, "files", "dd if=/dev/zero of=/data/big bs=1M count=64 && rm /data/big")
