@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -76,7 +77,11 @@ func (m *membership) shrinkAndGrow(t *testing.T) {
 	var written []string
 	configMaps := m.Kubernetes().CoreV1().ConfigMaps(metav1.NamespaceDefault)
 	toKubernetes := cluster.StartLoad(t, func() error {
-		created, err := configMaps.Create(t.Context(), &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "write-"}}, metav1.CreateOptions{})
+		// A write that etcd drops as its leader changes is never answered. To wait long for that one
+		// would hide when the next could have succeeded.
+		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		defer cancel()
+		created, err := configMaps.Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{GenerateName: "write-"}}, metav1.CreateOptions{})
 		if err == nil {
 			written = append(written, created.Name)
 		}
