@@ -102,15 +102,17 @@ func busyboxFiles(t *testing.T) files {
 		f["usr/bin/"+applet] = link("busybox")
 	}
 	f.addProgram(t, "busybox", "/bin/busybox")
+	// Debian's busybox shell runs its own nc, nslookup and env, whatever is on PATH, and hides some variables from them.
+	f.addProgram(t, "bash", "/bin/bash")
+	f["usr/bin/sh"] = link("bash")
 	return f
 }
 
 func networkFiles(t *testing.T) files {
 	t.Helper()
-	// Debian's busybox shell would run its own nc and nslookup, whatever is on PATH.
-	f := files{"usr/bin/sh": link("bash")}
+	f := files{}
 	f.addProgram(t, "nc", "/bin/nc.openbsd")
-	for _, name := range []string{"bash", "curl", "dig", "getent", "ip", "nslookup", "ss"} {
+	for _, name := range []string{"curl", "dig", "getent", "ip", "nslookup", "ss"} {
 		source, err := exec.LookPath(name)
 		cluster.Must(t, err)
 		f.addProgram(t, name, source)
