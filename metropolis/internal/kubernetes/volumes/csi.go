@@ -148,7 +148,7 @@ func (n *nodeServer) NodeExpandVolume(_ context.Context, r *csi.NodeExpandVolume
 	if r.GetVolumeCapability().GetBlock() == nil {
 		// This takes CAP_SYS_RESOURCE, which a node in a container may lack.
 		if err := run("resize2fs", devicePath(pv.Name)); err != nil {
-			return nil, status.Errorf(codes.FailedPrecondition, "the file system cannot grow while it is mounted here; delete the pod, and it grows before the next one starts (%v)", err)
+			return nil, status.Errorf(codes.FailedPrecondition, "the file system cannot grow while it is mounted here; leave it with no pod for a moment, and it grows before the next one starts (%v)", err)
 		}
 	}
 	return &csi.NodeExpandVolumeResponse{CapacityBytes: size}, nil
