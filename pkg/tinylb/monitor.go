@@ -47,12 +47,23 @@ func (p *pool) untilProbe(m *member) time.Duration {
 	case m.wanted || m.health.streak == 0:
 		m.wanted = false
 		return 0
+	case len(p.members) == 1:
+		return p.untilLoneProbe(m.health)
 	case !slices.ContainsFunc(p.members, func(o *member) bool { return o.health.passing() }):
 		interval = p.ProbeInterval / 2
 	case len(m.links) > 0:
 		interval = p.ProbeInterval
 	}
 	return interval - time.Since(m.health.began)
+}
+
+// untilLoneProbe spares the only backend. It gets every client whatever a probe says, and if it is
+// slow to answer, more probes would only slow it further.
+func (p *pool) untilLoneProbe(h health) time.Duration {
+	if h.passing() {
+		return p.IdleInterval - time.Since(h.began)
+	}
+	return max(p.ProbeInterval/2, 5*h.ended.Sub(h.began)) - time.Since(h.began)
 }
 
 // record acts on the result of a probe that has just ended.
@@ -100,7 +111,7 @@ func (p *pool) evict() {
 
 // stale reports whether m's latest probe is too old to send a client by.
 func (p *pool) stale(m *member) bool {
-	return p.NewProbe != nil && time.Since(m.health.ended) > 2*p.ProbeInterval
+	return p.NewProbe != nil && len(p.members) > 1 && time.Since(m.health.ended) > 2*p.ProbeInterval
 }
 
 // refresh has the stale members probed, and gives them RaceDelay to answer.

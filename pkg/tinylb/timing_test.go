@@ -189,6 +189,41 @@ func TestIdleBackendIsProbedRarelyButBeforeUse(t *testing.T) {
 	})
 }
 
+func TestOnlyBackendIsSpared(t *testing.T) {
+	for name, state := range map[string]script{"healthy": ready, "overloaded": during(0, time.Hour, hang)} {
+		synctest.Test(t, func(t *testing.T) {
+			var probes atomic.Int32
+			p := simulate(t, func(ctx context.Context, now time.Duration) error {
+				probes.Add(1)
+				return state(ctx, now)
+			})
+			carry(p, 0)
+			for range 60 {
+				time.Sleep(time.Second)
+				choices(t.Context(), p)
+			}
+			if n := probes.Load(); n > 10 {
+				t.Errorf("it was probed %d times in a minute while %s", n, name)
+			}
+		})
+	}
+}
+
+func TestOnlyBackendIsLeftOnceAnotherComes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := simulate(t, during(time.Second, time.Hour, hang), ready)
+		both := []Backend{p.members[0].Backend, p.members[1].Backend}
+		p.setBackends(t.Context(), both[:1])
+		open := carry(p, 0)
+		time.Sleep(5 * time.Second)
+		p.setBackends(t.Context(), both)
+		time.Sleep(5 * time.Second)
+		if open() {
+			t.Error("its connection is still open")
+		}
+	})
+}
+
 func TestFirstBackendToStartIsNoticedQuickly(t *testing.T) {
 	forSeeds(t, func(t *testing.T, upTo func(time.Duration) time.Duration) {
 		boot := upTo(time.Minute)

@@ -58,7 +58,8 @@ type Balancer struct {
 	// The default is 500 ms.
 	ProbeInterval time.Duration
 	// IdleInterval is the time between probes of a backend that carries no
-	// connection. It is also probed before it is given one. The default is 15 s.
+	// connection, and is probed before it is given one, and of the only backend
+	// while it is healthy. The default is 15 s.
 	IdleInterval time.Duration
 	// ProbeTimeout is how long a probe may take. The default is 1.25 s.
 	ProbeTimeout time.Duration
