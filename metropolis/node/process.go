@@ -3,13 +3,16 @@ package node
 import (
 	"runtime"
 	"runtime/debug"
+	"syscall"
 	"time"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 )
 
 const (
-	startupTime         = 15 * time.Second
+	// A program has started once it spends less than a quarter of a period computing.
+	startupPeriod       = 15 * time.Second
+	startupPeriods      = 20
 	startupBallastBytes = 96 << 20
 )
 
@@ -24,7 +27,18 @@ func PrepareProcess() {
 // a fixed headroom, and so is also safe for an apiserver that loads a large cluster.
 func easeStartup() {
 	ballast := make([]byte, startupBallastBytes)
-	time.Sleep(startupTime)
+	for range startupPeriods {
+		before := processorTime()
+		if time.Sleep(startupPeriod); processorTime()-before < startupPeriod/4 {
+			break
+		}
+	}
 	runtime.KeepAlive(ballast)
 	debug.FreeOSMemory()
+}
+
+func processorTime() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // fails only for bad arguments
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
 }

@@ -18,8 +18,8 @@ import (
 // consoleLimit bounds the console when it is a file.
 const consoleLimit = 4 << 20
 
-// Console returns the service that copies the log to the console: all that the
-// node itself says, and the errors of the components that it runs.
+// Console returns the service that copies to the console what the node itself says. The components
+// that it runs say more than a serial line carries, and the summary quotes one that fails.
 func Console(logs *logtree.Tree) supervisor.Service {
 	return func(ctx context.Context) error {
 		supervisor.Healthy(ctx)
@@ -31,7 +31,7 @@ func Console(logs *logtree.Tree) supervisor.Service {
 }
 
 func show(console io.Writer, e logtree.Entry) {
-	if e.Level < zapcore.ErrorLevel && chatty(e.Path) {
+	if chatty(e.Path) {
 		return
 	}
 	// A console that fails is no reason to disturb the node.
