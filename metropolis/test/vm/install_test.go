@@ -4,11 +4,14 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
 	"time"
+
+	"metropolis.local/metropolis/test/internal/cluster"
 )
 
 type installed struct {
@@ -23,9 +26,12 @@ func TestTwoMachines(t *testing.T) {
 
 	step(t, "one machine runs a pod", s.bootstrap)
 	step(t, "a second joins, and reaches that pod over kernel WireGuard", s.join)
+	step(t, "the kernel serves volumes, policies and traces", s.useKernel)
+	step(t, "a crash of the node process is survived, and explained", s.crash)
 	step(t, "a pod that eats all memory is the only one to die", s.exhaustMemory)
 	step(t, "a reboot lets a slow pod finish", s.reboot)
 	step(t, "a stuck file system cannot hold up a reboot", s.rebootWhileStuck)
+	step(t, "a machine that is reset leaves the cluster, and stays out", s.reset)
 }
 
 func (s *installed) bootstrap(t *testing.T) {
@@ -37,10 +43,17 @@ func (s *installed) bootstrap(t *testing.T) {
 	s.runPod(t, "web", s.first.name, "")
 }
 
+const bondAndVLAN = `
+network:
+  links:
+    - {name: bond0, bond: {members: ["52:54:00:00:00:02"]}, dhcp: true}
+    - {name: storage, vlan: {parent: bond0, id: 20}, addresses: [198.51.100.12/24]}
+`
+
 func (s *installed) join(t *testing.T) {
 	s.Metroctl(t, "install", s.second.disk(), "--join", s.Metroctl(t, "ticket create"))
-	s.second.powerOn(t)
-	s.second.awaitConsole(t, "waiting for approval")
+	s.second.powerOn(t, "-fw_cfg", "name=opt/metropolis/parameters,file="+cluster.File(t, "node.yaml", bondAndVLAN))
+	s.second.awaitConsole(t, "waiting for approval", "bond0 "+s.second.address, "storage 198.51.100.12")
 	s.Metroctl(t, "node approve", s.second.name)
 	s.Metroctl(t, "node add role kw", s.second.name)
 	s.runPod(t, "slow", s.second.name, slowToStop)
@@ -48,7 +61,47 @@ func (s *installed) join(t *testing.T) {
 	for _, m := range []*machine{s.first, s.second} {
 		s.awaitOutput(t, "debug tree "+m.name, "kernel WireGuard, peers: 1")
 	}
-	s.awaitOutput(t, fmt.Sprintf("kubectl exec slow -- wget -q -T 10 -O - http://%s:8080/hostname", s.podField(t, "web", ".status.podIP")), "web")
+	s.awaitOutput(t, s.fetchAcross(t), "web")
+}
+
+// fetchAcross returns the command by which the second machine's pod calls the first's.
+func (s *installed) fetchAcross(t *testing.T) string {
+	return fmt.Sprintf("kubectl exec slow -- wget -q -T 10 -O - http://%s:8080/hostname", s.podField(t, "web", ".status.podIP"))
+}
+
+const guardedWithVolume = `
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: closed}
+spec: {podSelector: {}, policyTypes: [Ingress]}
+---
+apiVersion: v1
+kind: Pod
+metadata: {name: keeper}
+spec:
+  nodeSelector: {kubernetes.io/hostname: machine-2}
+  containers: [{name: main, image: ` + cluster.DemoImage + `, volumeMounts: [{name: data, mountPath: /data}]}]
+  volumes:
+    - name: data
+      ephemeral: {volumeClaimTemplate: {spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 32Mi}}}}}
+`
+
+// useKernel needs modules that nothing has loaded so far.
+func (s *installed) useKernel(t *testing.T) {
+	s.Metroctl(t, "--timeout 5m kubectl create --validate=false --filename", cluster.File(t, "objects.yaml", guardedWithVolume))
+	s.awaitOutput(t, "kubectl exec keeper -- grep /data /proc/mounts", "ext4")
+	fetch := s.fetchAcross(t)
+	await(t, "the policy to apply", time.Second, func() error {
+		_, err := s.TryMetroctl(fetch)
+		return cluster.Contains(fmt.Sprint(err), "wget: download timed out")
+	})
+	contains(t, s.Metroctl(t, "debug trace --event sched:sched_switch --duration 1s", s.second.name), "sched_switch: prev_comm=")
+}
+
+func (s *installed) crash(t *testing.T) {
+	s.awaitOutput(t, "kubectl exec slow -- killall -ABRT metropolis-node")
+	s.awaitOutput(t, "node logs --previous "+s.second.name, "SIGABRT")
+	s.awaitPod(t, "slow")
 }
 
 func (s *installed) exhaustMemory(t *testing.T) {
@@ -93,6 +146,17 @@ func (s *installed) rebootWhileStuck(t *testing.T) {
 	contains(t, s.second.console()[earlier:], "without having unmounted", "going down: reboot")
 }
 
+func (s *installed) reset(t *testing.T) {
+	earlier := len(s.second.console())
+	s.Metroctl(t, "node reset --yes --force --timeout", patience.String(), s.second.name)
+	await(t, "the machine to come back blank", time.Second, func() error {
+		return cluster.Contains(s.second.console()[earlier:], "waiting for an operator")
+	})
+	if nodes := s.Metroctl(t, "node list"); strings.Contains(nodes, s.second.name) {
+		t.Errorf("it is still listed:\n%s", nodes)
+	}
+}
+
 func TestInstaller(t *testing.T) {
 	o, m := newOperator(t), newMachine(t, newLAN(t), 1)
 	stick := filepath.Join(t.TempDir(), "stick.img")
@@ -104,8 +168,11 @@ func TestInstaller(t *testing.T) {
 		m.awaitConsole(t, "remove the installer")
 		m.awaitOff(t)
 	})
-	step(t, "that disk founds the cluster", func(t *testing.T) {
-		m.powerOn(t)
-		contains(t, o.Metroctl(t, "node list --endpoints", m.address), m.name)
+	step(t, "that disk founds the cluster, under the name on a NoCloud volume", func(t *testing.T) {
+		volume := filepath.Join(m.dir, "cidata.img")
+		must(t, exec.Command("mformat", "-i", volume, "-C", "-f", "1440", "-v", "cidata").Run())
+		must(t, exec.Command("mcopy", "-i", volume, cluster.File(t, "user-data", "name: seeded\n"), "::").Run())
+		m.powerOn(t, "-drive", "if=virtio,format=raw,file="+volume)
+		contains(t, o.Metroctl(t, "node list --endpoints", m.address), "seeded")
 	})
 }

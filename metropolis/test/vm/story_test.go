@@ -91,7 +91,7 @@ func (o operator) awaitOutput(t *testing.T, words string, parts ...string) (outp
 }
 
 // runPod starts a pod of the demo image, and waits until a command runs in it. If script is not
-// empty, the pod is privileged, has the node's root at /node, and runs that.
+// empty, the pod is privileged, sees the node's processes and its root at /node, and runs that.
 func (o operator) runPod(t *testing.T, name, node, script string) {
 	t.Helper()
 	o.createPod(t, name, node, script, script != "")
@@ -110,6 +110,7 @@ func (o operator) createPod(t *testing.T, name, node, script string, privileged 
 	if privileged {
 		container["securityContext"] = object{"privileged": true}
 		container["volumeMounts"] = []object{{"name": "node", "mountPath": "/node"}}
+		spec["hostPID"] = true
 		spec["volumes"] = []object{{"name": "node", "hostPath": object{"path": "/"}}}
 	}
 	manifest, err := json.Marshal(object{"apiVersion": "v1", "kind": "Pod", "metadata": object{"name": name}, "spec": spec})
