@@ -117,7 +117,10 @@ func (c *Child) supervise(ctx context.Context, s Service) {
 		if errors.Is(err, errInterrupted) {
 			break
 		}
-		c.update(func(s *Status) { s.LastError = logtree.Line(err.Error()) })
+		c.update(func(s *Status) {
+			s.LastError = logtree.Line(err.Error())
+			s.Failures = [4]time.Time(append(s.Failures[1:], time.Now()))
+		})
 		if errors.As(err, new(fatalError)) {
 			c.log.Error("failed for good", zap.Error(err))
 			if c.path != "" {

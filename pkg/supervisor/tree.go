@@ -55,6 +55,8 @@ type Status struct {
 	Restarts  int       // how often it has been run again after a failure
 	LastError string    // the latest failure, kept after it recovers
 	Note      string    // see Note
+	// Failures holds the times of the latest failures, oldest first. Those yet to happen are zero, and come first.
+	Failures [4]time.Time
 }
 
 // Tree is a root service and all that it starts.

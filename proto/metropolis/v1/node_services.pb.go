@@ -238,6 +238,193 @@ func (x *GetStatusResponse) GetShuttingDown() ShutdownAction {
 	return ShutdownAction_SHUTDOWN_ACTION_UNSPECIFIED
 }
 
+type GetVitalsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetVitalsRequest) Reset() {
+	*x = GetVitalsRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetVitalsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetVitalsRequest) ProtoMessage() {}
+
+func (x *GetVitalsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetVitalsRequest.ProtoReflect.Descriptor instead.
+func (*GetVitalsRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{2}
+}
+
+type GetVitalsResponse struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Status *GetStatusResponse     `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
+	// Each parent comes before its children.
+	Services      []*ServiceStatus `protobuf:"bytes,2,rep,name=services,proto3" json:"services,omitempty"`
+	Vitals        *Vitals          `protobuf:"bytes,3,opt,name=vitals,proto3" json:"vitals,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetVitalsResponse) Reset() {
+	*x = GetVitalsResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetVitalsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetVitalsResponse) ProtoMessage() {}
+
+func (x *GetVitalsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetVitalsResponse.ProtoReflect.Descriptor instead.
+func (*GetVitalsResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *GetVitalsResponse) GetStatus() *GetStatusResponse {
+	if x != nil {
+		return x.Status
+	}
+	return nil
+}
+
+func (x *GetVitalsResponse) GetServices() []*ServiceStatus {
+	if x != nil {
+		return x.Services
+	}
+	return nil
+}
+
+func (x *GetVitalsResponse) GetVitals() *Vitals {
+	if x != nil {
+		return x.Vitals
+	}
+	return nil
+}
+
+type ProbePodNetworkRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The pod ranges of at most 8 nodes.
+	PodCidrs      []string `protobuf:"bytes,1,rep,name=pod_cidrs,json=podCidrs,proto3" json:"pod_cidrs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProbePodNetworkRequest) Reset() {
+	*x = ProbePodNetworkRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProbePodNetworkRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProbePodNetworkRequest) ProtoMessage() {}
+
+func (x *ProbePodNetworkRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProbePodNetworkRequest.ProtoReflect.Descriptor instead.
+func (*ProbePodNetworkRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ProbePodNetworkRequest) GetPodCidrs() []string {
+	if x != nil {
+		return x.PodCidrs
+	}
+	return nil
+}
+
+type ProbePodNetworkResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In the order of the request.
+	Reaches       []Reach `protobuf:"varint,1,rep,packed,name=reaches,proto3,enum=metropolis.v1.Reach" json:"reaches,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProbePodNetworkResponse) Reset() {
+	*x = ProbePodNetworkResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProbePodNetworkResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProbePodNetworkResponse) ProtoMessage() {}
+
+func (x *ProbePodNetworkResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProbePodNetworkResponse.ProtoReflect.Descriptor instead.
+func (*ProbePodNetworkResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ProbePodNetworkResponse) GetReaches() []Reach {
+	if x != nil {
+		return x.Reaches
+	}
+	return nil
+}
+
 type GetLogsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A dot-separated path in the supervisor tree. What lies beneath it is included.
@@ -255,7 +442,7 @@ type GetLogsRequest struct {
 
 func (x *GetLogsRequest) Reset() {
 	*x = GetLogsRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[2]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -267,7 +454,7 @@ func (x *GetLogsRequest) String() string {
 func (*GetLogsRequest) ProtoMessage() {}
 
 func (x *GetLogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[2]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -280,7 +467,7 @@ func (x *GetLogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLogsRequest.ProtoReflect.Descriptor instead.
 func (*GetLogsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{2}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *GetLogsRequest) GetPath() string {
@@ -330,7 +517,7 @@ type LogEntry struct {
 
 func (x *LogEntry) Reset() {
 	*x = LogEntry{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[3]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -342,7 +529,7 @@ func (x *LogEntry) String() string {
 func (*LogEntry) ProtoMessage() {}
 
 func (x *LogEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[3]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -355,7 +542,7 @@ func (x *LogEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogEntry.ProtoReflect.Descriptor instead.
 func (*LogEntry) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LogEntry) GetTime() *timestamppb.Timestamp {
@@ -395,7 +582,7 @@ type GetLogsResponse struct {
 
 func (x *GetLogsResponse) Reset() {
 	*x = GetLogsResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[4]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -407,7 +594,7 @@ func (x *GetLogsResponse) String() string {
 func (*GetLogsResponse) ProtoMessage() {}
 
 func (x *GetLogsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[4]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -420,7 +607,7 @@ func (x *GetLogsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLogsResponse.ProtoReflect.Descriptor instead.
 func (*GetLogsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{4}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetLogsResponse) GetEntry() *LogEntry {
@@ -442,7 +629,7 @@ type LoadImageRequest struct {
 
 func (x *LoadImageRequest) Reset() {
 	*x = LoadImageRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -454,7 +641,7 @@ func (x *LoadImageRequest) String() string {
 func (*LoadImageRequest) ProtoMessage() {}
 
 func (x *LoadImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -467,7 +654,7 @@ func (x *LoadImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadImageRequest.ProtoReflect.Descriptor instead.
 func (*LoadImageRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *LoadImageRequest) GetName() string {
@@ -493,7 +680,7 @@ type LoadImageResponse struct {
 
 func (x *LoadImageResponse) Reset() {
 	*x = LoadImageResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -505,7 +692,7 @@ func (x *LoadImageResponse) String() string {
 func (*LoadImageResponse) ProtoMessage() {}
 
 func (x *LoadImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -518,7 +705,7 @@ func (x *LoadImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadImageResponse.ProtoReflect.Descriptor instead.
 func (*LoadImageResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LoadImageResponse) GetNames() []string {
@@ -540,7 +727,7 @@ type UpdateAddressesRequest struct {
 
 func (x *UpdateAddressesRequest) Reset() {
 	*x = UpdateAddressesRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -552,7 +739,7 @@ func (x *UpdateAddressesRequest) String() string {
 func (*UpdateAddressesRequest) ProtoMessage() {}
 
 func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -565,7 +752,7 @@ func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesRequest.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *UpdateAddressesRequest) GetAddresses() map[string]string {
@@ -590,7 +777,7 @@ type UpdateAddressesResponse struct {
 
 func (x *UpdateAddressesResponse) Reset() {
 	*x = UpdateAddressesResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -602,7 +789,7 @@ func (x *UpdateAddressesResponse) String() string {
 func (*UpdateAddressesResponse) ProtoMessage() {}
 
 func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -615,7 +802,7 @@ func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
 }
 
 type GetConfigRequest struct {
@@ -626,7 +813,7 @@ type GetConfigRequest struct {
 
 func (x *GetConfigRequest) Reset() {
 	*x = GetConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -638,7 +825,7 @@ func (x *GetConfigRequest) String() string {
 func (*GetConfigRequest) ProtoMessage() {}
 
 func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -651,7 +838,7 @@ func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigRequest.ProtoReflect.Descriptor instead.
 func (*GetConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
 }
 
 type GetConfigResponse struct {
@@ -664,7 +851,7 @@ type GetConfigResponse struct {
 
 func (x *GetConfigResponse) Reset() {
 	*x = GetConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -676,7 +863,7 @@ func (x *GetConfigResponse) String() string {
 func (*GetConfigResponse) ProtoMessage() {}
 
 func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -689,7 +876,7 @@ func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigResponse.ProtoReflect.Descriptor instead.
 func (*GetConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetConfigResponse) GetConfig() string {
@@ -711,7 +898,7 @@ type TryConfigRequest struct {
 
 func (x *TryConfigRequest) Reset() {
 	*x = TryConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -723,7 +910,7 @@ func (x *TryConfigRequest) String() string {
 func (*TryConfigRequest) ProtoMessage() {}
 
 func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -736,7 +923,7 @@ func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TryConfigRequest.ProtoReflect.Descriptor instead.
 func (*TryConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *TryConfigRequest) GetConfig() string {
@@ -761,7 +948,7 @@ type TryConfigResponse struct {
 
 func (x *TryConfigResponse) Reset() {
 	*x = TryConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -773,7 +960,7 @@ func (x *TryConfigResponse) String() string {
 func (*TryConfigResponse) ProtoMessage() {}
 
 func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -786,7 +973,7 @@ func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TryConfigResponse.ProtoReflect.Descriptor instead.
 func (*TryConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
 }
 
 type KeepConfigRequest struct {
@@ -799,7 +986,7 @@ type KeepConfigRequest struct {
 
 func (x *KeepConfigRequest) Reset() {
 	*x = KeepConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -811,7 +998,7 @@ func (x *KeepConfigRequest) String() string {
 func (*KeepConfigRequest) ProtoMessage() {}
 
 func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -824,7 +1011,7 @@ func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepConfigRequest.ProtoReflect.Descriptor instead.
 func (*KeepConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *KeepConfigRequest) GetConfig() string {
@@ -842,7 +1029,7 @@ type KeepConfigResponse struct {
 
 func (x *KeepConfigResponse) Reset() {
 	*x = KeepConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -854,7 +1041,7 @@ func (x *KeepConfigResponse) String() string {
 func (*KeepConfigResponse) ProtoMessage() {}
 
 func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -867,7 +1054,7 @@ func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepConfigResponse.ProtoReflect.Descriptor instead.
 func (*KeepConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
 }
 
 type ShutdownRequest struct {
@@ -881,7 +1068,7 @@ type ShutdownRequest struct {
 
 func (x *ShutdownRequest) Reset() {
 	*x = ShutdownRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -893,7 +1080,7 @@ func (x *ShutdownRequest) String() string {
 func (*ShutdownRequest) ProtoMessage() {}
 
 func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -906,7 +1093,7 @@ func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownRequest.ProtoReflect.Descriptor instead.
 func (*ShutdownRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ShutdownRequest) GetAction() ShutdownAction {
@@ -931,7 +1118,7 @@ type ShutdownResponse struct {
 
 func (x *ShutdownResponse) Reset() {
 	*x = ShutdownResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -943,7 +1130,7 @@ func (x *ShutdownResponse) String() string {
 func (*ShutdownResponse) ProtoMessage() {}
 
 func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -956,7 +1143,7 @@ func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownResponse.ProtoReflect.Descriptor instead.
 func (*ShutdownResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
 }
 
 type GetTreeRequest struct {
@@ -967,7 +1154,7 @@ type GetTreeRequest struct {
 
 func (x *GetTreeRequest) Reset() {
 	*x = GetTreeRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -979,7 +1166,7 @@ func (x *GetTreeRequest) String() string {
 func (*GetTreeRequest) ProtoMessage() {}
 
 func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -992,7 +1179,7 @@ func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeRequest.ProtoReflect.Descriptor instead.
 func (*GetTreeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
 }
 
 type ServiceStatus struct {
@@ -1003,14 +1190,16 @@ type ServiceStatus struct {
 	Restarts  uint32                 `protobuf:"varint,4,opt,name=restarts,proto3" json:"restarts,omitempty"`
 	LastError string                 `protobuf:"bytes,5,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
 	// What the service says of itself: what it waits for, or the state of its backends.
-	Note          string `protobuf:"bytes,6,opt,name=note,proto3" json:"note,omitempty"`
+	Note string `protobuf:"bytes,6,opt,name=note,proto3" json:"note,omitempty"`
+	// When it last failed, oldest first: at most four times.
+	Failures      []*timestamppb.Timestamp `protobuf:"bytes,7,rep,name=failures,proto3" json:"failures,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ServiceStatus) Reset() {
 	*x = ServiceStatus{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1022,7 +1211,7 @@ func (x *ServiceStatus) String() string {
 func (*ServiceStatus) ProtoMessage() {}
 
 func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1035,7 +1224,7 @@ func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceStatus.ProtoReflect.Descriptor instead.
 func (*ServiceStatus) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ServiceStatus) GetPath() string {
@@ -1080,6 +1269,13 @@ func (x *ServiceStatus) GetNote() string {
 	return ""
 }
 
+func (x *ServiceStatus) GetFailures() []*timestamppb.Timestamp {
+	if x != nil {
+		return x.Failures
+	}
+	return nil
+}
+
 type GetTreeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each parent comes before its children.
@@ -1090,7 +1286,7 @@ type GetTreeResponse struct {
 
 func (x *GetTreeResponse) Reset() {
 	*x = GetTreeResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1102,7 +1298,7 @@ func (x *GetTreeResponse) String() string {
 func (*GetTreeResponse) ProtoMessage() {}
 
 func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1115,7 +1311,7 @@ func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeResponse.ProtoReflect.Descriptor instead.
 func (*GetTreeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *GetTreeResponse) GetServices() []*ServiceStatus {
@@ -1133,7 +1329,7 @@ type GetKubeconfigRequest struct {
 
 func (x *GetKubeconfigRequest) Reset() {
 	*x = GetKubeconfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1145,7 +1341,7 @@ func (x *GetKubeconfigRequest) String() string {
 func (*GetKubeconfigRequest) ProtoMessage() {}
 
 func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1158,7 +1354,7 @@ func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigRequest.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
 }
 
 type GetKubeconfigResponse struct {
@@ -1170,7 +1366,7 @@ type GetKubeconfigResponse struct {
 
 func (x *GetKubeconfigResponse) Reset() {
 	*x = GetKubeconfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1182,7 +1378,7 @@ func (x *GetKubeconfigResponse) String() string {
 func (*GetKubeconfigResponse) ProtoMessage() {}
 
 func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1195,7 +1391,7 @@ func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigResponse.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetKubeconfigResponse) GetKubeconfig() string {
@@ -1217,7 +1413,7 @@ type GetProfileRequest struct {
 
 func (x *GetProfileRequest) Reset() {
 	*x = GetProfileRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1229,7 +1425,7 @@ func (x *GetProfileRequest) String() string {
 func (*GetProfileRequest) ProtoMessage() {}
 
 func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1242,7 +1438,7 @@ func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileRequest.ProtoReflect.Descriptor instead.
 func (*GetProfileRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *GetProfileRequest) GetName() string {
@@ -1269,7 +1465,7 @@ type GetProfileResponse struct {
 
 func (x *GetProfileResponse) Reset() {
 	*x = GetProfileResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1281,7 +1477,7 @@ func (x *GetProfileResponse) String() string {
 func (*GetProfileResponse) ProtoMessage() {}
 
 func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1294,7 +1490,7 @@ func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileResponse.ProtoReflect.Descriptor instead.
 func (*GetProfileResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *GetProfileResponse) GetData() []byte {
@@ -1313,7 +1509,7 @@ type GetKernelLogRequest struct {
 
 func (x *GetKernelLogRequest) Reset() {
 	*x = GetKernelLogRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1325,7 +1521,7 @@ func (x *GetKernelLogRequest) String() string {
 func (*GetKernelLogRequest) ProtoMessage() {}
 
 func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1338,7 +1534,7 @@ func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogRequest.ProtoReflect.Descriptor instead.
 func (*GetKernelLogRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetKernelLogRequest) GetFollow() bool {
@@ -1357,7 +1553,7 @@ type GetKernelLogResponse struct {
 
 func (x *GetKernelLogResponse) Reset() {
 	*x = GetKernelLogResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1369,7 +1565,7 @@ func (x *GetKernelLogResponse) String() string {
 func (*GetKernelLogResponse) ProtoMessage() {}
 
 func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1382,7 +1578,7 @@ func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogResponse.ProtoReflect.Descriptor instead.
 func (*GetKernelLogResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *GetKernelLogResponse) GetLine() string {
@@ -1405,7 +1601,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1417,7 +1613,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1430,7 +1626,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{26}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *TraceRequest) GetEvents() []string {
@@ -1463,7 +1659,7 @@ type TraceResponse struct {
 
 func (x *TraceResponse) Reset() {
 	*x = TraceResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1475,7 +1671,7 @@ func (x *TraceResponse) String() string {
 func (*TraceResponse) ProtoMessage() {}
 
 func (x *TraceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1488,7 +1684,7 @@ func (x *TraceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceResponse.ProtoReflect.Descriptor instead.
 func (*TraceResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{27}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *TraceResponse) GetLine() string {
@@ -1502,13 +1698,22 @@ var File_metropolis_v1_node_services_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\n" +
-	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\x12\n" +
+	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/vitals.proto\"\x12\n" +
 	"\x10GetStatusRequest\"\xcf\x01\n" +
 	"\x11GetStatusResponse\x12'\n" +
 	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x12\x18\n" +
 	"\adeleted\x18\x03 \x01(\bR\adeleted\x12B\n" +
-	"\rshutting_down\x18\x04 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\fshuttingDown\"\xb6\x01\n" +
+	"\rshutting_down\x18\x04 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\fshuttingDown\"\x12\n" +
+	"\x10GetVitalsRequest\"\xb6\x01\n" +
+	"\x11GetVitalsResponse\x128\n" +
+	"\x06status\x18\x01 \x01(\v2 .metropolis.v1.GetStatusResponseR\x06status\x128\n" +
+	"\bservices\x18\x02 \x03(\v2\x1c.metropolis.v1.ServiceStatusR\bservices\x12-\n" +
+	"\x06vitals\x18\x03 \x01(\v2\x15.metropolis.v1.VitalsR\x06vitals\"5\n" +
+	"\x16ProbePodNetworkRequest\x12\x1b\n" +
+	"\tpod_cidrs\x18\x01 \x03(\tR\bpodCidrs\"I\n" +
+	"\x17ProbePodNetworkResponse\x12.\n" +
+	"\areaches\x18\x01 \x03(\x0e2\x14.metropolis.v1.ReachR\areaches\"\xb6\x01\n" +
 	"\x0eGetLogsRequest\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12:\n" +
 	"\fmin_severity\x18\x02 \x01(\x0e2\x17.metropolis.v1.SeverityR\vminSeverity\x12\x17\n" +
@@ -1549,7 +1754,7 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x06action\x18\x01 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\x06action\x12\x17\n" +
 	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"\x12\n" +
 	"\x10ShutdownResponse\"\x10\n" +
-	"\x0eGetTreeRequest\"\xba\x01\n" +
+	"\x0eGetTreeRequest\"\xf2\x01\n" +
 	"\rServiceStatus\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x120\n" +
@@ -1557,7 +1762,8 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\brestarts\x18\x04 \x01(\rR\brestarts\x12\x1d\n" +
 	"\n" +
 	"last_error\x18\x05 \x01(\tR\tlastError\x12\x12\n" +
-	"\x04note\x18\x06 \x01(\tR\x04note\"K\n" +
+	"\x04note\x18\x06 \x01(\tR\x04note\x126\n" +
+	"\bfailures\x18\a \x03(\v2\x1a.google.protobuf.TimestampR\bfailures\"K\n" +
 	"\x0fGetTreeResponse\x128\n" +
 	"\bservices\x18\x01 \x03(\v2\x1c.metropolis.v1.ServiceStatusR\bservices\"\x16\n" +
 	"\x14GetKubeconfigRequest\"7\n" +
@@ -1590,9 +1796,11 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x1bSHUTDOWN_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SHUTDOWN_ACTION_REBOOT\x10\x01\x12\x1d\n" +
 	"\x19SHUTDOWN_ACTION_POWER_OFF\x10\x02\x12\x19\n" +
-	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xd9\x05\n" +
+	"\x15SHUTDOWN_ACTION_RESET\x10\x032\x99\a\n" +
 	"\x0eNodeManagement\x12U\n" +
-	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12Q\n" +
+	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
+	"\tGetVitals\x12\x1f.metropolis.v1.GetVitalsRequest\x1a .metropolis.v1.GetVitalsResponse\"\x05ҧ\x19\x01\x04\x12g\n" +
+	"\x0fProbePodNetwork\x12%.metropolis.v1.ProbePodNetworkRequest\x1a&.metropolis.v1.ProbePodNetworkResponse\"\x05ҧ\x19\x01\x04\x12Q\n" +
 	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12W\n" +
 	"\tLoadImage\x12\x1f.metropolis.v1.LoadImageRequest\x1a .metropolis.v1.LoadImageResponse\"\x05ҧ\x19\x01\x05(\x01\x12h\n" +
 	"\x0fUpdateAddresses\x12%.metropolis.v1.UpdateAddressesRequest\x1a&.metropolis.v1.UpdateAddressesResponse\"\x06ҧ\x19\x02\x02\x05\x12U\n" +
@@ -1622,90 +1830,105 @@ func file_metropolis_v1_node_services_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(Severity)(0),                   // 0: metropolis.v1.Severity
 	(ShutdownAction)(0),             // 1: metropolis.v1.ShutdownAction
 	(*GetStatusRequest)(nil),        // 2: metropolis.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),       // 3: metropolis.v1.GetStatusResponse
-	(*GetLogsRequest)(nil),          // 4: metropolis.v1.GetLogsRequest
-	(*LogEntry)(nil),                // 5: metropolis.v1.LogEntry
-	(*GetLogsResponse)(nil),         // 6: metropolis.v1.GetLogsResponse
-	(*LoadImageRequest)(nil),        // 7: metropolis.v1.LoadImageRequest
-	(*LoadImageResponse)(nil),       // 8: metropolis.v1.LoadImageResponse
-	(*UpdateAddressesRequest)(nil),  // 9: metropolis.v1.UpdateAddressesRequest
-	(*UpdateAddressesResponse)(nil), // 10: metropolis.v1.UpdateAddressesResponse
-	(*GetConfigRequest)(nil),        // 11: metropolis.v1.GetConfigRequest
-	(*GetConfigResponse)(nil),       // 12: metropolis.v1.GetConfigResponse
-	(*TryConfigRequest)(nil),        // 13: metropolis.v1.TryConfigRequest
-	(*TryConfigResponse)(nil),       // 14: metropolis.v1.TryConfigResponse
-	(*KeepConfigRequest)(nil),       // 15: metropolis.v1.KeepConfigRequest
-	(*KeepConfigResponse)(nil),      // 16: metropolis.v1.KeepConfigResponse
-	(*ShutdownRequest)(nil),         // 17: metropolis.v1.ShutdownRequest
-	(*ShutdownResponse)(nil),        // 18: metropolis.v1.ShutdownResponse
-	(*GetTreeRequest)(nil),          // 19: metropolis.v1.GetTreeRequest
-	(*ServiceStatus)(nil),           // 20: metropolis.v1.ServiceStatus
-	(*GetTreeResponse)(nil),         // 21: metropolis.v1.GetTreeResponse
-	(*GetKubeconfigRequest)(nil),    // 22: metropolis.v1.GetKubeconfigRequest
-	(*GetKubeconfigResponse)(nil),   // 23: metropolis.v1.GetKubeconfigResponse
-	(*GetProfileRequest)(nil),       // 24: metropolis.v1.GetProfileRequest
-	(*GetProfileResponse)(nil),      // 25: metropolis.v1.GetProfileResponse
-	(*GetKernelLogRequest)(nil),     // 26: metropolis.v1.GetKernelLogRequest
-	(*GetKernelLogResponse)(nil),    // 27: metropolis.v1.GetKernelLogResponse
-	(*TraceRequest)(nil),            // 28: metropolis.v1.TraceRequest
-	(*TraceResponse)(nil),           // 29: metropolis.v1.TraceResponse
-	nil,                             // 30: metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	(*Node)(nil),                    // 31: metropolis.v1.Node
-	(*Backends)(nil),                // 32: metropolis.v1.Backends
-	(*timestamppb.Timestamp)(nil),   // 33: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 34: google.protobuf.Duration
+	(*GetVitalsRequest)(nil),        // 4: metropolis.v1.GetVitalsRequest
+	(*GetVitalsResponse)(nil),       // 5: metropolis.v1.GetVitalsResponse
+	(*ProbePodNetworkRequest)(nil),  // 6: metropolis.v1.ProbePodNetworkRequest
+	(*ProbePodNetworkResponse)(nil), // 7: metropolis.v1.ProbePodNetworkResponse
+	(*GetLogsRequest)(nil),          // 8: metropolis.v1.GetLogsRequest
+	(*LogEntry)(nil),                // 9: metropolis.v1.LogEntry
+	(*GetLogsResponse)(nil),         // 10: metropolis.v1.GetLogsResponse
+	(*LoadImageRequest)(nil),        // 11: metropolis.v1.LoadImageRequest
+	(*LoadImageResponse)(nil),       // 12: metropolis.v1.LoadImageResponse
+	(*UpdateAddressesRequest)(nil),  // 13: metropolis.v1.UpdateAddressesRequest
+	(*UpdateAddressesResponse)(nil), // 14: metropolis.v1.UpdateAddressesResponse
+	(*GetConfigRequest)(nil),        // 15: metropolis.v1.GetConfigRequest
+	(*GetConfigResponse)(nil),       // 16: metropolis.v1.GetConfigResponse
+	(*TryConfigRequest)(nil),        // 17: metropolis.v1.TryConfigRequest
+	(*TryConfigResponse)(nil),       // 18: metropolis.v1.TryConfigResponse
+	(*KeepConfigRequest)(nil),       // 19: metropolis.v1.KeepConfigRequest
+	(*KeepConfigResponse)(nil),      // 20: metropolis.v1.KeepConfigResponse
+	(*ShutdownRequest)(nil),         // 21: metropolis.v1.ShutdownRequest
+	(*ShutdownResponse)(nil),        // 22: metropolis.v1.ShutdownResponse
+	(*GetTreeRequest)(nil),          // 23: metropolis.v1.GetTreeRequest
+	(*ServiceStatus)(nil),           // 24: metropolis.v1.ServiceStatus
+	(*GetTreeResponse)(nil),         // 25: metropolis.v1.GetTreeResponse
+	(*GetKubeconfigRequest)(nil),    // 26: metropolis.v1.GetKubeconfigRequest
+	(*GetKubeconfigResponse)(nil),   // 27: metropolis.v1.GetKubeconfigResponse
+	(*GetProfileRequest)(nil),       // 28: metropolis.v1.GetProfileRequest
+	(*GetProfileResponse)(nil),      // 29: metropolis.v1.GetProfileResponse
+	(*GetKernelLogRequest)(nil),     // 30: metropolis.v1.GetKernelLogRequest
+	(*GetKernelLogResponse)(nil),    // 31: metropolis.v1.GetKernelLogResponse
+	(*TraceRequest)(nil),            // 32: metropolis.v1.TraceRequest
+	(*TraceResponse)(nil),           // 33: metropolis.v1.TraceResponse
+	nil,                             // 34: metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	(*Node)(nil),                    // 35: metropolis.v1.Node
+	(*Backends)(nil),                // 36: metropolis.v1.Backends
+	(*Vitals)(nil),                  // 37: metropolis.v1.Vitals
+	(Reach)(0),                      // 38: metropolis.v1.Reach
+	(*timestamppb.Timestamp)(nil),   // 39: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 40: google.protobuf.Duration
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
-	31, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
-	32, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
+	35, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
+	36, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
 	1,  // 2: metropolis.v1.GetStatusResponse.shutting_down:type_name -> metropolis.v1.ShutdownAction
-	0,  // 3: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
-	33, // 4: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
-	0,  // 5: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
-	5,  // 6: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
-	30, // 7: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	32, // 8: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	34, // 9: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
-	1,  // 10: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
-	33, // 11: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	20, // 12: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	34, // 13: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
-	2,  // 14: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
-	4,  // 15: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	7,  // 16: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
-	9,  // 17: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	11, // 18: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
-	13, // 19: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
-	15, // 20: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
-	17, // 21: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	19, // 22: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	22, // 23: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	24, // 24: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	26, // 25: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	28, // 26: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	3,  // 27: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	6,  // 28: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	8,  // 29: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
-	10, // 30: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	12, // 31: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	14, // 32: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	16, // 33: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	18, // 34: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	21, // 35: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	23, // 36: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	25, // 37: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	27, // 38: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	29, // 39: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	27, // [27:40] is the sub-list for method output_type
-	14, // [14:27] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	3,  // 3: metropolis.v1.GetVitalsResponse.status:type_name -> metropolis.v1.GetStatusResponse
+	24, // 4: metropolis.v1.GetVitalsResponse.services:type_name -> metropolis.v1.ServiceStatus
+	37, // 5: metropolis.v1.GetVitalsResponse.vitals:type_name -> metropolis.v1.Vitals
+	38, // 6: metropolis.v1.ProbePodNetworkResponse.reaches:type_name -> metropolis.v1.Reach
+	0,  // 7: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
+	39, // 8: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
+	0,  // 9: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
+	9,  // 10: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
+	34, // 11: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	36, // 12: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
+	40, // 13: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
+	1,  // 14: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
+	39, // 15: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	39, // 16: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
+	24, // 17: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	40, // 18: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	2,  // 19: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
+	4,  // 20: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
+	6,  // 21: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
+	8,  // 22: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
+	11, // 23: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	13, // 24: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	15, // 25: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	17, // 26: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	19, // 27: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	21, // 28: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	23, // 29: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	26, // 30: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	28, // 31: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	30, // 32: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	32, // 33: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	3,  // 34: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	5,  // 35: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
+	7,  // 36: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
+	10, // 37: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	12, // 38: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	14, // 39: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	16, // 40: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	18, // 41: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	20, // 42: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	22, // 43: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	25, // 44: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	27, // 45: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	29, // 46: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	31, // 47: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	33, // 48: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	34, // [34:49] is the sub-list for method output_type
+	19, // [19:34] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_services_proto_init() }
@@ -1716,14 +1939,15 @@ func file_metropolis_v1_node_services_proto_init() {
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
-	file_metropolis_v1_node_services_proto_msgTypes[2].OneofWrappers = []any{}
+	file_metropolis_v1_vitals_proto_init()
+	file_metropolis_v1_node_services_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_node_services_proto_rawDesc), len(file_metropolis_v1_node_services_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   29,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

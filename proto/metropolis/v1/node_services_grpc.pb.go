@@ -20,6 +20,8 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	NodeManagement_GetStatus_FullMethodName       = "/metropolis.v1.NodeManagement/GetStatus"
+	NodeManagement_GetVitals_FullMethodName       = "/metropolis.v1.NodeManagement/GetVitals"
+	NodeManagement_ProbePodNetwork_FullMethodName = "/metropolis.v1.NodeManagement/ProbePodNetwork"
 	NodeManagement_GetLogs_FullMethodName         = "/metropolis.v1.NodeManagement/GetLogs"
 	NodeManagement_LoadImage_FullMethodName       = "/metropolis.v1.NodeManagement/LoadImage"
 	NodeManagement_UpdateAddresses_FullMethodName = "/metropolis.v1.NodeManagement/UpdateAddresses"
@@ -36,6 +38,11 @@ const (
 // NodeManagement is served by every node on port 7837, and needs no quorum.
 type NodeManagementClient interface {
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
+	// GetVitals returns the facts from which health is judged. On a member whose etcd is silent or has
+	// no quorum, it takes up to 8 seconds.
+	GetVitals(ctx context.Context, in *GetVitalsRequest, opts ...grpc.CallOption) (*GetVitalsResponse, error)
+	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
+	ProbePodNetwork(ctx context.Context, in *ProbePodNetworkRequest, opts ...grpc.CallOption) (*ProbePodNetworkResponse, error)
 	GetLogs(ctx context.Context, in *GetLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetLogsResponse], error)
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
@@ -66,6 +73,26 @@ func (c *nodeManagementClient) GetStatus(ctx context.Context, in *GetStatusReque
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetStatusResponse)
 	err := c.cc.Invoke(ctx, NodeManagement_GetStatus_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) GetVitals(ctx context.Context, in *GetVitalsRequest, opts ...grpc.CallOption) (*GetVitalsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetVitalsResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_GetVitals_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) ProbePodNetwork(ctx context.Context, in *ProbePodNetworkRequest, opts ...grpc.CallOption) (*ProbePodNetworkResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ProbePodNetworkResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_ProbePodNetwork_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -161,6 +188,11 @@ func (c *nodeManagementClient) Shutdown(ctx context.Context, in *ShutdownRequest
 // NodeManagement is served by every node on port 7837, and needs no quorum.
 type NodeManagementServer interface {
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
+	// GetVitals returns the facts from which health is judged. On a member whose etcd is silent or has
+	// no quorum, it takes up to 8 seconds.
+	GetVitals(context.Context, *GetVitalsRequest) (*GetVitalsResponse, error)
+	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
+	ProbePodNetwork(context.Context, *ProbePodNetworkRequest) (*ProbePodNetworkResponse, error)
 	GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
@@ -189,6 +221,12 @@ type UnimplementedNodeManagementServer struct{}
 
 func (UnimplementedNodeManagementServer) GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetStatus not implemented")
+}
+func (UnimplementedNodeManagementServer) GetVitals(context.Context, *GetVitalsRequest) (*GetVitalsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetVitals not implemented")
+}
+func (UnimplementedNodeManagementServer) ProbePodNetwork(context.Context, *ProbePodNetworkRequest) (*ProbePodNetworkResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ProbePodNetwork not implemented")
 }
 func (UnimplementedNodeManagementServer) GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetLogs not implemented")
@@ -246,6 +284,42 @@ func _NodeManagement_GetStatus_Handler(srv interface{}, ctx context.Context, dec
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(NodeManagementServer).GetStatus(ctx, req.(*GetStatusRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_GetVitals_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetVitalsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).GetVitals(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_GetVitals_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).GetVitals(ctx, req.(*GetVitalsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_ProbePodNetwork_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ProbePodNetworkRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).ProbePodNetwork(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_ProbePodNetwork_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).ProbePodNetwork(ctx, req.(*ProbePodNetworkRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -368,6 +442,14 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetStatus",
 			Handler:    _NodeManagement_GetStatus_Handler,
+		},
+		{
+			MethodName: "GetVitals",
+			Handler:    _NodeManagement_GetVitals_Handler,
+		},
+		{
+			MethodName: "ProbePodNetwork",
+			Handler:    _NodeManagement_ProbePodNetwork_Handler,
 		},
 		{
 			MethodName: "UpdateAddresses",
