@@ -83,7 +83,7 @@ func (in *installation) run(ctx context.Context, path string) error {
 	}
 	// The key is safe before any disk depends on it.
 	if bootstrap != nil {
-		if err := withCallersStore(func(store contexts.Store) error { return addOwner(store, name, bootstrap) }); err != nil {
+		if err := withCallersStore(func(store contexts.Store) error { return in.addOwner(store, name, bootstrap) }); err != nil {
 			return err
 		}
 	}
@@ -203,15 +203,20 @@ func checkUnclaimed(store contexts.Store, name string) error {
 	return nil
 }
 
-// addOwner keeps the key of an earlier run, whose disk may be booting by now.
-func addOwner(store contexts.Store, name string, bootstrap *storedv1.Bootstrap) error {
+// addOwner keeps the keys of an earlier run, whose disk may be booting by now.
+func (in *installation) addOwner(store contexts.Store, name string, bootstrap *storedv1.Bootstrap) error {
 	owner, err := store.EnsurePending(name)
 	if err != nil {
 		return err
 	}
 	bootstrap.Secret = owner.Secret
-	bootstrap.OwnerPublicKey, err = x509.MarshalPKIXPublicKey(owner.Key.Public())
-	return err
+	if bootstrap.OwnerPublicKey, err = x509.MarshalPKIXPublicKey(owner.Key.Public()); err != nil {
+		return err
+	}
+	if bootstrap.Recovery, err = store.EnsureRecovery(name); err != nil {
+		return err
+	}
+	return in.announceRecoveryKey(store, name, bootstrap.GetRecovery())
 }
 
 // libraryPath returns the path of a file that is installed with metroctl.

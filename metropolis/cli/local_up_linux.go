@@ -201,9 +201,17 @@ func (u *localUp) bootstrap(owner local.Owner) error {
 	if err != nil {
 		return err
 	}
-	return u.c.Provision(u.c.Nodes[0].Name(), &storedv1.Parameters{Enrolment: &storedv1.Parameters_Bootstrap{
-		Bootstrap: &storedv1.Bootstrap{OwnerPublicKey: public, Secret: owner.Secret, Settings: u.settings},
-	}})
+	bootstrap := &storedv1.Bootstrap{OwnerPublicKey: public, Secret: owner.Secret, Settings: u.settings}
+	err = u.caller.do(func() (err error) {
+		if bootstrap.Recovery, err = u.store.NewRecoveryKey(u.c.Name); err != nil {
+			return err
+		}
+		return u.announceRecoveryKey(u.store, u.c.Name, bootstrap.GetRecovery())
+	})
+	if err != nil {
+		return err
+	}
+	return u.c.Provision(u.c.Nodes[0].Name(), &storedv1.Parameters{Enrolment: &storedv1.Parameters_Bootstrap{Bootstrap: bootstrap}})
 }
 
 // revive brings a node back from whatever failure was being rehearsed.

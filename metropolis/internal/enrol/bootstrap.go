@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 
+	"metropolis.local/metropolis/internal/backup"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/consensus"
 	"metropolis.local/metropolis/internal/curator"
@@ -42,6 +43,10 @@ func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Id
 	if err != nil {
 		return err
 	}
+	recovery, err := keptRecovery(parameters.GetRecovery())
+	if err != nil {
+		return err
+	}
 
 	podRange, _ := curator.PodRange(settings, 0) // Valid settings have room for a node.
 	node := &pb.Node{
@@ -55,7 +60,7 @@ func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Id
 	}
 	founding := &storedv1.Founding{
 		Pki:            stored,
-		Cluster:        &storedv1.Cluster{Settings: settings, Claim: claim},
+		Cluster:        &storedv1.Cluster{Settings: settings, Claim: claim, Recovery: recovery},
 		Node:           node,
 		OwnerPublicKey: parameters.GetOwnerPublicKey(),
 	}
@@ -70,7 +75,7 @@ func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Id
 	return err
 }
 
-// newClaim makes what tells the owner that this CA is their node's. The secret is then not needed.
+// newClaim makes what tells the owner that this CA is their node's. The secrets are then not needed.
 func newClaim(authorities *pki.Cluster, parameters *storedv1.Bootstrap) (*pb.ClaimClusterResponse, error) {
 	if len(parameters.GetSecret()) < minSecretBytes {
 		return nil, errors.New("the bootstrap secret is missing or too short")
@@ -80,7 +85,26 @@ func newClaim(authorities *pki.Cluster, parameters *storedv1.Bootstrap) (*pb.Cla
 		return nil, fmt.Errorf("certify the owner: %w", err)
 	}
 	authority := authorities.Root.Certificate.Raw
-	proof := hmac.New(sha256.New, parameters.GetSecret())
-	proof.Write(authority)
-	return &pb.ClaimClusterResponse{Authority: authority, Proof: proof.Sum(nil), OwnerCertificate: owner}, nil
+	prove := func(secret []byte) []byte {
+		proof := hmac.New(sha256.New, secret)
+		proof.Write(authority)
+		return proof.Sum(nil)
+	}
+	return &pb.ClaimClusterResponse{
+		Authority:        authority,
+		Proof:            prove(parameters.GetSecret()),
+		RecoveryProof:    prove(parameters.GetRecovery().GetSecret()),
+		OwnerCertificate: owner,
+	}, nil
+}
+
+// keptRecovery returns what the cluster keeps of its recovery key. A cluster without one could
+// never be backed up.
+func keptRecovery(given *storedv1.Recovery) (*storedv1.Recovery, error) {
+	_, recipientErr := backup.ParseRecipient(given.GetRecipient())
+	_, keyErr := identity.ParsePublicKey(given.GetPublicKey())
+	if recipientErr != nil || keyErr != nil || len(given.GetSecret()) < minSecretBytes {
+		return nil, errors.New("the bootstrap parameters name no usable recovery key: install again with this release's metroctl")
+	}
+	return &storedv1.Recovery{Recipient: given.GetRecipient(), PublicKey: given.GetPublicKey()}, nil
 }

@@ -117,6 +117,7 @@ type ClusterSettings struct {
 	Registries    []*ClusterSettings_Registry   `protobuf:"bytes,8,rep,name=registries,proto3" json:"registries,omitempty"`
 	Proxy         *ClusterSettings_Proxy        `protobuf:"bytes,9,opt,name=proxy,proto3" json:"proxy,omitempty"`
 	ExtraArgs     *ClusterSettings_ExtraArgs    `protobuf:"bytes,10,opt,name=extra_args,json=extraArgs,proto3" json:"extra_args,omitempty"`
+	Snapshots     *ClusterSettings_Snapshots    `protobuf:"bytes,11,opt,name=snapshots,proto3" json:"snapshots,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -217,6 +218,13 @@ func (x *ClusterSettings) GetProxy() *ClusterSettings_Proxy {
 func (x *ClusterSettings) GetExtraArgs() *ClusterSettings_ExtraArgs {
 	if x != nil {
 		return x.ExtraArgs
+	}
+	return nil
+}
+
+func (x *ClusterSettings) GetSnapshots() *ClusterSettings_Snapshots {
+	if x != nil {
+		return x.Snapshots
 	}
 	return nil
 }
@@ -675,6 +683,60 @@ func (x *ClusterSettings_Etcd) GetQuotaBytes() int64 {
 	return 0
 }
 
+// Snapshots is the schedule on which each member backs up to its own disk.
+type ClusterSettings_Snapshots struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Interval *durationpb.Duration   `protobuf:"bytes,1,opt,name=interval,proto3" json:"interval,omitempty"`
+	// How many a member keeps, if it has room. Zero is none.
+	Keep          uint32 `protobuf:"varint,2,opt,name=keep,proto3" json:"keep,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_Snapshots) Reset() {
+	*x = ClusterSettings_Snapshots{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_Snapshots) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_Snapshots) ProtoMessage() {}
+
+func (x *ClusterSettings_Snapshots) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_Snapshots.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_Snapshots) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 4}
+}
+
+func (x *ClusterSettings_Snapshots) GetInterval() *durationpb.Duration {
+	if x != nil {
+		return x.Interval
+	}
+	return nil
+}
+
+func (x *ClusterSettings_Snapshots) GetKeep() uint32 {
+	if x != nil {
+		return x.Keep
+	}
+	return 0
+}
+
 // Builtins turns off parts of Metropolis, so that others can take their place.
 type ClusterSettings_Builtins struct {
 	state                protoimpl.MessageState `protogen:"open.v1"`
@@ -690,7 +752,7 @@ type ClusterSettings_Builtins struct {
 
 func (x *ClusterSettings_Builtins) Reset() {
 	*x = ClusterSettings_Builtins{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[9]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -702,7 +764,7 @@ func (x *ClusterSettings_Builtins) String() string {
 func (*ClusterSettings_Builtins) ProtoMessage() {}
 
 func (x *ClusterSettings_Builtins) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[9]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -715,7 +777,7 @@ func (x *ClusterSettings_Builtins) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_Builtins.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_Builtins) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 4}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 5}
 }
 
 func (x *ClusterSettings_Builtins) GetDisablePodNetwork() bool {
@@ -770,7 +832,7 @@ type ClusterSettings_LoadBalancer struct {
 
 func (x *ClusterSettings_LoadBalancer) Reset() {
 	*x = ClusterSettings_LoadBalancer{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[10]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -782,7 +844,7 @@ func (x *ClusterSettings_LoadBalancer) String() string {
 func (*ClusterSettings_LoadBalancer) ProtoMessage() {}
 
 func (x *ClusterSettings_LoadBalancer) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[10]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -795,7 +857,7 @@ func (x *ClusterSettings_LoadBalancer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_LoadBalancer.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_LoadBalancer) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 5}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 6}
 }
 
 func (x *ClusterSettings_LoadBalancer) GetPools() []string {
@@ -816,7 +878,7 @@ type ClusterSettings_Login struct {
 
 func (x *ClusterSettings_Login) Reset() {
 	*x = ClusterSettings_Login{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -828,7 +890,7 @@ func (x *ClusterSettings_Login) String() string {
 func (*ClusterSettings_Login) ProtoMessage() {}
 
 func (x *ClusterSettings_Login) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -841,7 +903,7 @@ func (x *ClusterSettings_Login) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_Login.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_Login) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 6}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 7}
 }
 
 func (x *ClusterSettings_Login) GetUsername() string {
@@ -874,7 +936,7 @@ type ClusterSettings_Registry struct {
 
 func (x *ClusterSettings_Registry) Reset() {
 	*x = ClusterSettings_Registry{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -886,7 +948,7 @@ func (x *ClusterSettings_Registry) String() string {
 func (*ClusterSettings_Registry) ProtoMessage() {}
 
 func (x *ClusterSettings_Registry) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -899,7 +961,7 @@ func (x *ClusterSettings_Registry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_Registry.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_Registry) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 7}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 8}
 }
 
 func (x *ClusterSettings_Registry) GetHost() string {
@@ -943,7 +1005,7 @@ type ClusterSettings_Proxy struct {
 
 func (x *ClusterSettings_Proxy) Reset() {
 	*x = ClusterSettings_Proxy{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -955,7 +1017,7 @@ func (x *ClusterSettings_Proxy) String() string {
 func (*ClusterSettings_Proxy) ProtoMessage() {}
 
 func (x *ClusterSettings_Proxy) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -968,7 +1030,7 @@ func (x *ClusterSettings_Proxy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_Proxy.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_Proxy) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 8}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 9}
 }
 
 func (x *ClusterSettings_Proxy) GetUrl() string {
@@ -1006,7 +1068,7 @@ type ClusterSettings_ExtraArgs struct {
 
 func (x *ClusterSettings_ExtraArgs) Reset() {
 	*x = ClusterSettings_ExtraArgs{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1018,7 +1080,7 @@ func (x *ClusterSettings_ExtraArgs) String() string {
 func (*ClusterSettings_ExtraArgs) ProtoMessage() {}
 
 func (x *ClusterSettings_ExtraArgs) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1031,7 +1093,7 @@ func (x *ClusterSettings_ExtraArgs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_ExtraArgs.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_ExtraArgs) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 9}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 10}
 }
 
 func (x *ClusterSettings_ExtraArgs) GetApiserver() []string {
@@ -1073,7 +1135,7 @@ var File_metropolis_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xc2\r\n" +
+	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xe2\x0e\n" +
 	"\x0fClusterSettings\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12@\n" +
 	"\anetwork\x18\x02 \x01(\v2&.metropolis.v1.ClusterSettings.NetworkR\anetwork\x124\n" +
@@ -1088,7 +1150,8 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\x05proxy\x18\t \x01(\v2$.metropolis.v1.ClusterSettings.ProxyR\x05proxy\x12G\n" +
 	"\n" +
 	"extra_args\x18\n" +
-	" \x01(\v2(.metropolis.v1.ClusterSettings.ExtraArgsR\textraArgs\x1a_\n" +
+	" \x01(\v2(.metropolis.v1.ClusterSettings.ExtraArgsR\textraArgs\x12F\n" +
+	"\tsnapshots\x18\v \x01(\v2(.metropolis.v1.ClusterSettings.SnapshotsR\tsnapshots\x1a_\n" +
 	"\aNetwork\x12\x19\n" +
 	"\bpod_cidr\x18\x01 \x01(\tR\apodCidr\x12!\n" +
 	"\fservice_cidr\x18\x02 \x01(\tR\vserviceCidr\x12\x16\n" +
@@ -1100,7 +1163,10 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\blifetime\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\blifetime\x1a'\n" +
 	"\x04Etcd\x12\x1f\n" +
 	"\vquota_bytes\x18\x01 \x01(\x03R\n" +
-	"quotaBytes\x1a\x9c\x02\n" +
+	"quotaBytes\x1aV\n" +
+	"\tSnapshots\x125\n" +
+	"\binterval\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\binterval\x12\x12\n" +
+	"\x04keep\x18\x02 \x01(\rR\x04keep\x1a\x9c\x02\n" +
 	"\bBuiltins\x12.\n" +
 	"\x13disable_pod_network\x18\x01 \x01(\bR\x11disablePodNetwork\x12,\n" +
 	"\x12disable_kube_proxy\x18\x02 \x01(\bR\x10disableKubeProxy\x12\x1f\n" +
@@ -1174,7 +1240,7 @@ func file_metropolis_v1_cluster_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_cluster_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(KubernetesIdentity)(0),              // 0: metropolis.v1.KubernetesIdentity
 	(*ClusterSettings)(nil),              // 1: metropolis.v1.ClusterSettings
@@ -1186,34 +1252,37 @@ var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(*ClusterSettings_API)(nil),          // 7: metropolis.v1.ClusterSettings.API
 	(*ClusterSettings_Certificates)(nil), // 8: metropolis.v1.ClusterSettings.Certificates
 	(*ClusterSettings_Etcd)(nil),         // 9: metropolis.v1.ClusterSettings.Etcd
-	(*ClusterSettings_Builtins)(nil),     // 10: metropolis.v1.ClusterSettings.Builtins
-	(*ClusterSettings_LoadBalancer)(nil), // 11: metropolis.v1.ClusterSettings.LoadBalancer
-	(*ClusterSettings_Login)(nil),        // 12: metropolis.v1.ClusterSettings.Login
-	(*ClusterSettings_Registry)(nil),     // 13: metropolis.v1.ClusterSettings.Registry
-	(*ClusterSettings_Proxy)(nil),        // 14: metropolis.v1.ClusterSettings.Proxy
-	(*ClusterSettings_ExtraArgs)(nil),    // 15: metropolis.v1.ClusterSettings.ExtraArgs
-	(*durationpb.Duration)(nil),          // 16: google.protobuf.Duration
+	(*ClusterSettings_Snapshots)(nil),    // 10: metropolis.v1.ClusterSettings.Snapshots
+	(*ClusterSettings_Builtins)(nil),     // 11: metropolis.v1.ClusterSettings.Builtins
+	(*ClusterSettings_LoadBalancer)(nil), // 12: metropolis.v1.ClusterSettings.LoadBalancer
+	(*ClusterSettings_Login)(nil),        // 13: metropolis.v1.ClusterSettings.Login
+	(*ClusterSettings_Registry)(nil),     // 14: metropolis.v1.ClusterSettings.Registry
+	(*ClusterSettings_Proxy)(nil),        // 15: metropolis.v1.ClusterSettings.Proxy
+	(*ClusterSettings_ExtraArgs)(nil),    // 16: metropolis.v1.ClusterSettings.ExtraArgs
+	(*durationpb.Duration)(nil),          // 17: google.protobuf.Duration
 }
 var file_metropolis_v1_cluster_proto_depIdxs = []int32{
 	6,  // 0: metropolis.v1.ClusterSettings.network:type_name -> metropolis.v1.ClusterSettings.Network
 	7,  // 1: metropolis.v1.ClusterSettings.api:type_name -> metropolis.v1.ClusterSettings.API
 	8,  // 2: metropolis.v1.ClusterSettings.certificates:type_name -> metropolis.v1.ClusterSettings.Certificates
 	9,  // 3: metropolis.v1.ClusterSettings.etcd:type_name -> metropolis.v1.ClusterSettings.Etcd
-	10, // 4: metropolis.v1.ClusterSettings.builtins:type_name -> metropolis.v1.ClusterSettings.Builtins
-	11, // 5: metropolis.v1.ClusterSettings.load_balancer:type_name -> metropolis.v1.ClusterSettings.LoadBalancer
-	13, // 6: metropolis.v1.ClusterSettings.registries:type_name -> metropolis.v1.ClusterSettings.Registry
-	14, // 7: metropolis.v1.ClusterSettings.proxy:type_name -> metropolis.v1.ClusterSettings.Proxy
-	15, // 8: metropolis.v1.ClusterSettings.extra_args:type_name -> metropolis.v1.ClusterSettings.ExtraArgs
-	2,  // 9: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
-	4,  // 10: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
-	16, // 11: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
-	12, // 12: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
-	12, // 13: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	11, // 4: metropolis.v1.ClusterSettings.builtins:type_name -> metropolis.v1.ClusterSettings.Builtins
+	12, // 5: metropolis.v1.ClusterSettings.load_balancer:type_name -> metropolis.v1.ClusterSettings.LoadBalancer
+	14, // 6: metropolis.v1.ClusterSettings.registries:type_name -> metropolis.v1.ClusterSettings.Registry
+	15, // 7: metropolis.v1.ClusterSettings.proxy:type_name -> metropolis.v1.ClusterSettings.Proxy
+	16, // 8: metropolis.v1.ClusterSettings.extra_args:type_name -> metropolis.v1.ClusterSettings.ExtraArgs
+	10, // 9: metropolis.v1.ClusterSettings.snapshots:type_name -> metropolis.v1.ClusterSettings.Snapshots
+	2,  // 10: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
+	4,  // 11: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
+	17, // 12: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
+	17, // 13: metropolis.v1.ClusterSettings.Snapshots.interval:type_name -> google.protobuf.Duration
+	13, // 14: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
+	13, // 15: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_cluster_proto_init() }
@@ -1227,7 +1296,7 @@ func file_metropolis_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_cluster_proto_rawDesc), len(file_metropolis_v1_cluster_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   15,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

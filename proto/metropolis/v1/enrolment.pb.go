@@ -179,8 +179,10 @@ type ClaimClusterResponse struct {
 	Proof []byte `protobuf:"bytes,2,opt,name=proof,proto3" json:"proof,omitempty"`
 	// For the owner's key in the bootstrap parameters, in DER.
 	OwnerCertificate []byte `protobuf:"bytes,3,opt,name=owner_certificate,json=ownerCertificate,proto3" json:"owner_certificate,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// As proof, but keyed with a secret that derives from the recovery key.
+	RecoveryProof []byte `protobuf:"bytes,4,opt,name=recovery_proof,json=recoveryProof,proto3" json:"recovery_proof,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ClaimClusterResponse) Reset() {
@@ -234,6 +236,13 @@ func (x *ClaimClusterResponse) GetOwnerCertificate() []byte {
 	return nil
 }
 
+func (x *ClaimClusterResponse) GetRecoveryProof() []byte {
+	if x != nil {
+		return x.RecoveryProof
+	}
+	return nil
+}
+
 var File_metropolis_v1_enrolment_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_enrolment_proto_rawDesc = "" +
@@ -246,11 +255,12 @@ const file_metropolis_v1_enrolment_proto_rawDesc = "" +
 	"\aversion\x18\x04 \x01(\tR\aversion\"4\n" +
 	"\x10RegisterResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"\x15\n" +
-	"\x13ClaimClusterRequest\"w\n" +
+	"\x13ClaimClusterRequest\"\x9e\x01\n" +
 	"\x14ClaimClusterResponse\x12\x1c\n" +
 	"\tauthority\x18\x01 \x01(\fR\tauthority\x12\x14\n" +
 	"\x05proof\x18\x02 \x01(\fR\x05proof\x12+\n" +
-	"\x11owner_certificate\x18\x03 \x01(\fR\x10ownerCertificate2\xbf\x01\n" +
+	"\x11owner_certificate\x18\x03 \x01(\fR\x10ownerCertificate\x12%\n" +
+	"\x0erecovery_proof\x18\x04 \x01(\fR\rrecoveryProof2\xbf\x01\n" +
 	"\tEnrolment\x12R\n" +
 	"\bRegister\x12\x1e.metropolis.v1.RegisterRequest\x1a\x1f.metropolis.v1.RegisterResponse\"\x05ҧ\x19\x01\x01\x12^\n" +
 	"\fClaimCluster\x12\".metropolis.v1.ClaimClusterRequest\x1a#.metropolis.v1.ClaimClusterResponse\"\x05ҧ\x19\x01\x01B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"

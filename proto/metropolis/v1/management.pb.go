@@ -1359,7 +1359,7 @@ var File_metropolis_v1_management_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
-	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\x13\n" +
+	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\x13\n" +
 	"\x11GetClusterRequest\"\x85\x04\n" +
 	"\x12GetClusterResponse\x12:\n" +
 	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x123\n" +
@@ -1444,12 +1444,14 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xd3\b\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xaf\t\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
 	"GetCluster\x12 .metropolis.v1.GetClusterRequest\x1a!.metropolis.v1.GetClusterResponse\"\x05ҧ\x19\x01\x04\x12d\n" +
-	"\x0eUpdateSettings\x12$.metropolis.v1.UpdateSettingsRequest\x1a%.metropolis.v1.UpdateSettingsResponse\"\x05ҧ\x19\x01\x05\x12T\n" +
+	"\x0eUpdateSettings\x12$.metropolis.v1.UpdateSettingsRequest\x1a%.metropolis.v1.UpdateSettingsResponse\"\x05ҧ\x19\x01\x05\x12Z\n" +
+	"\n" +
+	"TakeBackup\x12 .metropolis.v1.TakeBackupRequest\x1a!.metropolis.v1.TakeBackupResponse\"\x05ҧ\x19\x01\x050\x01\x12T\n" +
 	"\bGetNodes\x12\x1e.metropolis.v1.GetNodesRequest\x1a\x1f.metropolis.v1.GetNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
 	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x05\x12j\n" +
 	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
@@ -1508,6 +1510,8 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil),             // 30: google.protobuf.Timestamp
 	(*Roles)(nil),                             // 31: metropolis.v1.Roles
 	(*durationpb.Duration)(nil),               // 32: google.protobuf.Duration
+	(*TakeBackupRequest)(nil),                 // 33: metropolis.v1.TakeBackupRequest
+	(*TakeBackupResponse)(nil),                // 34: metropolis.v1.TakeBackupResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
 	26, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
@@ -1532,28 +1536,30 @@ var file_metropolis_v1_management_proto_depIdxs = []int32{
 	15, // 19: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
 	0,  // 20: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
 	3,  // 21: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
-	5,  // 22: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	7,  // 23: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	9,  // 24: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	11, // 25: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	13, // 26: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	16, // 27: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	18, // 28: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	20, // 29: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	22, // 30: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 31: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 32: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	6,  // 33: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	8,  // 34: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	10, // 35: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	12, // 36: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	14, // 37: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	17, // 38: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	19, // 39: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	21, // 40: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	23, // 41: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	31, // [31:42] is the sub-list for method output_type
-	20, // [20:31] is the sub-list for method input_type
+	33, // 22: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
+	5,  // 23: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	7,  // 24: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	9,  // 25: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	11, // 26: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	13, // 27: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	16, // 28: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	18, // 29: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	20, // 30: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	22, // 31: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 32: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 33: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	34, // 34: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	6,  // 35: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	8,  // 36: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	10, // 37: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	12, // 38: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	14, // 39: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	17, // 40: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	19, // 41: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	21, // 42: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	23, // 43: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	32, // [32:44] is the sub-list for method output_type
+	20, // [20:32] is the sub-list for method input_type
 	20, // [20:20] is the sub-list for extension type_name
 	20, // [20:20] is the sub-list for extension extendee
 	0,  // [0:20] is the sub-list for field type_name
@@ -1564,6 +1570,7 @@ func file_metropolis_v1_management_proto_init() {
 	if File_metropolis_v1_management_proto != nil {
 		return
 	}
+	file_metropolis_v1_backup_proto_init()
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()

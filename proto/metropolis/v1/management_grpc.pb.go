@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	Management_GetCluster_FullMethodName                = "/metropolis.v1.Management/GetCluster"
 	Management_UpdateSettings_FullMethodName            = "/metropolis.v1.Management/UpdateSettings"
+	Management_TakeBackup_FullMethodName                = "/metropolis.v1.Management/TakeBackup"
 	Management_GetNodes_FullMethodName                  = "/metropolis.v1.Management/GetNodes"
 	Management_UpdateNodeRoles_FullMethodName           = "/metropolis.v1.Management/UpdateNodeRoles"
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
@@ -43,6 +44,9 @@ type ManagementClient interface {
 	// with FAILED_PRECONDITION if a running cluster cannot make the change. A password that is hidden,
 	// as GetCluster hides it, is kept.
 	UpdateSettings(ctx context.Context, in *UpdateSettingsRequest, opts ...grpc.CallOption) (*UpdateSettingsResponse, error)
+	// TakeBackup sends all that etcd holds, encrypted to the recovery key. It writes nothing, so it
+	// works when etcd is full. A curator sends one backup at a time.
+	TakeBackup(ctx context.Context, in *TakeBackupRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[TakeBackupResponse], error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error)
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
@@ -89,9 +93,28 @@ func (c *managementClient) UpdateSettings(ctx context.Context, in *UpdateSetting
 	return out, nil
 }
 
+func (c *managementClient) TakeBackup(ctx context.Context, in *TakeBackupRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[TakeBackupResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[0], Management_TakeBackup_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[TakeBackupRequest, TakeBackupResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Management_TakeBackupClient = grpc.ServerStreamingClient[TakeBackupResponse]
+
 func (c *managementClient) GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[0], Management_GetNodes_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[1], Management_GetNodes_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -199,6 +222,9 @@ type ManagementServer interface {
 	// with FAILED_PRECONDITION if a running cluster cannot make the change. A password that is hidden,
 	// as GetCluster hides it, is kept.
 	UpdateSettings(context.Context, *UpdateSettingsRequest) (*UpdateSettingsResponse, error)
+	// TakeBackup sends all that etcd holds, encrypted to the recovery key. It writes nothing, so it
+	// works when etcd is full. A curator sends one backup at a time.
+	TakeBackup(*TakeBackupRequest, grpc.ServerStreamingServer[TakeBackupResponse]) error
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
@@ -230,6 +256,9 @@ func (UnimplementedManagementServer) GetCluster(context.Context, *GetClusterRequ
 }
 func (UnimplementedManagementServer) UpdateSettings(context.Context, *UpdateSettingsRequest) (*UpdateSettingsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateSettings not implemented")
+}
+func (UnimplementedManagementServer) TakeBackup(*TakeBackupRequest, grpc.ServerStreamingServer[TakeBackupResponse]) error {
+	return status.Error(codes.Unimplemented, "method TakeBackup not implemented")
 }
 func (UnimplementedManagementServer) GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetNodes not implemented")
@@ -314,6 +343,17 @@ func _Management_UpdateSettings_Handler(srv interface{}, ctx context.Context, de
 	}
 	return interceptor(ctx, in, info, handler)
 }
+
+func _Management_TakeBackup_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(TakeBackupRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(ManagementServer).TakeBackup(m, &grpc.GenericServerStream[TakeBackupRequest, TakeBackupResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Management_TakeBackupServer = grpc.ServerStreamingServer[TakeBackupResponse]
 
 func _Management_GetNodes_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(GetNodesRequest)
@@ -519,6 +559,11 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		},
 	},
 	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "TakeBackup",
+			Handler:       _Management_TakeBackup_Handler,
+			ServerStreams: true,
+		},
 		{
 			StreamName:    "GetNodes",
 			Handler:       _Management_GetNodes_Handler,

@@ -23,6 +23,8 @@ const (
 	NodeManagement_GetVitals_FullMethodName       = "/metropolis.v1.NodeManagement/GetVitals"
 	NodeManagement_ProbePodNetwork_FullMethodName = "/metropolis.v1.NodeManagement/ProbePodNetwork"
 	NodeManagement_GetLogs_FullMethodName         = "/metropolis.v1.NodeManagement/GetLogs"
+	NodeManagement_ListSnapshots_FullMethodName   = "/metropolis.v1.NodeManagement/ListSnapshots"
+	NodeManagement_FetchSnapshot_FullMethodName   = "/metropolis.v1.NodeManagement/FetchSnapshot"
 	NodeManagement_LoadImage_FullMethodName       = "/metropolis.v1.NodeManagement/LoadImage"
 	NodeManagement_UpdateAddresses_FullMethodName = "/metropolis.v1.NodeManagement/UpdateAddresses"
 	NodeManagement_GetConfig_FullMethodName       = "/metropolis.v1.NodeManagement/GetConfig"
@@ -44,6 +46,9 @@ type NodeManagementClient interface {
 	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
 	ProbePodNetwork(ctx context.Context, in *ProbePodNetworkRequest, opts ...grpc.CallOption) (*ProbePodNetworkResponse, error)
 	GetLogs(ctx context.Context, in *GetLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetLogsResponse], error)
+	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
+	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
+	FetchSnapshot(ctx context.Context, in *FetchSnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchSnapshotResponse], error)
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
 	LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error)
@@ -118,9 +123,38 @@ func (c *nodeManagementClient) GetLogs(ctx context.Context, in *GetLogsRequest, 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_GetLogsClient = grpc.ServerStreamingClient[GetLogsResponse]
 
+func (c *nodeManagementClient) ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListSnapshotsResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_ListSnapshots_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) FetchSnapshot(ctx context.Context, in *FetchSnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchSnapshotResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &NodeManagement_ServiceDesc.Streams[1], NodeManagement_FetchSnapshot_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[FetchSnapshotRequest, FetchSnapshotResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type NodeManagement_FetchSnapshotClient = grpc.ServerStreamingClient[FetchSnapshotResponse]
+
 func (c *nodeManagementClient) LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &NodeManagement_ServiceDesc.Streams[1], NodeManagement_LoadImage_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &NodeManagement_ServiceDesc.Streams[2], NodeManagement_LoadImage_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -194,6 +228,9 @@ type NodeManagementServer interface {
 	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
 	ProbePodNetwork(context.Context, *ProbePodNetworkRequest) (*ProbePodNetworkResponse, error)
 	GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error
+	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
+	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
+	FetchSnapshot(*FetchSnapshotRequest, grpc.ServerStreamingServer[FetchSnapshotResponse]) error
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
 	LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error
@@ -230,6 +267,12 @@ func (UnimplementedNodeManagementServer) ProbePodNetwork(context.Context, *Probe
 }
 func (UnimplementedNodeManagementServer) GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetLogs not implemented")
+}
+func (UnimplementedNodeManagementServer) ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListSnapshots not implemented")
+}
+func (UnimplementedNodeManagementServer) FetchSnapshot(*FetchSnapshotRequest, grpc.ServerStreamingServer[FetchSnapshotResponse]) error {
+	return status.Error(codes.Unimplemented, "method FetchSnapshot not implemented")
 }
 func (UnimplementedNodeManagementServer) LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error {
 	return status.Error(codes.Unimplemented, "method LoadImage not implemented")
@@ -334,6 +377,35 @@ func _NodeManagement_GetLogs_Handler(srv interface{}, stream grpc.ServerStream) 
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_GetLogsServer = grpc.ServerStreamingServer[GetLogsResponse]
+
+func _NodeManagement_ListSnapshots_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListSnapshotsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).ListSnapshots(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_ListSnapshots_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).ListSnapshots(ctx, req.(*ListSnapshotsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_FetchSnapshot_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(FetchSnapshotRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(NodeManagementServer).FetchSnapshot(m, &grpc.GenericServerStream[FetchSnapshotRequest, FetchSnapshotResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type NodeManagement_FetchSnapshotServer = grpc.ServerStreamingServer[FetchSnapshotResponse]
 
 func _NodeManagement_LoadImage_Handler(srv interface{}, stream grpc.ServerStream) error {
 	return srv.(NodeManagementServer).LoadImage(&grpc.GenericServerStream[LoadImageRequest, LoadImageResponse]{ServerStream: stream})
@@ -452,6 +524,10 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _NodeManagement_ProbePodNetwork_Handler,
 		},
 		{
+			MethodName: "ListSnapshots",
+			Handler:    _NodeManagement_ListSnapshots_Handler,
+		},
+		{
 			MethodName: "UpdateAddresses",
 			Handler:    _NodeManagement_UpdateAddresses_Handler,
 		},
@@ -476,6 +552,11 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "GetLogs",
 			Handler:       _NodeManagement_GetLogs_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "FetchSnapshot",
+			Handler:       _NodeManagement_FetchSnapshot_Handler,
 			ServerStreams: true,
 		},
 		{

@@ -90,8 +90,10 @@ func (s Store) Pin(c *Context) error {
 	if err := errors.Join(s.Write(c.Name, certificateFile, []byte(e.Certificate)), s.Remember(c.Name, c.Memory)); err != nil {
 		return err
 	}
-	if err := os.Remove(s.Path(c.Name, secretFile)); !errors.Is(err, fs.ErrNotExist) {
-		return err
+	for _, file := range []string{secretFile, recoveryFile} {
+		if err := os.Remove(s.Path(c.Name, file)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
 	}
 	return nil
 }

@@ -533,6 +533,7 @@ type Bootstrap struct {
 	// Proves the new CA to the owner: see Enrolment.ClaimCluster.
 	Secret        []byte              `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	Settings      *v1.ClusterSettings `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
+	Recovery      *Recovery           `protobuf:"bytes,4,opt,name=recovery,proto3" json:"recovery,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -584,6 +585,13 @@ func (x *Bootstrap) GetSecret() []byte {
 func (x *Bootstrap) GetSettings() *v1.ClusterSettings {
 	if x != nil {
 		return x.Settings
+	}
+	return nil
+}
+
+func (x *Bootstrap) GetRecovery() *Recovery {
+	if x != nil {
+		return x.Recovery
 	}
 	return nil
 }
@@ -655,7 +663,7 @@ var File_metropolis_stored_v1_parameters_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_parameters_proto_rawDesc = "" +
 	"\n" +
-	"%metropolis/stored/v1/parameters.proto\x12\x14metropolis.stored.v1\x1a\x1bmetropolis/v1/cluster.proto\"\xfa\x01\n" +
+	"%metropolis/stored/v1/parameters.proto\x12\x14metropolis.stored.v1\x1a!metropolis/stored/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\"\xfa\x01\n" +
 	"\n" +
 	"Parameters\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x127\n" +
@@ -689,11 +697,12 @@ const file_metropolis_stored_v1_parameters_proto_rawDesc = "" +
 	"\x02id\x18\x02 \x01(\rR\x02id\"4\n" +
 	"\x04Bond\x12\x18\n" +
 	"\amembers\x18\x01 \x03(\tR\amembers\x12\x12\n" +
-	"\x04mode\x18\x02 \x01(\tR\x04mode\"\x89\x01\n" +
+	"\x04mode\x18\x02 \x01(\tR\x04mode\"\xc5\x01\n" +
 	"\tBootstrap\x12(\n" +
 	"\x10owner_public_key\x18\x01 \x01(\fR\x0eownerPublicKey\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\fR\x06secret\x12:\n" +
-	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\"a\n" +
+	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x12:\n" +
+	"\brecovery\x18\x04 \x01(\v2\x1e.metropolis.stored.v1.RecoveryR\brecovery\"a\n" +
 	"\n" +
 	"TicketText\x12%\n" +
 	"\x0eauthority_hash\x18\x01 \x01(\fR\rauthorityHash\x12\x14\n" +
@@ -724,21 +733,23 @@ var file_metropolis_stored_v1_parameters_proto_goTypes = []any{
 	(*Bootstrap)(nil),          // 7: metropolis.stored.v1.Bootstrap
 	(*TicketText)(nil),         // 8: metropolis.stored.v1.TicketText
 	(*v1.ClusterSettings)(nil), // 9: metropolis.v1.ClusterSettings
+	(*Recovery)(nil),           // 10: metropolis.stored.v1.Recovery
 }
 var file_metropolis_stored_v1_parameters_proto_depIdxs = []int32{
-	2, // 0: metropolis.stored.v1.Parameters.network:type_name -> metropolis.stored.v1.Network
-	7, // 1: metropolis.stored.v1.Parameters.bootstrap:type_name -> metropolis.stored.v1.Bootstrap
-	1, // 2: metropolis.stored.v1.Parameters.install:type_name -> metropolis.stored.v1.Install
-	3, // 3: metropolis.stored.v1.Network.links:type_name -> metropolis.stored.v1.Link
-	4, // 4: metropolis.stored.v1.Link.routes:type_name -> metropolis.stored.v1.Route
-	5, // 5: metropolis.stored.v1.Link.vlan:type_name -> metropolis.stored.v1.Vlan
-	6, // 6: metropolis.stored.v1.Link.bond:type_name -> metropolis.stored.v1.Bond
-	9, // 7: metropolis.stored.v1.Bootstrap.settings:type_name -> metropolis.v1.ClusterSettings
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	2,  // 0: metropolis.stored.v1.Parameters.network:type_name -> metropolis.stored.v1.Network
+	7,  // 1: metropolis.stored.v1.Parameters.bootstrap:type_name -> metropolis.stored.v1.Bootstrap
+	1,  // 2: metropolis.stored.v1.Parameters.install:type_name -> metropolis.stored.v1.Install
+	3,  // 3: metropolis.stored.v1.Network.links:type_name -> metropolis.stored.v1.Link
+	4,  // 4: metropolis.stored.v1.Link.routes:type_name -> metropolis.stored.v1.Route
+	5,  // 5: metropolis.stored.v1.Link.vlan:type_name -> metropolis.stored.v1.Vlan
+	6,  // 6: metropolis.stored.v1.Link.bond:type_name -> metropolis.stored.v1.Bond
+	9,  // 7: metropolis.stored.v1.Bootstrap.settings:type_name -> metropolis.v1.ClusterSettings
+	10, // 8: metropolis.stored.v1.Bootstrap.recovery:type_name -> metropolis.stored.v1.Recovery
+	9,  // [9:9] is the sub-list for method output_type
+	9,  // [9:9] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_stored_v1_parameters_proto_init() }
@@ -746,6 +757,7 @@ func file_metropolis_stored_v1_parameters_proto_init() {
 	if File_metropolis_stored_v1_parameters_proto != nil {
 		return
 	}
+	file_metropolis_stored_v1_backup_proto_init()
 	file_metropolis_stored_v1_parameters_proto_msgTypes[0].OneofWrappers = []any{
 		(*Parameters_Bootstrap)(nil),
 		(*Parameters_Ticket)(nil),

@@ -34,6 +34,7 @@ type Cluster struct {
 	Claim              *v1.ClaimClusterResponse `protobuf:"bytes,4,opt,name=claim,proto3" json:"claim,omitempty"`
 	SettingsGeneration uint64                   `protobuf:"varint,5,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
 	Rollout            *Rollout                 `protobuf:"bytes,6,opt,name=rollout,proto3" json:"rollout,omitempty"`
+	Recovery           *Recovery                `protobuf:"bytes,7,opt,name=recovery,proto3" json:"recovery,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
 }
@@ -106,6 +107,13 @@ func (x *Cluster) GetSettingsGeneration() uint64 {
 func (x *Cluster) GetRollout() *Rollout {
 	if x != nil {
 		return x.Rollout
+	}
+	return nil
+}
+
+func (x *Cluster) GetRecovery() *Recovery {
+	if x != nil {
+		return x.Recovery
 	}
 	return nil
 }
@@ -568,14 +576,15 @@ var File_metropolis_stored_v1_records_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\"metropolis/stored/v1/records.proto\x12\x14metropolis.stored.v1\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1dmetropolis/v1/enrolment.proto\x1a\x1emetropolis/v1/management.proto\x1a\x18metropolis/v1/node.proto\"\x98\x02\n" +
+	"\"metropolis/stored/v1/records.proto\x12\x14metropolis.stored.v1\x1a!metropolis/stored/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1dmetropolis/v1/enrolment.proto\x1a\x1emetropolis/v1/management.proto\x1a\x18metropolis/v1/node.proto\"\xd4\x02\n" +
 	"\aCluster\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12:\n" +
 	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x129\n" +
 	"\x05claim\x18\x04 \x01(\v2#.metropolis.v1.ClaimClusterResponseR\x05claim\x12/\n" +
 	"\x13settings_generation\x18\x05 \x01(\x04R\x12settingsGeneration\x127\n" +
-	"\arollout\x18\x06 \x01(\v2\x1d.metropolis.stored.v1.RolloutR\arollout\"\xd1\x02\n" +
+	"\arollout\x18\x06 \x01(\v2\x1d.metropolis.stored.v1.RolloutR\arollout\x12:\n" +
+	"\brecovery\x18\a \x01(\v2\x1e.metropolis.stored.v1.RecoveryR\brecovery\"\xd1\x02\n" +
 	"\aRollout\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
@@ -641,30 +650,32 @@ var file_metropolis_stored_v1_records_proto_goTypes = []any{
 	nil,                             // 10: metropolis.stored.v1.Rollout.ReachedEntry
 	(*v1.ClusterSettings)(nil),      // 11: metropolis.v1.ClusterSettings
 	(*v1.ClaimClusterResponse)(nil), // 12: metropolis.v1.ClaimClusterResponse
-	(*v1.Ticket)(nil),               // 13: metropolis.v1.Ticket
-	(*v1.Node)(nil),                 // 14: metropolis.v1.Node
+	(*Recovery)(nil),                // 13: metropolis.stored.v1.Recovery
+	(*v1.Ticket)(nil),               // 14: metropolis.v1.Ticket
+	(*v1.Node)(nil),                 // 15: metropolis.v1.Node
 }
 var file_metropolis_stored_v1_records_proto_depIdxs = []int32{
 	11, // 0: metropolis.stored.v1.Cluster.settings:type_name -> metropolis.v1.ClusterSettings
 	12, // 1: metropolis.stored.v1.Cluster.claim:type_name -> metropolis.v1.ClaimClusterResponse
 	1,  // 2: metropolis.stored.v1.Cluster.rollout:type_name -> metropolis.stored.v1.Rollout
-	9,  // 3: metropolis.stored.v1.Rollout.settings:type_name -> metropolis.stored.v1.Rollout.SettingsEntry
-	10, // 4: metropolis.stored.v1.Rollout.reached:type_name -> metropolis.stored.v1.Rollout.ReachedEntry
-	13, // 5: metropolis.stored.v1.Ticket.ticket:type_name -> metropolis.v1.Ticket
-	5,  // 6: metropolis.stored.v1.ClusterPKI.cluster:type_name -> metropolis.stored.v1.Authority
-	5,  // 7: metropolis.stored.v1.ClusterPKI.etcd_peer:type_name -> metropolis.stored.v1.Authority
-	5,  // 8: metropolis.stored.v1.KubernetesPKI.identity:type_name -> metropolis.stored.v1.Authority
-	5,  // 9: metropolis.stored.v1.KubernetesPKI.aggregation:type_name -> metropolis.stored.v1.Authority
-	5,  // 10: metropolis.stored.v1.KubernetesPKI.kubelet_serving:type_name -> metropolis.stored.v1.Authority
-	6,  // 11: metropolis.stored.v1.Founding.pki:type_name -> metropolis.stored.v1.ClusterPKI
-	0,  // 12: metropolis.stored.v1.Founding.cluster:type_name -> metropolis.stored.v1.Cluster
-	14, // 13: metropolis.stored.v1.Founding.node:type_name -> metropolis.v1.Node
-	11, // 14: metropolis.stored.v1.Rollout.SettingsEntry.value:type_name -> metropolis.v1.ClusterSettings
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	13, // 3: metropolis.stored.v1.Cluster.recovery:type_name -> metropolis.stored.v1.Recovery
+	9,  // 4: metropolis.stored.v1.Rollout.settings:type_name -> metropolis.stored.v1.Rollout.SettingsEntry
+	10, // 5: metropolis.stored.v1.Rollout.reached:type_name -> metropolis.stored.v1.Rollout.ReachedEntry
+	14, // 6: metropolis.stored.v1.Ticket.ticket:type_name -> metropolis.v1.Ticket
+	5,  // 7: metropolis.stored.v1.ClusterPKI.cluster:type_name -> metropolis.stored.v1.Authority
+	5,  // 8: metropolis.stored.v1.ClusterPKI.etcd_peer:type_name -> metropolis.stored.v1.Authority
+	5,  // 9: metropolis.stored.v1.KubernetesPKI.identity:type_name -> metropolis.stored.v1.Authority
+	5,  // 10: metropolis.stored.v1.KubernetesPKI.aggregation:type_name -> metropolis.stored.v1.Authority
+	5,  // 11: metropolis.stored.v1.KubernetesPKI.kubelet_serving:type_name -> metropolis.stored.v1.Authority
+	6,  // 12: metropolis.stored.v1.Founding.pki:type_name -> metropolis.stored.v1.ClusterPKI
+	0,  // 13: metropolis.stored.v1.Founding.cluster:type_name -> metropolis.stored.v1.Cluster
+	15, // 14: metropolis.stored.v1.Founding.node:type_name -> metropolis.v1.Node
+	11, // 15: metropolis.stored.v1.Rollout.SettingsEntry.value:type_name -> metropolis.v1.ClusterSettings
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_stored_v1_records_proto_init() }
@@ -672,6 +683,7 @@ func file_metropolis_stored_v1_records_proto_init() {
 	if File_metropolis_stored_v1_records_proto != nil {
 		return
 	}
+	file_metropolis_stored_v1_backup_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
