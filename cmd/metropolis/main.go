@@ -41,6 +41,8 @@ func run(name string) int {
 	case "etcd":
 		etcdmain.Main(os.Args)
 		return 0
+	case node.EtcdInspector:
+		return node.InspectEtcd()
 	case "containerd":
 		return runContainerd()
 	case "kube-apiserver":

@@ -57,7 +57,7 @@ func Validate(s *pb.ClusterSettings) error {
 		at("api.address", checkAPIAddress(s.GetApi().GetAddress(), pods, services)),
 		checkAPINames(s.GetApi().GetNames()),
 		at("certificates.lifetime", checkBetween(s.GetCertificates().GetLifetime().AsDuration(), minLifetime, maxLifetime, formatDuration)),
-		at("etcd.quota", checkBetween(s.GetEtcd().GetQuotaBytes(), minQuota, maxQuota, formatSize)),
+		CheckQuota(s.GetEtcd().GetQuotaBytes()),
 		checkWorkloads(s, pods, services),
 	)
 }

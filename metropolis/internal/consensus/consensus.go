@@ -3,6 +3,9 @@
 // A node's etcd follows its seat, not the operator's wish. It starts once the curator's leader has
 // added the member, and stops only once the member's removal has committed, because that may need
 // its vote. Data is kept under the seat's member ID, so what an earlier seat left is never rejoined.
+//
+// etcd never starts from data that is found damaged. The member asks the others for a new seat, and
+// its data stays where it is until they have removed the old one.
 package consensus
 
 import (
@@ -39,13 +42,33 @@ type Member struct {
 	Credentials *identity.Credentials
 	// QuotaBytes limits etcd's database. Zero is etcd's own default.
 	QuotaBytes int64
-	// Curator reaches the other members' curators. Only joining needs it.
+	// Curator reaches the other members' curators. Only joining and re-seeding need it.
 	Curator  pb.CuratorClient
 	Backends *event.Value[*pb.Backends]
+
+	// raisedQuota is the one that a repair has asked for, or zero.
+	raisedQuota event.Value[int64]
+	// damage is why the seat's data cannot be used, or empty.
+	damage event.Value[string]
 }
 
 // Run serves the role until ctx ends. It is healthy once the member votes and its curator serves.
 func (m *Member) Run(ctx context.Context) error {
+	return atEach(&m.damage, func(ctx context.Context, damage string) error {
+		if damage != "" {
+			return m.reseed(ctx, damage)
+		}
+		return m.serve(ctx)
+	})(ctx)
+}
+
+// atEach runs a service anew for each value of v, starting with zero if v is unset.
+func atEach[T comparable](v *event.Value[T], run func(context.Context, T) error) supervisor.Service {
+	v.Update(func(value T) T { return value })
+	return supervisor.While(v, func(value T) (T, bool) { return value, true }, run)
+}
+
+func (m *Member) serve(ctx context.Context) error {
 	membership, err := m.takeSeat(ctx)
 	if err != nil {
 		return err
@@ -58,7 +81,9 @@ func (m *Member) Run(ctx context.Context) error {
 		return errors.Join(supervisor.Wait(ctx), client.Close())
 	})
 
-	etcd := supervisor.Start(ctx, "etcd", func(ctx context.Context) error { return m.runEtcd(ctx, client) })
+	etcd := supervisor.Start(ctx, "etcd", atEach(&m.raisedQuota, func(ctx context.Context, raised int64) error {
+		return m.runEtcd(ctx, client, max(m.QuotaBytes, raised))
+	}))
 	if err := etcd.Ready(ctx); err != nil {
 		return err
 	}
@@ -67,6 +92,7 @@ func (m *Member) Run(ctx context.Context) error {
 	}
 
 	c := &curator.Curator{NodeID: m.Credentials.ID(), Etcd: client, Listen: ports.On("", ports.Curator)}
+	c.Levers = &curator.Levers{RaiseQuota: m.raisedQuota.Set, Condemn: func(why string) { m.condemn(ctx, why) }}
 	if err := supervisor.Start(ctx, "curator", c.Run).Ready(ctx); err != nil {
 		return err
 	}

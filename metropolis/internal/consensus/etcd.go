@@ -29,9 +29,12 @@ const (
 
 // runEtcd is the service that runs etcd. It is healthy once the member votes: a learner refuses
 // writes and watches, so nothing can use it before.
-func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client) error {
+func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, quota int64) error {
 	var membership storedv1.Membership
 	if err := storage.Load(membershipFile, &membership); err != nil {
+		return err
+	}
+	if err := m.vet(ctx, &membership); err != nil {
 		return err
 	}
 	bootstrap, err := m.bootstrapFlags(ctx, &membership)
@@ -43,9 +46,9 @@ func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client) error {
 	}
 	return supervisor.Process{
 		Path:  "/proc/self/exe",
-		Args:  append(m.etcdArgs(), bootstrap...),
+		Args:  append(m.etcdArgs(quota), bootstrap...),
 		Env:   []string{"GOGC=50"},
-		Parse: supervisor.ParseJSON,
+		Parse: m.parseEtcd(ctx),
 		Ready: func(ctx context.Context) error {
 			status, err := client.Status(ctx, Endpoint)
 			if err == nil && status.IsLearner {
@@ -56,12 +59,12 @@ func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client) error {
 	}.Run(ctx)
 }
 
-func (m *Member) etcdArgs() []string {
+func (m *Member) etcdArgs(quota int64) []string {
 	return []string{
 		"etcd",
 		"--name=" + m.Credentials.ID(),
 		"--data-dir=" + dataDir(m.ID),
-		"--quota-backend-bytes=" + strconv.FormatInt(m.QuotaBytes, 10),
+		"--quota-backend-bytes=" + strconv.FormatInt(quota, 10),
 		"--listen-client-urls=" + Endpoint,
 		"--advertise-client-urls=" + Endpoint,
 		"--enable-grpc-gateway=false",
@@ -78,20 +81,17 @@ func (m *Member) etcdArgs() []string {
 
 		// With etcd's one, a learner that never catches up would keep out every other.
 		"--max-learners=" + strconv.Itoa(curator.MaxMembers),
-		// The apiserver compacts far sooner, but a cluster need not have one.
-		"--auto-compaction-retention=1h",
+		// The apiserver compacts sooner, but a cluster need not have one.
+		"--auto-compaction-retention=15m",
+		// Each compaction hashes all the data anyway. With this, the leader compares the results.
+		"--feature-gates=CompactHashCheck=true",
 	}
 }
 
 // bootstrapFlags tells etcd how to begin if it has no log yet.
 func (m *Member) bootstrapFlags(ctx context.Context, membership *storedv1.Membership) ([]string, error) {
 	self := m.Credentials.ID()
-	logs, _ := filepath.Glob(filepath.Join(dataDir(m.ID), "member/wal/*.wal")) // The pattern is well-formed.
-	if membership.GetJoined() && len(logs) == 0 {
-		// A member that forgot its votes could undo an acknowledged write.
-		return nil, errors.New("this member's data is gone: remove its ConsensusMember role, then add it again")
-	}
-	if membership.GetFounder() || len(logs) > 0 {
+	if membership.GetFounder() || m.hasLog() {
 		return []string{"--initial-cluster=" + self + "=" + curator.PeerURL(self), "--initial-cluster-token=" + clusterToken}, nil
 	}
 
@@ -106,6 +106,11 @@ func (m *Member) bootstrapFlags(ctx context.Context, membership *storedv1.Member
 		peers = append(peers, member.GetNodeId()+"="+curator.PeerURL(member.GetNodeId()))
 	}
 	return []string{"--initial-cluster=" + strings.Join(peers, ","), "--initial-cluster-state=existing"}, nil
+}
+
+func (m *Member) hasLog() bool {
+	logs, _ := filepath.Glob(filepath.Join(dataDir(m.ID), "member/wal/*.wal")) // The pattern is well-formed.
+	return len(logs) > 0
 }
 
 func (m *Member) writePeerFiles(membership *storedv1.Membership) error {

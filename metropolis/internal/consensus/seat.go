@@ -13,7 +13,6 @@ import (
 
 	"go.etcd.io/etcd/client/pkg/v3/types"
 	etcdmembership "go.etcd.io/etcd/server/v3/etcdserver/api/membership"
-	"go.uber.org/zap"
 
 	"metropolis.local/metropolis/internal/curator"
 	"metropolis.local/metropolis/internal/pki"
@@ -95,6 +94,9 @@ func Erase(ctx context.Context) error {
 	return errors.Join(eraseData(ctx, 0), storage.Erase(foundingFile), storage.Erase(membershipFile), storage.RemoveTree(runDir))
 }
 
+// EraseAside removes damaged data that was set aside, for a node that will get no other seat.
+func EraseAside() error { return storage.RemoveTree(asideDir) }
+
 // eraseData removes the data of every seat but keep.
 func eraseData(ctx context.Context, keep uint64) error {
 	seats, err := os.ReadDir(dataRoot)
@@ -103,8 +105,7 @@ func eraseData(ctx context.Context, keep uint64) error {
 	}
 	for _, seat := range seats {
 		if dir := filepath.Join(dataRoot, seat.Name()); dir != dataDir(keep) {
-			supervisor.Log(ctx).Info("erasing the data of a former seat", zap.String("member", seat.Name()))
-			if err := storage.RemoveTree(dir); err != nil {
+			if err := discard(ctx, dir, asideDir); err != nil {
 				return err
 			}
 		}

@@ -40,7 +40,7 @@ func TestWhoMayCallWhat(t *testing.T) {
 	t.Parallel()
 	ofAnyNode := []string{
 		"Enrolment/", "Curator/WatchNode", "Curator/WatchBackends", "Curator/WatchPeers",
-		"Curator/Heartbeat", "Curator/UpdateStatus", "Curator/IssueKubernetesCertificate",
+		"Curator/Heartbeat", "Curator/UpdateStatus", "Curator/IssueKubernetesCertificate", "Curator/ReplaceSeat",
 	}
 	ownerOf := func(authorities *pki.Cluster) *identity.Credentials {
 		m := newMachine()

@@ -7,7 +7,8 @@
 //
 // A curator runs beside each voting member of etcd, and any of them answers any call. Before it
 // does, it brings its cache up to the latest write, so no caller sees the past. One elected leader
-// does the work that must be serial. Reads, heartbeats and certificates need no leader and no write.
+// does the work that must be serial. Reads, heartbeats, certificates and etcd's upkeep need no leader
+// and no write.
 package curator
 
 import (
@@ -32,6 +33,8 @@ type Curator struct {
 	Etcd *clientv3.Client
 	// Listen is the address to serve on. Other curators are sought on ports.Curator.
 	Listen string
+	// Levers, if not nil, make the curator look after its member's database and etcd's alarms.
+	Levers *Levers
 }
 
 // server is one run of a curator.
@@ -44,6 +47,7 @@ type server struct {
 	etcd          *clientv3.Client
 	store         *store
 	heartbeats    *heartbeats
+	upkeep        upkeep
 	clusterPKI    *pki.Cluster
 	kubernetesPKI *pki.Kubernetes
 	credentials   *identity.Credentials
@@ -67,6 +71,9 @@ func (c *Curator) Run(ctx context.Context) error {
 	supervisor.Start(ctx, "leader", supervisor.While(&s.store.backends, s.when(true), s.lead))
 	if err := api.Ready(ctx); err != nil {
 		return err
+	}
+	if c.Levers != nil {
+		supervisor.Start(ctx, "upkeep", supervisor.While(&s.store.backends, s.when(true), s.keepUp(c.Levers)))
 	}
 	return supervisor.Wait(ctx)
 }

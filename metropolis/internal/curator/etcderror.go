@@ -14,7 +14,9 @@ import (
 func etcdError(err error) error {
 	switch {
 	case errors.Is(err, rpctypes.ErrNoSpace):
-		return status.Error(codes.ResourceExhausted, "etcd has reached its quota, and takes no more writes")
+		return status.Error(codes.ResourceExhausted, adviceFull)
+	case errors.Is(err, rpctypes.ErrCorrupt):
+		return status.Error(codes.FailedPrecondition, adviceCorrupt)
 	case errors.Is(err, context.DeadlineExceeded):
 		return status.Error(codes.Unavailable, "etcd does not answer: it may have no quorum")
 	default:

@@ -85,10 +85,10 @@ func (m *membership) round(ctx context.Context) (unfinished bool, err error) {
 }
 
 // listSeats returns etcd's members by node ID.
-func (m *membership) listSeats(ctx context.Context) (map[string]*pb.Seat, error) {
+func (s *server) listSeats(ctx context.Context) (map[string]*pb.Seat, error) {
 	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
 	defer cancel()
-	list, err := m.etcd.MemberList(ctx)
+	list, err := s.etcd.MemberList(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("list etcd's members: %w", err)
 	}

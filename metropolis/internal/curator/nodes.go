@@ -87,7 +87,7 @@ func (s *server) GetCluster(ctx context.Context, _ *pb.GetClusterRequest) (*pb.G
 	}
 
 	response := read(s.store, s.describeSettings)
-	response.Backends, response.LeaderId = s.currentBackends(), leader
+	response.Backends, response.LeaderId, response.WriteBlock = s.currentBackends(), leader, writeBlock(raft)
 	var voters []string
 	for _, node := range s.describeNodes() {
 		if node.GetSeat() == nil {

@@ -171,6 +171,12 @@ func (s *store) setStatus(ctx context.Context, id string, report *pb.NodeStatus)
 	return err
 }
 
+// wake moves the records' revision, so that the leader looks at etcd's members again.
+func (s *store) wake(ctx context.Context) error {
+	_, err := s.commit(ctx, &batch{}, clientv3.Compare(clientv3.CreateRevision(changedKey), ">", 0), nil)
+	return err
+}
+
 // commit stores b if condition holds, and then waits until the cache has it.
 func (s *store) commit(ctx context.Context, b *batch, condition clientv3.Cmp, fence []clientv3.Cmp) (bool, error) {
 	if b.err != nil {

@@ -7,6 +7,7 @@ package roleserver
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"net/netip"
 	"time"
@@ -72,11 +73,14 @@ func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, e
 type seatKey struct {
 	memberID uint64
 	quota    int64
+	// awaited is set while the node has the role but no seat, as between a damaged one and the next.
+	awaited bool
 }
 
 func seat(a *storedv1.Assignment) (seatKey, bool) {
-	key := seatKey{a.GetWatched().GetNode().GetSeat().GetMemberId(), a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}
+	key := seatKey{memberID: a.GetWatched().GetNode().GetSeat().GetMemberId(), quota: a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}
 	if uplink.Confirmed(a) {
+		key.awaited = key.memberID == 0 && a.GetWatched().GetNode().GetRoles().GetConsensusMember() != nil
 		return key, true
 	}
 	// Until a curator speaks, etcd's data is believed over the assignment, and none is erased.
@@ -85,8 +89,11 @@ func seat(a *storedv1.Assignment) (seatKey, bool) {
 }
 
 func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
-	if key.memberID == 0 {
+	if key.awaited {
 		return consensus.Erase(ctx)
+	}
+	if key.memberID == 0 {
+		return errors.Join(consensus.Erase(ctx), consensus.EraseAside())
 	}
 	member := &consensus.Member{
 		ID:          key.memberID,

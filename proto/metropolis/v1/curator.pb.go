@@ -1119,7 +1119,7 @@ var File_metropolis_v1_curator_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\r\n" +
+	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/upkeep.proto\"\r\n" +
 	"\vNodeDeleted\"\x12\n" +
 	"\x10WatchNodeRequest\"\xde\x01\n" +
 	"\x11WatchNodeResponse\x123\n" +
@@ -1180,7 +1180,8 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x04ages\x18\x01 \x03(\v2..metropolis.v1.GetHeartbeatsResponse.AgesEntryR\x04ages\x1aR\n" +
 	"\tAgesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x012\x92\b\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x012\xb8\n" +
+	"\n" +
 	"\aCurator\x12W\n" +
 	"\tWatchNode\x12\x1f.metropolis.v1.WatchNodeRequest\x1a .metropolis.v1.WatchNodeResponse\"\x05ҧ\x19\x01\x020\x01\x12c\n" +
 	"\rWatchBackends\x12#.metropolis.v1.WatchBackendsRequest\x1a$.metropolis.v1.WatchBackendsResponse\"\x05ҧ\x19\x01\x020\x01\x12Z\n" +
@@ -1189,7 +1190,10 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\vWatchRoster\x12!.metropolis.v1.WatchRosterRequest\x1a\".metropolis.v1.WatchRosterResponse\"\x05ҧ\x19\x01\x020\x01\x12Y\n" +
 	"\tHeartbeat\x12\x1f.metropolis.v1.HeartbeatRequest\x1a .metropolis.v1.HeartbeatResponse\"\x05ҧ\x19\x01\x02(\x010\x01\x12^\n" +
 	"\fUpdateStatus\x12\".metropolis.v1.UpdateStatusRequest\x1a#.metropolis.v1.UpdateStatusResponse\"\x05ҧ\x19\x01\x02\x12v\n" +
-	"\x14IssuePeerCertificate\x12*.metropolis.v1.IssuePeerCertificateRequest\x1a+.metropolis.v1.IssuePeerCertificateResponse\"\x05ҧ\x19\x01\x02\x12\x88\x01\n" +
+	"\x14IssuePeerCertificate\x12*.metropolis.v1.IssuePeerCertificateRequest\x1a+.metropolis.v1.IssuePeerCertificateResponse\"\x05ҧ\x19\x01\x02\x12[\n" +
+	"\vReplaceSeat\x12!.metropolis.v1.ReplaceSeatRequest\x1a\".metropolis.v1.ReplaceSeatResponse\"\x05ҧ\x19\x01\x02\x12g\n" +
+	"\x0fGetMemberUpkeep\x12%.metropolis.v1.GetMemberUpkeepRequest\x1a&.metropolis.v1.GetMemberUpkeepResponse\"\x05ҧ\x19\x01\x03\x12^\n" +
+	"\fRepairMember\x12\".metropolis.v1.RepairMemberRequest\x1a#.metropolis.v1.RepairMemberResponse\"\x05ҧ\x19\x01\x03\x12\x88\x01\n" +
 	"\x1aIssueKubernetesCertificate\x120.metropolis.v1.IssueKubernetesCertificateRequest\x1a1.metropolis.v1.IssueKubernetesCertificateResponse\"\x05ҧ\x19\x01\x02\x12m\n" +
 	"\x11GetKubernetesKeys\x12'.metropolis.v1.GetKubernetesKeysRequest\x1a(.metropolis.v1.GetKubernetesKeysResponse\"\x05ҧ\x19\x01\x02\x12a\n" +
 	"\rGetHeartbeats\x12#.metropolis.v1.GetHeartbeatsRequest\x1a$.metropolis.v1.GetHeartbeatsResponse\"\x05ҧ\x19\x01\x03B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
@@ -1242,6 +1246,12 @@ var file_metropolis_v1_curator_proto_goTypes = []any{
 	(KubernetesIdentity)(0),                    // 31: metropolis.v1.KubernetesIdentity
 	(*KubernetesAuthorities)(nil),              // 32: metropolis.v1.KubernetesAuthorities
 	(*durationpb.Duration)(nil),                // 33: google.protobuf.Duration
+	(*ReplaceSeatRequest)(nil),                 // 34: metropolis.v1.ReplaceSeatRequest
+	(*GetMemberUpkeepRequest)(nil),             // 35: metropolis.v1.GetMemberUpkeepRequest
+	(*RepairMemberRequest)(nil),                // 36: metropolis.v1.RepairMemberRequest
+	(*ReplaceSeatResponse)(nil),                // 37: metropolis.v1.ReplaceSeatResponse
+	(*GetMemberUpkeepResponse)(nil),            // 38: metropolis.v1.GetMemberUpkeepResponse
+	(*RepairMemberResponse)(nil),               // 39: metropolis.v1.RepairMemberResponse
 }
 var file_metropolis_v1_curator_proto_depIdxs = []int32{
 	25, // 0: metropolis.v1.WatchNodeResponse.position:type_name -> metropolis.v1.Position
@@ -1266,21 +1276,27 @@ var file_metropolis_v1_curator_proto_depIdxs = []int32{
 	11, // 19: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
 	13, // 20: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
 	15, // 21: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
-	17, // 22: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
-	19, // 23: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
-	21, // 24: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
-	2,  // 25: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
-	4,  // 26: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
-	7,  // 27: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
-	10, // 28: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
-	12, // 29: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
-	14, // 30: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
-	16, // 31: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
-	18, // 32: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
-	20, // 33: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
-	22, // 34: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
-	25, // [25:35] is the sub-list for method output_type
-	15, // [15:25] is the sub-list for method input_type
+	34, // 22: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
+	35, // 23: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
+	36, // 24: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
+	17, // 25: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
+	19, // 26: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
+	21, // 27: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
+	2,  // 28: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
+	4,  // 29: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
+	7,  // 30: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
+	10, // 31: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
+	12, // 32: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
+	14, // 33: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
+	16, // 34: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
+	37, // 35: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
+	38, // 36: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
+	39, // 37: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
+	18, // 38: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
+	20, // 39: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
+	22, // 40: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
+	28, // [28:41] is the sub-list for method output_type
+	15, // [15:28] is the sub-list for method input_type
 	15, // [15:15] is the sub-list for extension type_name
 	15, // [15:15] is the sub-list for extension extendee
 	0,  // [0:15] is the sub-list for field type_name
@@ -1294,6 +1310,7 @@ func file_metropolis_v1_curator_proto_init() {
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
+	file_metropolis_v1_upkeep_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -26,6 +26,9 @@ const (
 	Curator_Heartbeat_FullMethodName                  = "/metropolis.v1.Curator/Heartbeat"
 	Curator_UpdateStatus_FullMethodName               = "/metropolis.v1.Curator/UpdateStatus"
 	Curator_IssuePeerCertificate_FullMethodName       = "/metropolis.v1.Curator/IssuePeerCertificate"
+	Curator_ReplaceSeat_FullMethodName                = "/metropolis.v1.Curator/ReplaceSeat"
+	Curator_GetMemberUpkeep_FullMethodName            = "/metropolis.v1.Curator/GetMemberUpkeep"
+	Curator_RepairMember_FullMethodName               = "/metropolis.v1.Curator/RepairMember"
 	Curator_IssueKubernetesCertificate_FullMethodName = "/metropolis.v1.Curator/IssueKubernetesCertificate"
 	Curator_GetKubernetesKeys_FullMethodName          = "/metropolis.v1.Curator/GetKubernetesKeys"
 	Curator_GetHeartbeats_FullMethodName              = "/metropolis.v1.Curator/GetHeartbeats"
@@ -54,6 +57,12 @@ type CuratorClient interface {
 	UpdateStatus(ctx context.Context, in *UpdateStatusRequest, opts ...grpc.CallOption) (*UpdateStatusResponse, error)
 	// IssuePeerCertificate certifies the key of a caller that has a seat, for etcd.
 	IssuePeerCertificate(ctx context.Context, in *IssuePeerCertificateRequest, opts ...grpc.CallOption) (*IssuePeerCertificateResponse, error)
+	// ReplaceSeat removes the caller from etcd, so that the leader seats it anew. It fails with
+	// FAILED_PRECONDITION unless the other members have a quorum.
+	ReplaceSeat(ctx context.Context, in *ReplaceSeatRequest, opts ...grpc.CallOption) (*ReplaceSeatResponse, error)
+	// GetMemberUpkeep and RepairMember are Management's GetUpkeep and RepairEtcd for this member alone.
+	GetMemberUpkeep(ctx context.Context, in *GetMemberUpkeepRequest, opts ...grpc.CallOption) (*GetMemberUpkeepResponse, error)
+	RepairMember(ctx context.Context, in *RepairMemberRequest, opts ...grpc.CallOption) (*RepairMemberResponse, error)
 	// IssueKubernetesCertificate certifies a key for one of the caller's present roles.
 	IssueKubernetesCertificate(ctx context.Context, in *IssueKubernetesCertificateRequest, opts ...grpc.CallOption) (*IssueKubernetesCertificateResponse, error)
 	// GetKubernetesKeys returns the keys that all controllers share. It is for controllers only.
@@ -179,6 +188,36 @@ func (c *curatorClient) IssuePeerCertificate(ctx context.Context, in *IssuePeerC
 	return out, nil
 }
 
+func (c *curatorClient) ReplaceSeat(ctx context.Context, in *ReplaceSeatRequest, opts ...grpc.CallOption) (*ReplaceSeatResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ReplaceSeatResponse)
+	err := c.cc.Invoke(ctx, Curator_ReplaceSeat_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *curatorClient) GetMemberUpkeep(ctx context.Context, in *GetMemberUpkeepRequest, opts ...grpc.CallOption) (*GetMemberUpkeepResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetMemberUpkeepResponse)
+	err := c.cc.Invoke(ctx, Curator_GetMemberUpkeep_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *curatorClient) RepairMember(ctx context.Context, in *RepairMemberRequest, opts ...grpc.CallOption) (*RepairMemberResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RepairMemberResponse)
+	err := c.cc.Invoke(ctx, Curator_RepairMember_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *curatorClient) IssueKubernetesCertificate(ctx context.Context, in *IssueKubernetesCertificateRequest, opts ...grpc.CallOption) (*IssueKubernetesCertificateResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(IssueKubernetesCertificateResponse)
@@ -232,6 +271,12 @@ type CuratorServer interface {
 	UpdateStatus(context.Context, *UpdateStatusRequest) (*UpdateStatusResponse, error)
 	// IssuePeerCertificate certifies the key of a caller that has a seat, for etcd.
 	IssuePeerCertificate(context.Context, *IssuePeerCertificateRequest) (*IssuePeerCertificateResponse, error)
+	// ReplaceSeat removes the caller from etcd, so that the leader seats it anew. It fails with
+	// FAILED_PRECONDITION unless the other members have a quorum.
+	ReplaceSeat(context.Context, *ReplaceSeatRequest) (*ReplaceSeatResponse, error)
+	// GetMemberUpkeep and RepairMember are Management's GetUpkeep and RepairEtcd for this member alone.
+	GetMemberUpkeep(context.Context, *GetMemberUpkeepRequest) (*GetMemberUpkeepResponse, error)
+	RepairMember(context.Context, *RepairMemberRequest) (*RepairMemberResponse, error)
 	// IssueKubernetesCertificate certifies a key for one of the caller's present roles.
 	IssueKubernetesCertificate(context.Context, *IssueKubernetesCertificateRequest) (*IssueKubernetesCertificateResponse, error)
 	// GetKubernetesKeys returns the keys that all controllers share. It is for controllers only.
@@ -268,6 +313,15 @@ func (UnimplementedCuratorServer) UpdateStatus(context.Context, *UpdateStatusReq
 }
 func (UnimplementedCuratorServer) IssuePeerCertificate(context.Context, *IssuePeerCertificateRequest) (*IssuePeerCertificateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method IssuePeerCertificate not implemented")
+}
+func (UnimplementedCuratorServer) ReplaceSeat(context.Context, *ReplaceSeatRequest) (*ReplaceSeatResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ReplaceSeat not implemented")
+}
+func (UnimplementedCuratorServer) GetMemberUpkeep(context.Context, *GetMemberUpkeepRequest) (*GetMemberUpkeepResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetMemberUpkeep not implemented")
+}
+func (UnimplementedCuratorServer) RepairMember(context.Context, *RepairMemberRequest) (*RepairMemberResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RepairMember not implemented")
 }
 func (UnimplementedCuratorServer) IssueKubernetesCertificate(context.Context, *IssueKubernetesCertificateRequest) (*IssueKubernetesCertificateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method IssueKubernetesCertificate not implemented")
@@ -386,6 +440,60 @@ func _Curator_IssuePeerCertificate_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Curator_ReplaceSeat_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReplaceSeatRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CuratorServer).ReplaceSeat(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Curator_ReplaceSeat_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CuratorServer).ReplaceSeat(ctx, req.(*ReplaceSeatRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Curator_GetMemberUpkeep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetMemberUpkeepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CuratorServer).GetMemberUpkeep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Curator_GetMemberUpkeep_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CuratorServer).GetMemberUpkeep(ctx, req.(*GetMemberUpkeepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Curator_RepairMember_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RepairMemberRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CuratorServer).RepairMember(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Curator_RepairMember_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CuratorServer).RepairMember(ctx, req.(*RepairMemberRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Curator_IssueKubernetesCertificate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(IssueKubernetesCertificateRequest)
 	if err := dec(in); err != nil {
@@ -454,6 +562,18 @@ var Curator_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "IssuePeerCertificate",
 			Handler:    _Curator_IssuePeerCertificate_Handler,
+		},
+		{
+			MethodName: "ReplaceSeat",
+			Handler:    _Curator_ReplaceSeat_Handler,
+		},
+		{
+			MethodName: "GetMemberUpkeep",
+			Handler:    _Curator_GetMemberUpkeep_Handler,
+		},
+		{
+			MethodName: "RepairMember",
+			Handler:    _Curator_RepairMember_Handler,
 		},
 		{
 			MethodName: "IssueKubernetesCertificate",

@@ -74,7 +74,8 @@ type GetClusterResponse struct {
 	// Rises with each change of the settings.
 	SettingsGeneration uint64 `protobuf:"varint,7,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
 	// Present until every node that is alive runs them.
-	Rollout       *Rollout `protobuf:"bytes,8,opt,name=rollout,proto3" json:"rollout,omitempty"`
+	Rollout       *Rollout   `protobuf:"bytes,8,opt,name=rollout,proto3" json:"rollout,omitempty"`
+	WriteBlock    WriteBlock `protobuf:"varint,9,opt,name=write_block,json=writeBlock,proto3,enum=metropolis.v1.WriteBlock" json:"write_block,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -163,6 +164,13 @@ func (x *GetClusterResponse) GetRollout() *Rollout {
 		return x.Rollout
 	}
 	return nil
+}
+
+func (x *GetClusterResponse) GetWriteBlock() WriteBlock {
+	if x != nil {
+		return x.WriteBlock
+	}
+	return WriteBlock_WRITE_BLOCK_UNSPECIFIED
 }
 
 // Rollout is how far new settings have come.
@@ -1359,8 +1367,8 @@ var File_metropolis_v1_management_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
-	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\x13\n" +
-	"\x11GetClusterRequest\"\x85\x04\n" +
+	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/upkeep.proto\"\x13\n" +
+	"\x11GetClusterRequest\"\xc1\x04\n" +
 	"\x12GetClusterResponse\x12:\n" +
 	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x12B\n" +
@@ -1369,7 +1377,9 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x0eraft_leader_id\x18\x05 \x01(\tR\fraftLeaderId\x12-\n" +
 	"\x12failures_tolerated\x18\x06 \x01(\rR\x11failuresTolerated\x12/\n" +
 	"\x13settings_generation\x18\a \x01(\x04R\x12settingsGeneration\x120\n" +
-	"\arollout\x18\b \x01(\v2\x16.metropolis.v1.RolloutR\arollout\x1ae\n" +
+	"\arollout\x18\b \x01(\v2\x16.metropolis.v1.RolloutR\arollout\x12:\n" +
+	"\vwrite_block\x18\t \x01(\x0e2\x19.metropolis.v1.WriteBlockR\n" +
+	"writeBlock\x1ae\n" +
 	"\x06Member\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
@@ -1444,14 +1454,18 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xaf\t\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xe0\n" +
+	"\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
 	"GetCluster\x12 .metropolis.v1.GetClusterRequest\x1a!.metropolis.v1.GetClusterResponse\"\x05ҧ\x19\x01\x04\x12d\n" +
 	"\x0eUpdateSettings\x12$.metropolis.v1.UpdateSettingsRequest\x1a%.metropolis.v1.UpdateSettingsResponse\"\x05ҧ\x19\x01\x05\x12Z\n" +
 	"\n" +
-	"TakeBackup\x12 .metropolis.v1.TakeBackupRequest\x1a!.metropolis.v1.TakeBackupResponse\"\x05ҧ\x19\x01\x050\x01\x12T\n" +
+	"TakeBackup\x12 .metropolis.v1.TakeBackupRequest\x1a!.metropolis.v1.TakeBackupResponse\"\x05ҧ\x19\x01\x050\x01\x12U\n" +
+	"\tGetUpkeep\x12\x1f.metropolis.v1.GetUpkeepRequest\x1a .metropolis.v1.GetUpkeepResponse\"\x05ҧ\x19\x01\x04\x12X\n" +
+	"\n" +
+	"RepairEtcd\x12 .metropolis.v1.RepairEtcdRequest\x1a!.metropolis.v1.RepairEtcdResponse\"\x05ҧ\x19\x01\x05\x12T\n" +
 	"\bGetNodes\x12\x1e.metropolis.v1.GetNodesRequest\x1a\x1f.metropolis.v1.GetNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
 	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x05\x12j\n" +
 	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
@@ -1505,64 +1519,74 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	nil,                                       // 25: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
 	(*ClusterSettings)(nil),                   // 26: metropolis.v1.ClusterSettings
 	(*Backends)(nil),                          // 27: metropolis.v1.Backends
-	(*Node)(nil),                              // 28: metropolis.v1.Node
-	(*NodeSelector)(nil),                      // 29: metropolis.v1.NodeSelector
-	(*timestamppb.Timestamp)(nil),             // 30: google.protobuf.Timestamp
-	(*Roles)(nil),                             // 31: metropolis.v1.Roles
-	(*durationpb.Duration)(nil),               // 32: google.protobuf.Duration
-	(*TakeBackupRequest)(nil),                 // 33: metropolis.v1.TakeBackupRequest
-	(*TakeBackupResponse)(nil),                // 34: metropolis.v1.TakeBackupResponse
+	(WriteBlock)(0),                           // 28: metropolis.v1.WriteBlock
+	(*Node)(nil),                              // 29: metropolis.v1.Node
+	(*NodeSelector)(nil),                      // 30: metropolis.v1.NodeSelector
+	(*timestamppb.Timestamp)(nil),             // 31: google.protobuf.Timestamp
+	(*Roles)(nil),                             // 32: metropolis.v1.Roles
+	(*durationpb.Duration)(nil),               // 33: google.protobuf.Duration
+	(*TakeBackupRequest)(nil),                 // 34: metropolis.v1.TakeBackupRequest
+	(*GetUpkeepRequest)(nil),                  // 35: metropolis.v1.GetUpkeepRequest
+	(*RepairEtcdRequest)(nil),                 // 36: metropolis.v1.RepairEtcdRequest
+	(*TakeBackupResponse)(nil),                // 37: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 38: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 39: metropolis.v1.RepairEtcdResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
 	26, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
 	27, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
 	24, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
 	2,  // 3: metropolis.v1.GetClusterResponse.rollout:type_name -> metropolis.v1.Rollout
-	26, // 4: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
-	28, // 5: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
-	29, // 6: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
-	28, // 7: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
-	29, // 8: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
-	25, // 9: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	28, // 10: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
-	29, // 11: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	28, // 12: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
-	29, // 13: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	30, // 14: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
-	31, // 15: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
-	32, // 16: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
-	31, // 17: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
-	15, // 18: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
-	15, // 19: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
-	0,  // 20: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
-	3,  // 21: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
-	33, // 22: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
-	5,  // 23: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	7,  // 24: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	9,  // 25: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	11, // 26: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	13, // 27: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	16, // 28: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	18, // 29: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	20, // 30: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	22, // 31: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 32: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 33: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	34, // 34: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	6,  // 35: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	8,  // 36: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	10, // 37: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	12, // 38: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	14, // 39: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	17, // 40: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	19, // 41: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	21, // 42: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	23, // 43: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	32, // [32:44] is the sub-list for method output_type
-	20, // [20:32] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	28, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
+	26, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
+	29, // 6: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
+	30, // 7: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
+	29, // 8: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
+	30, // 9: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
+	25, // 10: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	29, // 11: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
+	30, // 12: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	29, // 13: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
+	30, // 14: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	31, // 15: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
+	32, // 16: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
+	33, // 17: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
+	32, // 18: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
+	15, // 19: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
+	15, // 20: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
+	0,  // 21: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
+	3,  // 22: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
+	34, // 23: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
+	35, // 24: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
+	36, // 25: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
+	5,  // 26: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	7,  // 27: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	9,  // 28: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	11, // 29: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	13, // 30: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	16, // 31: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	18, // 32: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	20, // 33: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	22, // 34: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 35: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 36: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	37, // 37: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	38, // 38: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	39, // 39: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	6,  // 40: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	8,  // 41: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	10, // 42: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	12, // 43: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	14, // 44: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	17, // 45: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	19, // 46: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	21, // 47: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	23, // 48: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	35, // [35:49] is the sub-list for method output_type
+	21, // [21:35] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_management_proto_init() }
@@ -1574,6 +1598,7 @@ func file_metropolis_v1_management_proto_init() {
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
+	file_metropolis_v1_upkeep_proto_init()
 	file_metropolis_v1_management_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

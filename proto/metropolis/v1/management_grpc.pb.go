@@ -22,6 +22,8 @@ const (
 	Management_GetCluster_FullMethodName                = "/metropolis.v1.Management/GetCluster"
 	Management_UpdateSettings_FullMethodName            = "/metropolis.v1.Management/UpdateSettings"
 	Management_TakeBackup_FullMethodName                = "/metropolis.v1.Management/TakeBackup"
+	Management_GetUpkeep_FullMethodName                 = "/metropolis.v1.Management/GetUpkeep"
+	Management_RepairEtcd_FullMethodName                = "/metropolis.v1.Management/RepairEtcd"
 	Management_GetNodes_FullMethodName                  = "/metropolis.v1.Management/GetNodes"
 	Management_UpdateNodeRoles_FullMethodName           = "/metropolis.v1.Management/UpdateNodeRoles"
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
@@ -47,6 +49,11 @@ type ManagementClient interface {
 	// TakeBackup sends all that etcd holds, encrypted to the recovery key. It writes nothing, so it
 	// works when etcd is full. A curator sends one backup at a time.
 	TakeBackup(ctx context.Context, in *TakeBackupRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[TakeBackupResponse], error)
+	// GetUpkeep asks each voting member of etcd about its database.
+	GetUpkeep(ctx context.Context, in *GetUpkeepRequest, opts ...grpc.CallOption) (*GetUpkeepResponse, error)
+	// RepairEtcd asks the members that run to make room, which they then do one at a time. It needs
+	// no write, and asking again repeats no work.
+	RepairEtcd(ctx context.Context, in *RepairEtcdRequest, opts ...grpc.CallOption) (*RepairEtcdResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error)
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
@@ -111,6 +118,26 @@ func (c *managementClient) TakeBackup(ctx context.Context, in *TakeBackupRequest
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Management_TakeBackupClient = grpc.ServerStreamingClient[TakeBackupResponse]
+
+func (c *managementClient) GetUpkeep(ctx context.Context, in *GetUpkeepRequest, opts ...grpc.CallOption) (*GetUpkeepResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetUpkeepResponse)
+	err := c.cc.Invoke(ctx, Management_GetUpkeep_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) RepairEtcd(ctx context.Context, in *RepairEtcdRequest, opts ...grpc.CallOption) (*RepairEtcdResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RepairEtcdResponse)
+	err := c.cc.Invoke(ctx, Management_RepairEtcd_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
 
 func (c *managementClient) GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -225,6 +252,11 @@ type ManagementServer interface {
 	// TakeBackup sends all that etcd holds, encrypted to the recovery key. It writes nothing, so it
 	// works when etcd is full. A curator sends one backup at a time.
 	TakeBackup(*TakeBackupRequest, grpc.ServerStreamingServer[TakeBackupResponse]) error
+	// GetUpkeep asks each voting member of etcd about its database.
+	GetUpkeep(context.Context, *GetUpkeepRequest) (*GetUpkeepResponse, error)
+	// RepairEtcd asks the members that run to make room, which they then do one at a time. It needs
+	// no write, and asking again repeats no work.
+	RepairEtcd(context.Context, *RepairEtcdRequest) (*RepairEtcdResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
@@ -259,6 +291,12 @@ func (UnimplementedManagementServer) UpdateSettings(context.Context, *UpdateSett
 }
 func (UnimplementedManagementServer) TakeBackup(*TakeBackupRequest, grpc.ServerStreamingServer[TakeBackupResponse]) error {
 	return status.Error(codes.Unimplemented, "method TakeBackup not implemented")
+}
+func (UnimplementedManagementServer) GetUpkeep(context.Context, *GetUpkeepRequest) (*GetUpkeepResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetUpkeep not implemented")
+}
+func (UnimplementedManagementServer) RepairEtcd(context.Context, *RepairEtcdRequest) (*RepairEtcdResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RepairEtcd not implemented")
 }
 func (UnimplementedManagementServer) GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetNodes not implemented")
@@ -354,6 +392,42 @@ func _Management_TakeBackup_Handler(srv interface{}, stream grpc.ServerStream) e
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Management_TakeBackupServer = grpc.ServerStreamingServer[TakeBackupResponse]
+
+func _Management_GetUpkeep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetUpkeepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).GetUpkeep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_GetUpkeep_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).GetUpkeep(ctx, req.(*GetUpkeepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_RepairEtcd_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RepairEtcdRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).RepairEtcd(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_RepairEtcd_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).RepairEtcd(ctx, req.(*RepairEtcdRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
 
 func _Management_GetNodes_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(GetNodesRequest)
@@ -524,6 +598,14 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UpdateSettings",
 			Handler:    _Management_UpdateSettings_Handler,
+		},
+		{
+			MethodName: "GetUpkeep",
+			Handler:    _Management_GetUpkeep_Handler,
+		},
+		{
+			MethodName: "RepairEtcd",
+			Handler:    _Management_RepairEtcd_Handler,
 		},
 		{
 			MethodName: "UpdateNodeRoles",

@@ -1,0 +1,156 @@
+package consensus
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"time"
+
+	"go.etcd.io/bbolt"
+	bbolterrors "go.etcd.io/bbolt/errors"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/server/v3/etcdserver/api/snap"
+	"go.etcd.io/etcd/server/v3/lease/leasepb"
+	"go.etcd.io/etcd/server/v3/storage/datadir"
+	"go.etcd.io/etcd/server/v3/storage/mvcc"
+	"go.etcd.io/etcd/server/v3/storage/schema"
+	"go.etcd.io/etcd/server/v3/storage/wal"
+	"go.uber.org/zap"
+	"google.golang.org/protobuf/proto"
+
+	"metropolis.local/pkg/supervisor"
+)
+
+const (
+	// Inspector is the name under which this program runs [Inspect].
+	Inspector = "etcd-inspect"
+
+	exitUnsure  = 1
+	exitDamaged = 2 // also that of a Go program that panics or faults
+)
+
+// findDamage says what is wrong with a stopped member's data, or nothing if it finds no fault.
+// It looks from another process, since damage can make etcd's libraries panic, or fault on a mapping.
+func findDamage(ctx context.Context, dir string) string {
+	cmd := exec.CommandContext(ctx, "/proc/self/exe", dir)
+	cmd.Args[0] = Inspector
+	output, err := cmd.CombinedOutput()
+	why, _, _ := strings.Cut(strings.TrimSpace(string(output)), "\n")
+	why = fmt.Sprintf("%.200s", why)
+	if cmd.ProcessState.ExitCode() == exitDamaged {
+		return "reading it fails: " + why
+	}
+	if err != nil && ctx.Err() == nil {
+		supervisor.Log(ctx).Warn("etcd's data could not be inspected", zap.Error(err), zap.String("output", why))
+	}
+	return ""
+}
+
+// Inspect reads all that etcd will need from the data directory in args, changes nothing, and
+// returns an exit status.
+func Inspect(args []string) int {
+	if len(args) != 1 {
+		fmt.Fprintln(os.Stderr, "usage:", Inspector, "DIRECTORY")
+		return exitUnsure
+	}
+	err := inspect(args[0])
+	if err == nil {
+		return 0
+	}
+	fmt.Fprintln(os.Stderr, err)
+	// A machine that is short of memory or descriptors says nothing about the data.
+	errno, refused := errors.AsType[syscall.Errno](err)
+	if refused && errno != syscall.EIO && errno != syscall.ENOENT || errors.Is(err, bbolterrors.ErrTimeout) {
+		return exitUnsure
+	}
+	return exitDamaged
+}
+
+func inspect(dir string) error {
+	first, last, err := readLog(datadir.ToWALDir(dir))
+	if err != nil {
+		return fmt.Errorf("the log: %w", err)
+	}
+	applied, err := readDatabase(datadir.ToBackendFileName(dir))
+	if err != nil {
+		return fmt.Errorf("the database: %w", err)
+	}
+	if applied > last {
+		return fmt.Errorf("the log ends at entry %d, and the database has applied %d", last, applied)
+	}
+	if applied < first {
+		// A member that was stopped while it took in the leader's database finishes that as it starts.
+		if _, err := snap.New(zap.NewNop(), datadir.ToSnapDir(dir)).DBFilePath(first); err != nil {
+			return fmt.Errorf("the database ends at entry %d, and the log starts after %d", applied, first)
+		}
+	}
+	return nil
+}
+
+// readLog returns the indexes of the log's last snapshot and last entry. It passes over a torn last
+// record, which a power cut leaves and etcd mends.
+func readLog(dir string) (first, last uint64, err error) {
+	snapshots, err := wal.ValidSnapshotEntries(zap.NewNop(), dir)
+	if err != nil {
+		return 0, 0, err
+	}
+	if len(snapshots) == 0 {
+		return 0, 0, errors.New("its beginning is lost")
+	}
+	start := snapshots[len(snapshots)-1]
+	log, err := wal.OpenForRead(zap.NewNop(), dir, start)
+	if err != nil {
+		return 0, 0, err
+	}
+	defer func() { _ = log.Close() }()
+	_, _, entries, err := log.ReadAll()
+	if errors.Is(err, wal.ErrSnapshotNotFound) {
+		err = nil // etcd starts all the same.
+	}
+	return start.GetIndex(), start.GetIndex() + uint64(len(entries)), err
+}
+
+// readDatabase returns the index of the last log entry that the database has applied.
+func readDatabase(path string) (applied uint64, err error) {
+	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) || err == nil && info.Size() == 0 {
+		return 0, errors.New("it is gone")
+	}
+	db, err := bbolt.Open(path, 0, &bbolt.Options{ReadOnly: true, Timeout: time.Second})
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = db.Close() }()
+	err = db.View(func(tx *bbolt.Tx) error {
+		var fault error
+		for fault = range tx.Check() { // It must run to its end before the transaction does.
+		}
+		if fault != nil {
+			return fault
+		}
+		if meta := tx.Bucket(schema.Meta.Name()); meta != nil && meta.Get(schema.MetaConsistentIndexKeyName) != nil {
+			applied = binary.BigEndian.Uint64(meta.Get(schema.MetaConsistentIndexKeyName))
+		}
+		return errors.Join(
+			forEach(tx.Bucket(schema.Key.Name()), func(revision, value []byte) error {
+				mvcc.BytesToRev(revision) // It panics at what is none.
+				return proto.Unmarshal(value, &mvccpb.KeyValue{})
+			}),
+			forEach(tx.Bucket(schema.Lease.Name()), func(_, value []byte) error { return proto.Unmarshal(value, &leasepb.Lease{}) }),
+		)
+	})
+	return applied, err
+}
+
+// forEach allows for a bucket that a member, stopped in its first moments, has yet to make.
+func forEach(bucket *bbolt.Bucket, visit func(key, value []byte) error) error {
+	if bucket == nil {
+		return nil
+	}
+	return bucket.ForEach(visit)
+}
