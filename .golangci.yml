@@ -75,11 +75,12 @@ linters:
             - {pkg: metropolis.local/metropolis, desc: pkg knows nothing of Metropolis}
             - {pkg: metropolis.local/proto, desc: pkg knows nothing of Metropolis}
         ground:
-          files: ["**/metropolis/internal/{config,identity,pki,ports,rpc,storage,ticket,version}/**"]
+          files: ["**/metropolis/internal/{access,config,identity,pki,ports,rpc,storage,ticket,version}/**"]
           list-mode: lax
           deny:
             - {pkg: metropolis.local/metropolis/internal, desc: ground packages import no service}
           allow:
+            - metropolis.local/metropolis/internal/access
             - metropolis.local/metropolis/internal/config
             - metropolis.local/metropolis/internal/identity
             - metropolis.local/metropolis/internal/pki

@@ -137,8 +137,9 @@ func (n *node) mgmt(ctx context.Context) error {
 		Logs:        n.logs,
 		Curator:     n.uplink.Curator,
 		Machine:     n.machine,
-		// The CA certifies no user but the owner, and what a node may say is checked in the call itself.
-		Authorize:       func(context.Context, identity.Caller, pb.Permission) error { return nil },
+		Authorize:   n.uplink.Authorize,
+		Users:       &n.uplink.Users,
+
 		ParametersFile:  storage.ParametersFile,
 		Status:          n.status,
 		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },

@@ -12,18 +12,16 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// authorize checks that the caller's key still counts. It syncs the cache to do so, and thereby
-// for the handler too.
-func (s *server) authorize(ctx context.Context, caller identity.Caller, _ pb.Permission) error {
+// authorize checks that the caller's key still counts, and a user's role. It syncs the cache to do
+// so, and thereby for the handler too.
+func (s *server) authorize(ctx context.Context, caller identity.Caller, need pb.Permission) error {
 	if err := s.store.sync(ctx); err != nil {
 		return err
 	}
 	return read(s.store, func(r *records) error {
 		switch {
-		case caller.Kind == identity.User && r.users[caller.ID] == nil:
-			return status.Errorf(codes.PermissionDenied, "this key is no longer %q's", caller.Name)
 		case caller.Kind == identity.User:
-			return nil
+			return s.store.admitted.Get().Check(caller, need)
 		case !isEnrolled(r.nodes[caller.ID]):
 			return r.refusal(caller.ID)
 		case caller.Kind == identity.Curator && r.nodes[caller.ID].GetSeat() == nil:

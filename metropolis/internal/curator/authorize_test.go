@@ -39,7 +39,7 @@ func (c *cluster) callEverything(conn *grpc.ClientConn) map[string]error {
 func TestWhoMayCallWhat(t *testing.T) {
 	t.Parallel()
 	ofAnyNode := []string{
-		"Enrolment/", "Curator/WatchNode", "Curator/WatchBackends", "Curator/WatchPeers",
+		"Enrolment/", "Curator/WatchNode", "Curator/WatchBackends", "Curator/WatchPeers", "Curator/WatchUsers", "Curator/RecordEvent",
 		"Curator/Heartbeat", "Curator/UpdateStatus", "Curator/IssueKubernetesCertificate", "Curator/ReplaceSeat",
 	}
 	ownerOf := func(authorities *pki.Cluster) *identity.Credentials {

@@ -17,8 +17,10 @@ import (
 	"net"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/rpc"
@@ -48,6 +50,8 @@ type server struct {
 	store         *store
 	heartbeats    *heartbeats
 	upkeep        upkeep
+	eventLog      *zap.Logger
+	storingEvent  chan struct{} // held while an event is stored
 	clusterPKI    *pki.Cluster
 	kubernetesPKI *pki.Kubernetes
 	credentials   *identity.Credentials
@@ -80,6 +84,7 @@ func (c *Curator) Run(ctx context.Context) error {
 
 func (c *Curator) open(ctx context.Context) (*server, error) {
 	s := &server{nodeID: c.NodeID, etcd: c.Etcd, store: newStore(c.Etcd), heartbeats: newHeartbeats()}
+	s.eventLog, s.storingEvent = supervisor.Log(ctx), make(chan struct{}, 1)
 	var err error
 	if s.clusterPKI, err = loadPKI(ctx, c.Etcd); err != nil {
 		return nil, err
@@ -98,7 +103,7 @@ func (s *server) serve(ctx context.Context, address string) error {
 	if err != nil {
 		return err
 	}
-	api := rpc.NewServer(s.credentials, s.authorize, supervisor.Log(ctx))
+	api := rpc.NewServer(s.credentials, s.authorize, supervisor.Log(ctx), append(s.recorder().Options(), access.EndRevoked(&s.store.admitted))...)
 	pb.RegisterCuratorServer(api, s)
 	pb.RegisterEnrolmentServer(api, s)
 	pb.RegisterManagementServer(api, s)

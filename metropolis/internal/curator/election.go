@@ -9,6 +9,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const (
@@ -47,7 +48,9 @@ func (s *server) lead(ctx context.Context, _ struct{}) error {
 		work := supervisor.Start(ctx, "membership", (&membership{server: s, term: term}).converge)
 		defer work.Stop()
 		supervisor.Start(ctx, "recall", s.recall)
+		supervisor.Start(ctx, "chronicle", s.chronicle)
 		supervisor.Start(ctx, "rollout", s.rollOut(term))
+		s.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_ELECTION, NodeId: s.nodeID, Message: "its curator is the leader"})
 		<-ctx.Done()
 	}
 	return errors.Join(err, context.Cause(ctx))

@@ -39,8 +39,9 @@ func (s *server) Register(ctx context.Context, request *pb.RegisterRequest) (*pb
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
 
-	var node *pb.Node
+	var node, before *pb.Node
 	advance := func(r *records, b *batch) error {
+		before = r.nodes[id]
 		if r.tombstones[id] != nil {
 			return r.refusal(id)
 		}
@@ -59,8 +60,15 @@ func (s *server) Register(ctx context.Context, request *pb.RegisterRequest) (*pb
 		}
 		return nil
 	}
-	if err := s.store.edit(ctx, advance); err != nil || !isEnrolled(node) {
-		return &pb.RegisterResponse{}, err
+	if err := s.store.edit(ctx, advance); err != nil {
+		return nil, err
+	}
+	if node.GetState() != before.GetState() {
+		news := map[bool]string{false: "it waits for approval", true: "it has joined the cluster"}[isEnrolled(node)]
+		s.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_MEMBERSHIP, NodeId: id, Message: news + ", from " + request.GetAddress()})
+	}
+	if !isEnrolled(node) {
+		return &pb.RegisterResponse{}, nil
 	}
 	certificate, err := s.clusterPKI.IssueNode(publicKey)
 	return &pb.RegisterResponse{Certificate: certificate}, err

@@ -13,7 +13,7 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// feed is a set of messages by node ID, for watchers that want it once and then only its changes.
+// feed is a set of messages by ID, for watchers that want it once and then only its changes.
 //
 // Changes form a list, along which each watcher moves at its own pace. So a change costs the same
 // whatever the size of the set, publishing never waits for a watcher, and the garbage collector

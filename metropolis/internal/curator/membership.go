@@ -76,7 +76,9 @@ func (m *membership) round(ctx context.Context) (unfinished bool, err error) {
 		}
 		if err == nil {
 			supervisor.Log(ctx).Info("changed etcd's members", zap.Stringer("step", step))
-			return true, m.recordChange(ctx)
+			err = m.recordChange(ctx)
+			m.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_MEMBERSHIP, NodeId: step.nodeID, Message: step.outcome()})
+			return true, err
 		}
 		obstacles = append(obstacles, fmt.Sprintf("cannot yet %s: %v", step, err))
 	}

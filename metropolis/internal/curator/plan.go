@@ -39,6 +39,16 @@ func (s step) String() string {
 	}[s.action], s.name)
 }
 
+// outcome says what a step that was taken has done to its node.
+func (s step) outcome() string {
+	return [...]string{
+		removeLearner: "it has left etcd",
+		promote:       "it votes in etcd",
+		removeVoter:   "it has left etcd",
+		addLearner:    "it is a learner in etcd",
+	}[s.action]
+}
+
 // plan lists every change that would bring seats closer to the wish.
 func plan(r *records, seats map[string]*pb.Seat) []step {
 	var steps []step

@@ -25,6 +25,9 @@ type records struct {
 	tombstones map[string]*storedv1.Tombstone
 	tickets    map[string]*storedv1.Ticket
 	users      map[string]*storedv1.User
+	// These are by name.
+	invitations map[string]*storedv1.Invitation
+	revoked     map[string]*storedv1.Tombstone
 }
 
 func newRecords() *records {
@@ -34,6 +37,9 @@ func newRecords() *records {
 		tombstones: map[string]*storedv1.Tombstone{},
 		tickets:    map[string]*storedv1.Ticket{},
 		users:      map[string]*storedv1.User{},
+
+		invitations: map[string]*storedv1.Invitation{},
+		revoked:     map[string]*storedv1.Tombstone{},
 	}
 }
 
@@ -60,6 +66,10 @@ func (r *records) apply(kv *mvccpb.KeyValue, deleted bool) error {
 		err = decode(r.tombstones, id, &storedv1.Tombstone{}, kv.Value, deleted)
 	case kind == ticketKey:
 		err = decode(r.tickets, id, &storedv1.Ticket{}, kv.Value, deleted)
+	case kind == invitationKey:
+		err = decode(r.invitations, id, &storedv1.Invitation{}, kv.Value, deleted)
+	case kind == revokedKey:
+		err = decode(r.revoked, id, &storedv1.Tombstone{}, kv.Value, deleted)
 	case kind == userKey:
 		err = decode(r.users, id, &storedv1.User{}, kv.Value, deleted)
 	}

@@ -9,10 +9,17 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func (s *server) UpdateNodeRoles(ctx context.Context, request *pb.UpdateNodeRolesRequest) (*pb.UpdateNodeRolesResponse, error) {
+	// A member holds every key.
+	if request.ConsensusMember != nil || request.KubernetesController != nil {
+		if err := s.store.admitted.Get().Check(rpc.CallerOf(ctx), pb.Permission_PERMISSION_ADMIN); err != nil {
+			return nil, err
+		}
+	}
 	var alive map[string]bool
 	if request.ConsensusMember != nil && !request.GetConsensusMember() {
 		alive = s.callRoll(ctx)

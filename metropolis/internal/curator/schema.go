@@ -11,6 +11,7 @@ import (
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/pki"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // format is the version of the records that this build writes, and the newest that it reads.
@@ -28,6 +29,9 @@ const (
 	tombstoneKey  = recordsPrefix + "tombstones/" // storedv1.Tombstone
 	ticketKey     = recordsPrefix + "tickets/"    // storedv1.Ticket
 	userKey       = recordsPrefix + "users/"      // storedv1.User
+	// A name takes the place of the ID.
+	invitationKey = recordsPrefix + "invitations/" // storedv1.Invitation
+	revokedKey    = recordsPrefix + "revoked/"     // storedv1.Tombstone
 
 	// Every write touches changedKey, so its revision is that of the records as a whole. etcd's own
 	// revision also moves with Kubernetes' writes, which the cache never sees.
@@ -63,7 +67,7 @@ func Found(ctx context.Context, etcd clientv3.KV, founding *storedv1.Founding) e
 	b.put(clusterKey, cluster)
 	b.put(nodeKey+node.GetId(), node)
 	b.put(statusKey+node.GetId(), founding.GetNode().GetStatus())
-	b.put(userKey+identity.KeyID(founding.GetOwnerPublicKey()), &storedv1.User{Name: identity.Owner})
+	b.put(userKey+identity.KeyID(founding.GetOwnerPublicKey()), &storedv1.User{Name: identity.Owner, Role: pb.UserRole_USER_ROLE_ADMIN})
 	b.touch(editedKey)
 	b.touch(changedKey)
 	if b.err != nil {

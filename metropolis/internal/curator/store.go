@@ -78,6 +78,7 @@ func (s *store) load(ctx context.Context) (int64, error) {
 	touched := slices.AppendSeq(slices.Collect(maps.Keys(s.records.nodes)), maps.Keys(fresh.nodes))
 	s.records = fresh
 	s.publish(fresh, touched)
+	s.publishUsers(fresh)
 	s.revision.Set(fresh.changed)
 	return got.Header.Revision, nil
 }
@@ -87,17 +88,23 @@ func (s *store) apply(events []*clientv3.Event) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var touched []string
+	usersTouched := false
 	for _, e := range events {
 		if err := s.records.apply(e.Kv, e.Type == clientv3.EventTypeDelete); err != nil {
 			return err
 		}
 		if kind, id := path.Split(string(e.Kv.Key)); kind == nodeKey || kind == statusKey {
 			touched = append(touched, id)
+		} else if kind == userKey {
+			usersTouched = true
 		} else if string(e.Kv.Key) == clusterKey {
 			touched = append(touched, s.outdated(s.records)...)
 		}
 	}
 	s.publish(s.records, touched)
+	if usersTouched {
+		s.publishUsers(s.records)
+	}
 	s.revision.Set(s.records.changed)
 	return nil
 }

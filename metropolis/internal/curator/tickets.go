@@ -51,7 +51,7 @@ func (s *server) CreateTicket(ctx context.Context, request *pb.CreateTicketReque
 		Roles:       roles,
 		AutoApprove: request.GetAutoApprove(),
 	}
-	text, err := s.ticketText(secret)
+	text, err := ticket.Format(s.ticketText(secret))
 	if err != nil {
 		return nil, status.Error(codes.Internal, err.Error())
 	}
@@ -69,7 +69,7 @@ func (s *server) CreateTicket(ctx context.Context, request *pb.CreateTicketReque
 	})
 }
 
-func (s *server) ticketText(secret []byte) (string, error) {
+func (s *server) ticketText(secret []byte) *storedv1.TicketText {
 	pin := sha256.Sum256(s.credentials.Authority.Raw)
 	text := &storedv1.TicketText{AuthorityHash: pin[:], Secret: secret}
 	for _, member := range s.store.backends.Get().GetMembers() {
@@ -77,7 +77,7 @@ func (s *server) ticketText(secret []byte) (string, error) {
 			text.Seeds = append(text.Seeds, member.GetAddress())
 		}
 	}
-	return ticket.Format(text)
+	return text
 }
 
 func (s *server) ListTickets(context.Context, *pb.ListTicketsRequest) (*pb.ListTicketsResponse, error) {
@@ -126,4 +126,6 @@ func ticketID(secret []byte) (id string, secretHash []byte) {
 	return hex.EncodeToString(sum[:8]), sum[:]
 }
 
-func hasExpired(t *pb.Ticket) bool { return time.Now().After(t.GetExpires().AsTime()) }
+func hasExpired(t interface{ GetExpires() *timestamppb.Timestamp }) bool {
+	return time.Now().After(t.GetExpires().AsTime())
+}

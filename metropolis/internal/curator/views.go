@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/pkg/event"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -19,6 +20,9 @@ type views struct {
 	backends event.Value[*pb.Backends]
 	peers    *feed[*pb.Peer]
 	roster   *feed[*pb.RosterEntry]
+	users    *feed[*pb.User]
+	// admitted has the same users, for this curator's own calls.
+	admitted event.Value[access.Users]
 }
 
 type nodeView struct {
@@ -29,7 +33,7 @@ type nodeView struct {
 }
 
 func newViews() views {
-	return views{nodes: map[string]*nodeView{}, peers: newFeed[*pb.Peer](), roster: newFeed[*pb.RosterEntry]()}
+	return views{nodes: map[string]*nodeView{}, peers: newFeed[*pb.Peer](), roster: newFeed[*pb.RosterEntry](), users: newFeed[*pb.User]()}
 }
 
 // publish brings the views up to r, in which only the touched nodes have changed.

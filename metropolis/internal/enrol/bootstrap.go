@@ -67,7 +67,7 @@ func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Id
 	if err := consensus.Found(founding, authorities); err != nil {
 		return err
 	}
-	if err := uplink.Found(node, settings); err != nil {
+	if err := errors.Join(uplink.Found(node, settings), uplink.FoundUsers(parameters.GetOwnerPublicKey())); err != nil {
 		return err
 	}
 	saved.Authority = authorities.Root.Certificate.Raw

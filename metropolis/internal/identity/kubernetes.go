@@ -4,6 +4,10 @@ package identity
 const (
 	// AdminsGroup holds the cluster's administrators. Unlike system:masters, it can be refused.
 	AdminsGroup = "metropolis:admins"
+	// OperatorsGroup holds the users whose role is operator.
+	OperatorsGroup = "metropolis:operators"
+	// ViewersGroup holds the users whose role is viewer.
+	ViewersGroup = "metropolis:viewers"
 	// WorkerAgentsGroup holds the node processes of workers.
 	WorkerAgentsGroup = "metropolis:worker-agents"
 	// ControllerAgentsGroup holds the node processes of controllers.

@@ -14,6 +14,7 @@ import (
 
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -66,6 +67,7 @@ func (d *debug) issueAdmin(ctx context.Context) (*api.AuthInfo, []byte, error) {
 	issued, err := d.node.Curator.IssueKubernetesCertificate(ctx, &pb.IssueKubernetesCertificateRequest{
 		Identity:  pb.KubernetesIdentity_KUBERNETES_IDENTITY_DEBUG_ADMIN,
 		PublicKey: public,
+		User:      &pb.User{Name: rpc.CallerOf(ctx).Name, KeyId: rpc.CallerOf(ctx).ID},
 	})
 	if err != nil {
 		// The curator's code is about this node's call, and would mislead the caller about theirs.

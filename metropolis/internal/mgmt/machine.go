@@ -9,9 +9,11 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/machine/network"
+	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/metropolis/internal/storage"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -94,16 +96,23 @@ func (m *management) parseConfig(text string) (*storedv1.Network, error) {
 	return p.GetNetwork(), nil
 }
 
-func (m *management) Shutdown(_ context.Context, req *pb.ShutdownRequest) (*pb.ShutdownResponse, error) {
+func (m *management) Shutdown(ctx context.Context, req *pb.ShutdownRequest) (*pb.ShutdownResponse, error) {
 	action, known := powers()[req.GetAction()]
 	if !known {
 		return nil, status.Errorf(codes.InvalidArgument, "there is no shutdown action %d", req.GetAction())
 	}
-	do := m.node.Machine.GoDown
-	if req.GetDryRun() {
-		do = m.node.Machine.CheckPower
+	// Only a reboot brings the node back as it was.
+	if action != machine.Reboot {
+		if err := m.node.Authorize(ctx, rpc.CallerOf(ctx), pb.Permission_PERMISSION_ADMIN); err != nil {
+			return nil, err
+		}
 	}
-	if err := do(action); err != nil {
+	err := m.node.Machine.CheckPower(action)
+	if err == nil && !req.GetDryRun() {
+		access.RecordNow(ctx) // The only curator may be this node's.
+		err = m.node.Machine.GoDown(action)
+	}
+	if err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
 	return &pb.ShutdownResponse{}, nil

@@ -2,8 +2,8 @@
 // about itself.
 //
 // Answers come from the node's own memory and kernel, so they need no quorum.
-// Only GetKubeconfig asks the curator. A trace has a tracefs instance to itself,
-// which goes when the call ends.
+// Only GetKubeconfig asks the curator, and a change is told to one if one answers.
+// A trace has a tracefs instance to itself, which goes when the call ends.
 package mgmt
 
 import (
@@ -11,10 +11,12 @@ import (
 	"io"
 	"net"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -29,6 +31,8 @@ type Server struct {
 	Curator     pb.CuratorClient
 	Authorize   rpc.Authorizer
 	Machine     *machine.Machine
+	// Users is nil on a node that has not enrolled, which has no curator to tell of calls either.
+	Users *event.Value[access.Users]
 	// ParametersFile is where a new network is saved.
 	ParametersFile string
 	// PreviousOutputFile is where init keeps the output of a node process that crashed.
@@ -65,7 +69,7 @@ func (s *Server) Run(ctx context.Context) error {
 
 func (s *Server) serve(ctx context.Context, listener net.Listener, k kernel) error {
 	log := supervisor.Log(ctx)
-	server := rpc.NewServer(s.Credentials, s.Authorize, log)
+	server := rpc.NewServer(s.Credentials, s.Authorize, log, s.userOptions(log)...)
 	pb.RegisterNodeManagementServer(server, &management{node: s})
 	pb.RegisterNodeDebugServer(server, &debug{node: s, log: log, kernel: k})
 	supervisor.Healthy(ctx)

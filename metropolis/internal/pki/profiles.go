@@ -8,6 +8,7 @@ import (
 	"net"
 	"time"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/identity"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -51,15 +52,20 @@ func (k *Kubernetes) IssueForNode(node *pb.Node, settings *pb.ClusterSettings, r
 	if p.hosts != nil && net.ParseIP(request.GetAddress()) == nil {
 		return nil, fmt.Errorf("a serving certificate needs the node's IP address, not %.80q", request.GetAddress())
 	}
+	if request.GetIdentity() == pb.KubernetesIdentity_KUBERNETES_IDENTITY_DEBUG_ADMIN && request.GetUser() != nil {
+		_, own := access.KubernetesGroups(request.GetUser())
+		p.groups = append(p.groups, own)
+	}
 	if p.lifetime == 0 {
 		p.lifetime = settings.GetCertificates().GetLifetime().AsDuration()
 	}
 	return p.issue(request.GetPublicKey())
 }
 
-// IssueForUser certifies a key for an administrator, under their own name.
-func (k *Kubernetes) IssueForUser(name string, publicKey []byte) ([]byte, error) {
-	return profile{authority: k.identity, user: name, groups: []string{identity.AdminsGroup}, lifetime: userLifetime}.issue(publicKey)
+// IssueForUser certifies a key for a user, under their own name.
+func (k *Kubernetes) IssueForUser(user *pb.User, publicKey []byte) ([]byte, error) {
+	role, own := access.KubernetesGroups(user)
+	return profile{authority: k.identity, user: user.GetName(), groups: []string{role, own}, lifetime: userLifetime}.issue(publicKey)
 }
 
 func (k *Kubernetes) controllerProfiles(node *pb.Node, settings *pb.ClusterSettings, address string) map[pb.KubernetesIdentity]profile {

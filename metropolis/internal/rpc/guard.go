@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/reflect/protoreflect"
 	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/descriptorpb"
 
 	"metropolis.local/metropolis/internal/identity"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -103,7 +104,7 @@ func canHold(kind identity.Kind, permission pb.Permission) bool {
 		return kind == identity.Node || kind == identity.Curator
 	case pb.Permission_PERMISSION_CURATOR:
 		return kind == identity.Curator
-	case pb.Permission_PERMISSION_READ, pb.Permission_PERMISSION_ADMIN:
+	case pb.Permission_PERMISSION_READ, pb.Permission_PERMISSION_OPERATE, pb.Permission_PERMISSION_ADMIN:
 		return kind == identity.User
 	default:
 		return false
@@ -112,20 +113,29 @@ func canHold(kind identity.Kind, permission pb.Permission) bool {
 
 // permissionsOf returns what a method, such as "/metropolis.v1.Curator/WatchNode", declares.
 func permissionsOf(method string) []pb.Permission {
-	name := protoreflect.FullName(strings.ReplaceAll(strings.TrimPrefix(method, "/"), "/", "."))
 	// gRPC's own services cannot carry our option.
-	switch name.Parent() {
+	switch fullName(method).Parent() {
 	case "grpc.health.v1.Health":
 		return []pb.Permission{pb.Permission_PERMISSION_PUBLIC}
 	case "grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection":
 		return []pb.Permission{pb.Permission_PERMISSION_READ}
 	}
-	descriptor, err := protoregistry.GlobalFiles.FindDescriptorByName(name)
+	declared, _ := proto.GetExtension(OptionsOf(method), pb.E_Permission).([]pb.Permission)
+	return declared
+}
+
+// OptionsOf returns a method's options, which are nil if it is unknown.
+func OptionsOf(method string) *descriptorpb.MethodOptions {
+	descriptor, err := protoregistry.GlobalFiles.FindDescriptorByName(fullName(method))
 	if err != nil {
 		return nil
 	}
-	declared, _ := proto.GetExtension(descriptor.Options(), pb.E_Permission).([]pb.Permission)
-	return declared
+	options, _ := descriptor.Options().(*descriptorpb.MethodOptions)
+	return options
+}
+
+func fullName(method string) protoreflect.FullName {
+	return protoreflect.FullName(strings.ReplaceAll(strings.TrimPrefix(method, "/"), "/", "."))
 }
 
 // catchPanic keeps one bad call from ending the node process.

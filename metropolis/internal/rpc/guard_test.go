@@ -115,7 +115,8 @@ func TestEveryMethodAsEveryCaller(t *testing.T) {
 		{"the owner", newOwner(cluster), allow, codes.PermissionDenied, []string{"Management/", "NodeManagement/", "NodeDebug/"}},
 		{"a curator", must(cluster.NewCurator("node")), allow, codes.PermissionDenied, []string{"Curator/", "NodeManagement/UpdateAddresses"}},
 		{"a node", node, allow, codes.PermissionDenied, []string{
-			"Curator/Watch", "Curator/Issue", "Curator/Heartbeat", "Curator/UpdateStatus", "Curator/GetKubernetesKeys", "NodeManagement/UpdateAddresses",
+			"Curator/Watch", "Curator/Issue", "Curator/Heartbeat", "Curator/UpdateStatus", "Curator/GetKubernetesKeys", "Curator/RecordEvent",
+			"NodeManagement/UpdateAddresses",
 		}},
 	}
 	if len(api()) == 0 {

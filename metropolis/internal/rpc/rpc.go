@@ -32,9 +32,10 @@ const (
 )
 
 // NewServer returns a server that guards every call, with reflection for users who may read.
-func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logger) *grpc.Server {
+// Interceptors that are chained in options see only the calls that it lets through.
+func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logger, options ...grpc.ServerOption) *grpc.Server {
 	g := &guard{authority: creds.Authority, pin: creds.Pin, authorize: authorize, strangers: newRateLimit(), log: log}
-	server := grpc.NewServer(
+	server := grpc.NewServer(append([]grpc.ServerOption{
 		grpc.Creds(credentials.NewTLS(creds.ServerTLS())),
 		grpc.InTapHandle(g.identify),
 		grpc.UnaryInterceptor(g.unary),
@@ -46,7 +47,7 @@ func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logge
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: keepaliveInterval, Timeout: keepaliveTimeout}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minClientKeepalive, PermitWithoutStream: true}),
 		grpc.WaitForHandlers(true),
-	)
+	}, options...)...)
 	reflection.Register(server)
 	return server
 }

@@ -10,6 +10,8 @@ import (
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
+const family, prefix = "metroticket", "metroticket1_"
+
 func example() *storedv1.TicketText {
 	return &storedv1.TicketText{AuthorityHash: bytes.Repeat([]byte{7}, 32), Seeds: []string{"10.0.0.1", "10.0.0.2"}, Secret: []byte("the secret")}
 }

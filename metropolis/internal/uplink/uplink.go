@@ -1,6 +1,6 @@
 // Package uplink is a node's end of its conversation with the curators.
 //
-//	curators ◄─ curatorproxy ◄─┬─ watch ──► disk, then Assignment and Backends ─► services
+//	curators ◄─ curatorproxy ◄─┬─ watch ──► disk, then Assignment, Backends and Users ─► services
 //	                           └─ status ◄─ Running ◄─ roleserver
 //
 // What the curators last said is saved, and published at the next boot before any of them answers.
@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/podnet"
 	"metropolis.local/metropolis/internal/ports"
@@ -40,6 +41,8 @@ type Uplink struct {
 	Assignment event.Value[*storedv1.Assignment]
 	// Backends has the best known address of each member.
 	Backends event.Value[*pb.Backends]
+	// Users is unset until the node has heard who they are, or if it has lost its copy.
+	Users event.Value[access.Users]
 	// Running is for the roleserver to set, and is reported.
 	Running event.Value[*pb.Roles]
 	// Applied is for the roleserver to set too.
@@ -79,7 +82,7 @@ func Open(credentials *identity.Credentials, seeds []string, address *event.Valu
 	}
 	u.Assignment.Set(assignment)
 	u.book.Set(book)
-	return u, nil
+	return u, u.loadUsers(log)
 }
 
 // AtEachAddress runs a service that is built around the node's address, anew whenever that changes.

@@ -23,6 +23,7 @@ func (u *Uplink) Watch(ctx context.Context) error {
 	}
 	supervisor.Start(ctx, "node", u.untilDeleted(u.watchNode))
 	supervisor.Start(ctx, "backends", u.untilDeleted(u.watchBackends))
+	supervisor.Start(ctx, "users", u.untilDeleted(u.watchUsers))
 	supervisor.Start(ctx, "announce", u.untilDeleted(func(ctx context.Context) error { return u.AtEachAddress(ctx, u.announce) }))
 	supervisor.Healthy(ctx)
 	if _, err := u.Assignment.Await(ctx, (*storedv1.Assignment).GetDeleted); err != nil {

@@ -835,7 +835,9 @@ type IssueKubernetesCertificateRequest struct {
 	// ECDSA P-256; PKIX, DER.
 	PublicKey []byte `protobuf:"bytes,2,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
 	// The caller's IP address, for a serving certificate.
-	Address       string `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
+	Address string `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
+	// For KUBERNETES_IDENTITY_DEBUG_ADMIN: the user who asked, with whose key the certificate ends.
+	User          *User `protobuf:"bytes,4,opt,name=user,proto3" json:"user,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -889,6 +891,13 @@ func (x *IssueKubernetesCertificateRequest) GetAddress() string {
 		return x.Address
 	}
 	return ""
+}
+
+func (x *IssueKubernetesCertificateRequest) GetUser() *User {
+	if x != nil {
+		return x.User
+	}
+	return nil
 }
 
 type IssueKubernetesCertificateResponse struct {
@@ -1119,7 +1128,7 @@ var File_metropolis_v1_curator_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/upkeep.proto\"\r\n" +
+	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\r\n" +
 	"\vNodeDeleted\"\x12\n" +
 	"\x10WatchNodeRequest\"\xde\x01\n" +
 	"\x11WatchNodeResponse\x123\n" +
@@ -1162,12 +1171,13 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x1bIssuePeerCertificateRequest\"^\n" +
 	"\x1cIssuePeerCertificateResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority\"\x9b\x01\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority\"\xc4\x01\n" +
 	"!IssueKubernetesCertificateRequest\x12=\n" +
 	"\bidentity\x18\x01 \x01(\x0e2!.metropolis.v1.KubernetesIdentityR\bidentity\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x02 \x01(\fR\tpublicKey\x12\x18\n" +
-	"\aaddress\x18\x03 \x01(\tR\aaddress\"\x8e\x01\n" +
+	"\aaddress\x18\x03 \x01(\tR\aaddress\x12'\n" +
+	"\x04user\x18\x04 \x01(\v2\x13.metropolis.v1.UserR\x04user\"\x8e\x01\n" +
 	"\"IssueKubernetesCertificateResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12F\n" +
 	"\vauthorities\x18\x02 \x01(\v2$.metropolis.v1.KubernetesAuthoritiesR\vauthorities\"\x1a\n" +
@@ -1180,14 +1190,16 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x04ages\x18\x01 \x03(\v2..metropolis.v1.GetHeartbeatsResponse.AgesEntryR\x04ages\x1aR\n" +
 	"\tAgesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x012\xb8\n" +
-	"\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x012\xf1\v\n" +
 	"\aCurator\x12W\n" +
 	"\tWatchNode\x12\x1f.metropolis.v1.WatchNodeRequest\x1a .metropolis.v1.WatchNodeResponse\"\x05ҧ\x19\x01\x020\x01\x12c\n" +
 	"\rWatchBackends\x12#.metropolis.v1.WatchBackendsRequest\x1a$.metropolis.v1.WatchBackendsResponse\"\x05ҧ\x19\x01\x020\x01\x12Z\n" +
 	"\n" +
 	"WatchPeers\x12 .metropolis.v1.WatchPeersRequest\x1a!.metropolis.v1.WatchPeersResponse\"\x05ҧ\x19\x01\x020\x01\x12]\n" +
-	"\vWatchRoster\x12!.metropolis.v1.WatchRosterRequest\x1a\".metropolis.v1.WatchRosterResponse\"\x05ҧ\x19\x01\x020\x01\x12Y\n" +
+	"\vWatchRoster\x12!.metropolis.v1.WatchRosterRequest\x1a\".metropolis.v1.WatchRosterResponse\"\x05ҧ\x19\x01\x020\x01\x12Z\n" +
+	"\n" +
+	"WatchUsers\x12 .metropolis.v1.WatchUsersRequest\x1a!.metropolis.v1.WatchUsersResponse\"\x05ҧ\x19\x01\x020\x01\x12[\n" +
+	"\vRecordEvent\x12!.metropolis.v1.RecordEventRequest\x1a\".metropolis.v1.RecordEventResponse\"\x05ҧ\x19\x01\x02\x12Y\n" +
 	"\tHeartbeat\x12\x1f.metropolis.v1.HeartbeatRequest\x1a .metropolis.v1.HeartbeatResponse\"\x05ҧ\x19\x01\x02(\x010\x01\x12^\n" +
 	"\fUpdateStatus\x12\".metropolis.v1.UpdateStatusRequest\x1a#.metropolis.v1.UpdateStatusResponse\"\x05ҧ\x19\x01\x02\x12v\n" +
 	"\x14IssuePeerCertificate\x12*.metropolis.v1.IssuePeerCertificateRequest\x1a+.metropolis.v1.IssuePeerCertificateResponse\"\x05ҧ\x19\x01\x02\x12[\n" +
@@ -1244,14 +1256,19 @@ var file_metropolis_v1_curator_proto_goTypes = []any{
 	(*Roles)(nil),                              // 29: metropolis.v1.Roles
 	(*NodeStatus)(nil),                         // 30: metropolis.v1.NodeStatus
 	(KubernetesIdentity)(0),                    // 31: metropolis.v1.KubernetesIdentity
-	(*KubernetesAuthorities)(nil),              // 32: metropolis.v1.KubernetesAuthorities
-	(*durationpb.Duration)(nil),                // 33: google.protobuf.Duration
-	(*ReplaceSeatRequest)(nil),                 // 34: metropolis.v1.ReplaceSeatRequest
-	(*GetMemberUpkeepRequest)(nil),             // 35: metropolis.v1.GetMemberUpkeepRequest
-	(*RepairMemberRequest)(nil),                // 36: metropolis.v1.RepairMemberRequest
-	(*ReplaceSeatResponse)(nil),                // 37: metropolis.v1.ReplaceSeatResponse
-	(*GetMemberUpkeepResponse)(nil),            // 38: metropolis.v1.GetMemberUpkeepResponse
-	(*RepairMemberResponse)(nil),               // 39: metropolis.v1.RepairMemberResponse
+	(*User)(nil),                               // 32: metropolis.v1.User
+	(*KubernetesAuthorities)(nil),              // 33: metropolis.v1.KubernetesAuthorities
+	(*durationpb.Duration)(nil),                // 34: google.protobuf.Duration
+	(*WatchUsersRequest)(nil),                  // 35: metropolis.v1.WatchUsersRequest
+	(*RecordEventRequest)(nil),                 // 36: metropolis.v1.RecordEventRequest
+	(*ReplaceSeatRequest)(nil),                 // 37: metropolis.v1.ReplaceSeatRequest
+	(*GetMemberUpkeepRequest)(nil),             // 38: metropolis.v1.GetMemberUpkeepRequest
+	(*RepairMemberRequest)(nil),                // 39: metropolis.v1.RepairMemberRequest
+	(*WatchUsersResponse)(nil),                 // 40: metropolis.v1.WatchUsersResponse
+	(*RecordEventResponse)(nil),                // 41: metropolis.v1.RecordEventResponse
+	(*ReplaceSeatResponse)(nil),                // 42: metropolis.v1.ReplaceSeatResponse
+	(*GetMemberUpkeepResponse)(nil),            // 43: metropolis.v1.GetMemberUpkeepResponse
+	(*RepairMemberResponse)(nil),               // 44: metropolis.v1.RepairMemberResponse
 }
 var file_metropolis_v1_curator_proto_depIdxs = []int32{
 	25, // 0: metropolis.v1.WatchNodeResponse.position:type_name -> metropolis.v1.Position
@@ -1266,40 +1283,45 @@ var file_metropolis_v1_curator_proto_depIdxs = []int32{
 	8,  // 9: metropolis.v1.WatchRosterResponse.changed:type_name -> metropolis.v1.RosterEntry
 	30, // 10: metropolis.v1.UpdateStatusRequest.status:type_name -> metropolis.v1.NodeStatus
 	31, // 11: metropolis.v1.IssueKubernetesCertificateRequest.identity:type_name -> metropolis.v1.KubernetesIdentity
-	32, // 12: metropolis.v1.IssueKubernetesCertificateResponse.authorities:type_name -> metropolis.v1.KubernetesAuthorities
-	24, // 13: metropolis.v1.GetHeartbeatsResponse.ages:type_name -> metropolis.v1.GetHeartbeatsResponse.AgesEntry
-	33, // 14: metropolis.v1.GetHeartbeatsResponse.AgesEntry.value:type_name -> google.protobuf.Duration
-	1,  // 15: metropolis.v1.Curator.WatchNode:input_type -> metropolis.v1.WatchNodeRequest
-	3,  // 16: metropolis.v1.Curator.WatchBackends:input_type -> metropolis.v1.WatchBackendsRequest
-	6,  // 17: metropolis.v1.Curator.WatchPeers:input_type -> metropolis.v1.WatchPeersRequest
-	9,  // 18: metropolis.v1.Curator.WatchRoster:input_type -> metropolis.v1.WatchRosterRequest
-	11, // 19: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
-	13, // 20: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
-	15, // 21: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
-	34, // 22: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
-	35, // 23: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
-	36, // 24: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
-	17, // 25: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
-	19, // 26: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
-	21, // 27: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
-	2,  // 28: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
-	4,  // 29: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
-	7,  // 30: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
-	10, // 31: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
-	12, // 32: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
-	14, // 33: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
-	16, // 34: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
-	37, // 35: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
-	38, // 36: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
-	39, // 37: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
-	18, // 38: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
-	20, // 39: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
-	22, // 40: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
-	28, // [28:41] is the sub-list for method output_type
-	15, // [15:28] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	32, // 12: metropolis.v1.IssueKubernetesCertificateRequest.user:type_name -> metropolis.v1.User
+	33, // 13: metropolis.v1.IssueKubernetesCertificateResponse.authorities:type_name -> metropolis.v1.KubernetesAuthorities
+	24, // 14: metropolis.v1.GetHeartbeatsResponse.ages:type_name -> metropolis.v1.GetHeartbeatsResponse.AgesEntry
+	34, // 15: metropolis.v1.GetHeartbeatsResponse.AgesEntry.value:type_name -> google.protobuf.Duration
+	1,  // 16: metropolis.v1.Curator.WatchNode:input_type -> metropolis.v1.WatchNodeRequest
+	3,  // 17: metropolis.v1.Curator.WatchBackends:input_type -> metropolis.v1.WatchBackendsRequest
+	6,  // 18: metropolis.v1.Curator.WatchPeers:input_type -> metropolis.v1.WatchPeersRequest
+	9,  // 19: metropolis.v1.Curator.WatchRoster:input_type -> metropolis.v1.WatchRosterRequest
+	35, // 20: metropolis.v1.Curator.WatchUsers:input_type -> metropolis.v1.WatchUsersRequest
+	36, // 21: metropolis.v1.Curator.RecordEvent:input_type -> metropolis.v1.RecordEventRequest
+	11, // 22: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
+	13, // 23: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
+	15, // 24: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
+	37, // 25: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
+	38, // 26: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
+	39, // 27: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
+	17, // 28: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
+	19, // 29: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
+	21, // 30: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
+	2,  // 31: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
+	4,  // 32: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
+	7,  // 33: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
+	10, // 34: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
+	40, // 35: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
+	41, // 36: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
+	12, // 37: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
+	14, // 38: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
+	16, // 39: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
+	42, // 40: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
+	43, // 41: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
+	44, // 42: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
+	18, // 43: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
+	20, // 44: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
+	22, // 45: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
+	31, // [31:46] is the sub-list for method output_type
+	16, // [16:31] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_curator_proto_init() }
@@ -1308,9 +1330,11 @@ func file_metropolis_v1_curator_proto_init() {
 		return
 	}
 	file_metropolis_v1_cluster_proto_init()
+	file_metropolis_v1_events_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
 	file_metropolis_v1_upkeep_proto_init()
+	file_metropolis_v1_users_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

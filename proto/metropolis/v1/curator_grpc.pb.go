@@ -23,6 +23,8 @@ const (
 	Curator_WatchBackends_FullMethodName              = "/metropolis.v1.Curator/WatchBackends"
 	Curator_WatchPeers_FullMethodName                 = "/metropolis.v1.Curator/WatchPeers"
 	Curator_WatchRoster_FullMethodName                = "/metropolis.v1.Curator/WatchRoster"
+	Curator_WatchUsers_FullMethodName                 = "/metropolis.v1.Curator/WatchUsers"
+	Curator_RecordEvent_FullMethodName                = "/metropolis.v1.Curator/RecordEvent"
 	Curator_Heartbeat_FullMethodName                  = "/metropolis.v1.Curator/Heartbeat"
 	Curator_UpdateStatus_FullMethodName               = "/metropolis.v1.Curator/UpdateStatus"
 	Curator_IssuePeerCertificate_FullMethodName       = "/metropolis.v1.Curator/IssuePeerCertificate"
@@ -51,6 +53,10 @@ type CuratorClient interface {
 	WatchPeers(ctx context.Context, in *WatchPeersRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchPeersResponse], error)
 	// WatchRoster follows who may act in Kubernetes. It is for controllers only.
 	WatchRoster(ctx context.Context, in *WatchRosterRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchRosterResponse], error)
+	// WatchUsers follows whose keys count, so that a node can tell with no curator.
+	WatchUsers(ctx context.Context, in *WatchUsersRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchUsersResponse], error)
+	// RecordEvent stores an event of EVENT_KIND_NODE about the caller.
+	RecordEvent(ctx context.Context, in *RecordEventRequest, opts ...grpc.CallOption) (*RecordEventResponse, error)
 	// Heartbeat answers each message, and writes nothing.
 	Heartbeat(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[HeartbeatRequest, HeartbeatResponse], error)
 	// UpdateStatus replaces the caller's status.
@@ -155,9 +161,38 @@ func (c *curatorClient) WatchRoster(ctx context.Context, in *WatchRosterRequest,
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Curator_WatchRosterClient = grpc.ServerStreamingClient[WatchRosterResponse]
 
+func (c *curatorClient) WatchUsers(ctx context.Context, in *WatchUsersRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchUsersResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Curator_ServiceDesc.Streams[4], Curator_WatchUsers_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchUsersRequest, WatchUsersResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Curator_WatchUsersClient = grpc.ServerStreamingClient[WatchUsersResponse]
+
+func (c *curatorClient) RecordEvent(ctx context.Context, in *RecordEventRequest, opts ...grpc.CallOption) (*RecordEventResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RecordEventResponse)
+	err := c.cc.Invoke(ctx, Curator_RecordEvent_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *curatorClient) Heartbeat(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[HeartbeatRequest, HeartbeatResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Curator_ServiceDesc.Streams[4], Curator_Heartbeat_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Curator_ServiceDesc.Streams[5], Curator_Heartbeat_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -265,6 +300,10 @@ type CuratorServer interface {
 	WatchPeers(*WatchPeersRequest, grpc.ServerStreamingServer[WatchPeersResponse]) error
 	// WatchRoster follows who may act in Kubernetes. It is for controllers only.
 	WatchRoster(*WatchRosterRequest, grpc.ServerStreamingServer[WatchRosterResponse]) error
+	// WatchUsers follows whose keys count, so that a node can tell with no curator.
+	WatchUsers(*WatchUsersRequest, grpc.ServerStreamingServer[WatchUsersResponse]) error
+	// RecordEvent stores an event of EVENT_KIND_NODE about the caller.
+	RecordEvent(context.Context, *RecordEventRequest) (*RecordEventResponse, error)
 	// Heartbeat answers each message, and writes nothing.
 	Heartbeat(grpc.BidiStreamingServer[HeartbeatRequest, HeartbeatResponse]) error
 	// UpdateStatus replaces the caller's status.
@@ -304,6 +343,12 @@ func (UnimplementedCuratorServer) WatchPeers(*WatchPeersRequest, grpc.ServerStre
 }
 func (UnimplementedCuratorServer) WatchRoster(*WatchRosterRequest, grpc.ServerStreamingServer[WatchRosterResponse]) error {
 	return status.Error(codes.Unimplemented, "method WatchRoster not implemented")
+}
+func (UnimplementedCuratorServer) WatchUsers(*WatchUsersRequest, grpc.ServerStreamingServer[WatchUsersResponse]) error {
+	return status.Error(codes.Unimplemented, "method WatchUsers not implemented")
+}
+func (UnimplementedCuratorServer) RecordEvent(context.Context, *RecordEventRequest) (*RecordEventResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RecordEvent not implemented")
 }
 func (UnimplementedCuratorServer) Heartbeat(grpc.BidiStreamingServer[HeartbeatRequest, HeartbeatResponse]) error {
 	return status.Error(codes.Unimplemented, "method Heartbeat not implemented")
@@ -396,6 +441,35 @@ func _Curator_WatchRoster_Handler(srv interface{}, stream grpc.ServerStream) err
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Curator_WatchRosterServer = grpc.ServerStreamingServer[WatchRosterResponse]
+
+func _Curator_WatchUsers_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchUsersRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(CuratorServer).WatchUsers(m, &grpc.GenericServerStream[WatchUsersRequest, WatchUsersResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Curator_WatchUsersServer = grpc.ServerStreamingServer[WatchUsersResponse]
+
+func _Curator_RecordEvent_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RecordEventRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CuratorServer).RecordEvent(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Curator_RecordEvent_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CuratorServer).RecordEvent(ctx, req.(*RecordEventRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
 
 func _Curator_Heartbeat_Handler(srv interface{}, stream grpc.ServerStream) error {
 	return srv.(CuratorServer).Heartbeat(&grpc.GenericServerStream[HeartbeatRequest, HeartbeatResponse]{ServerStream: stream})
@@ -556,6 +630,10 @@ var Curator_ServiceDesc = grpc.ServiceDesc{
 	HandlerType: (*CuratorServer)(nil),
 	Methods: []grpc.MethodDesc{
 		{
+			MethodName: "RecordEvent",
+			Handler:    _Curator_RecordEvent_Handler,
+		},
+		{
 			MethodName: "UpdateStatus",
 			Handler:    _Curator_UpdateStatus_Handler,
 		},
@@ -607,6 +685,11 @@ var Curator_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "WatchRoster",
 			Handler:       _Curator_WatchRoster_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WatchUsers",
+			Handler:       _Curator_WatchUsers_Handler,
 			ServerStreams: true,
 		},
 		{

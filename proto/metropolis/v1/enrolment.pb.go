@@ -247,7 +247,7 @@ var File_metropolis_v1_enrolment_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_enrolment_proto_rawDesc = "" +
 	"\n" +
-	"\x1dmetropolis/v1/enrolment.proto\x12\rmetropolis.v1\x1a\x1emetropolis/v1/permission.proto\"~\n" +
+	"\x1dmetropolis/v1/enrolment.proto\x12\rmetropolis.v1\x1a\x1emetropolis/v1/permission.proto\x1a\x19metropolis/v1/users.proto\"~\n" +
 	"\x0fRegisterRequest\x12#\n" +
 	"\rticket_secret\x18\x01 \x01(\fR\fticketSecret\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
@@ -260,9 +260,10 @@ const file_metropolis_v1_enrolment_proto_rawDesc = "" +
 	"\tauthority\x18\x01 \x01(\fR\tauthority\x12\x14\n" +
 	"\x05proof\x18\x02 \x01(\fR\x05proof\x12+\n" +
 	"\x11owner_certificate\x18\x03 \x01(\fR\x10ownerCertificate\x12%\n" +
-	"\x0erecovery_proof\x18\x04 \x01(\fR\rrecoveryProof2\xbf\x01\n" +
+	"\x0erecovery_proof\x18\x04 \x01(\fR\rrecoveryProof2\xab\x02\n" +
 	"\tEnrolment\x12R\n" +
-	"\bRegister\x12\x1e.metropolis.v1.RegisterRequest\x1a\x1f.metropolis.v1.RegisterResponse\"\x05ҧ\x19\x01\x01\x12^\n" +
+	"\bRegister\x12\x1e.metropolis.v1.RegisterRequest\x1a\x1f.metropolis.v1.RegisterResponse\"\x05ҧ\x19\x01\x01\x12j\n" +
+	"\x10AcceptInvitation\x12&.metropolis.v1.AcceptInvitationRequest\x1a'.metropolis.v1.AcceptInvitationResponse\"\x05ҧ\x19\x01\x01\x12^\n" +
 	"\fClaimCluster\x12\".metropolis.v1.ClaimClusterRequest\x1a#.metropolis.v1.ClaimClusterResponse\"\x05ҧ\x19\x01\x01B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
 var (
@@ -279,18 +280,22 @@ func file_metropolis_v1_enrolment_proto_rawDescGZIP() []byte {
 
 var file_metropolis_v1_enrolment_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_metropolis_v1_enrolment_proto_goTypes = []any{
-	(*RegisterRequest)(nil),      // 0: metropolis.v1.RegisterRequest
-	(*RegisterResponse)(nil),     // 1: metropolis.v1.RegisterResponse
-	(*ClaimClusterRequest)(nil),  // 2: metropolis.v1.ClaimClusterRequest
-	(*ClaimClusterResponse)(nil), // 3: metropolis.v1.ClaimClusterResponse
+	(*RegisterRequest)(nil),          // 0: metropolis.v1.RegisterRequest
+	(*RegisterResponse)(nil),         // 1: metropolis.v1.RegisterResponse
+	(*ClaimClusterRequest)(nil),      // 2: metropolis.v1.ClaimClusterRequest
+	(*ClaimClusterResponse)(nil),     // 3: metropolis.v1.ClaimClusterResponse
+	(*AcceptInvitationRequest)(nil),  // 4: metropolis.v1.AcceptInvitationRequest
+	(*AcceptInvitationResponse)(nil), // 5: metropolis.v1.AcceptInvitationResponse
 }
 var file_metropolis_v1_enrolment_proto_depIdxs = []int32{
 	0, // 0: metropolis.v1.Enrolment.Register:input_type -> metropolis.v1.RegisterRequest
-	2, // 1: metropolis.v1.Enrolment.ClaimCluster:input_type -> metropolis.v1.ClaimClusterRequest
-	1, // 2: metropolis.v1.Enrolment.Register:output_type -> metropolis.v1.RegisterResponse
-	3, // 3: metropolis.v1.Enrolment.ClaimCluster:output_type -> metropolis.v1.ClaimClusterResponse
-	2, // [2:4] is the sub-list for method output_type
-	0, // [0:2] is the sub-list for method input_type
+	4, // 1: metropolis.v1.Enrolment.AcceptInvitation:input_type -> metropolis.v1.AcceptInvitationRequest
+	2, // 2: metropolis.v1.Enrolment.ClaimCluster:input_type -> metropolis.v1.ClaimClusterRequest
+	1, // 3: metropolis.v1.Enrolment.Register:output_type -> metropolis.v1.RegisterResponse
+	5, // 4: metropolis.v1.Enrolment.AcceptInvitation:output_type -> metropolis.v1.AcceptInvitationResponse
+	3, // 5: metropolis.v1.Enrolment.ClaimCluster:output_type -> metropolis.v1.ClaimClusterResponse
+	3, // [3:6] is the sub-list for method output_type
+	0, // [0:3] is the sub-list for method input_type
 	0, // [0:0] is the sub-list for extension type_name
 	0, // [0:0] is the sub-list for extension extendee
 	0, // [0:0] is the sub-list for field type_name
@@ -302,6 +307,7 @@ func file_metropolis_v1_enrolment_proto_init() {
 		return
 	}
 	file_metropolis_v1_permission_proto_init()
+	file_metropolis_v1_users_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -19,20 +19,24 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Enrolment_Register_FullMethodName     = "/metropolis.v1.Enrolment/Register"
-	Enrolment_ClaimCluster_FullMethodName = "/metropolis.v1.Enrolment/ClaimCluster"
+	Enrolment_Register_FullMethodName         = "/metropolis.v1.Enrolment/Register"
+	Enrolment_AcceptInvitation_FullMethodName = "/metropolis.v1.Enrolment/AcceptInvitation"
+	Enrolment_ClaimCluster_FullMethodName     = "/metropolis.v1.Enrolment/ClaimCluster"
 )
 
 // EnrolmentClient is the client API for Enrolment service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Enrolment is how a node or the owner gets a first certificate. Curators serve it on port 7835.
+// Enrolment is how a node or a user gets a first certificate. Curators serve it on port 7835.
 type EnrolmentClient interface {
 	// Register records the caller as a NEW node, and returns its certificate once it is approved.
 	// The caller proves its key with a self-signed TLS client certificate. Repeating a call is safe,
 	// and needs no valid ticket once the node is recorded.
 	Register(ctx context.Context, in *RegisterRequest, opts ...grpc.CallOption) (*RegisterResponse, error)
+	// AcceptInvitation makes the caller's key a user's. The caller proves the key as for Register.
+	// Repeating a call with the same key is safe.
+	AcceptInvitation(ctx context.Context, in *AcceptInvitationRequest, opts ...grpc.CallOption) (*AcceptInvitationResponse, error)
 	// ClaimCluster lets whoever wrote the bootstrap parameters learn the new cluster's CA.
 	// Neither the request nor the response is secret.
 	ClaimCluster(ctx context.Context, in *ClaimClusterRequest, opts ...grpc.CallOption) (*ClaimClusterResponse, error)
@@ -56,6 +60,16 @@ func (c *enrolmentClient) Register(ctx context.Context, in *RegisterRequest, opt
 	return out, nil
 }
 
+func (c *enrolmentClient) AcceptInvitation(ctx context.Context, in *AcceptInvitationRequest, opts ...grpc.CallOption) (*AcceptInvitationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(AcceptInvitationResponse)
+	err := c.cc.Invoke(ctx, Enrolment_AcceptInvitation_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *enrolmentClient) ClaimCluster(ctx context.Context, in *ClaimClusterRequest, opts ...grpc.CallOption) (*ClaimClusterResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ClaimClusterResponse)
@@ -70,12 +84,15 @@ func (c *enrolmentClient) ClaimCluster(ctx context.Context, in *ClaimClusterRequ
 // All implementations must embed UnimplementedEnrolmentServer
 // for forward compatibility.
 //
-// Enrolment is how a node or the owner gets a first certificate. Curators serve it on port 7835.
+// Enrolment is how a node or a user gets a first certificate. Curators serve it on port 7835.
 type EnrolmentServer interface {
 	// Register records the caller as a NEW node, and returns its certificate once it is approved.
 	// The caller proves its key with a self-signed TLS client certificate. Repeating a call is safe,
 	// and needs no valid ticket once the node is recorded.
 	Register(context.Context, *RegisterRequest) (*RegisterResponse, error)
+	// AcceptInvitation makes the caller's key a user's. The caller proves the key as for Register.
+	// Repeating a call with the same key is safe.
+	AcceptInvitation(context.Context, *AcceptInvitationRequest) (*AcceptInvitationResponse, error)
 	// ClaimCluster lets whoever wrote the bootstrap parameters learn the new cluster's CA.
 	// Neither the request nor the response is secret.
 	ClaimCluster(context.Context, *ClaimClusterRequest) (*ClaimClusterResponse, error)
@@ -91,6 +108,9 @@ type UnimplementedEnrolmentServer struct{}
 
 func (UnimplementedEnrolmentServer) Register(context.Context, *RegisterRequest) (*RegisterResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Register not implemented")
+}
+func (UnimplementedEnrolmentServer) AcceptInvitation(context.Context, *AcceptInvitationRequest) (*AcceptInvitationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method AcceptInvitation not implemented")
 }
 func (UnimplementedEnrolmentServer) ClaimCluster(context.Context, *ClaimClusterRequest) (*ClaimClusterResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ClaimCluster not implemented")
@@ -134,6 +154,24 @@ func _Enrolment_Register_Handler(srv interface{}, ctx context.Context, dec func(
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Enrolment_AcceptInvitation_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(AcceptInvitationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EnrolmentServer).AcceptInvitation(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Enrolment_AcceptInvitation_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EnrolmentServer).AcceptInvitation(ctx, req.(*AcceptInvitationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Enrolment_ClaimCluster_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ClaimClusterRequest)
 	if err := dec(in); err != nil {
@@ -162,6 +200,10 @@ var Enrolment_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Register",
 			Handler:    _Enrolment_Register_Handler,
+		},
+		{
+			MethodName: "AcceptInvitation",
+			Handler:    _Enrolment_AcceptInvitation_Handler,
 		},
 		{
 			MethodName: "ClaimCluster",

@@ -1367,7 +1367,7 @@ var File_metropolis_v1_management_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
-	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/upkeep.proto\"\x13\n" +
+	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\x13\n" +
 	"\x11GetClusterRequest\"\xc1\x04\n" +
 	"\x12GetClusterResponse\x12:\n" +
 	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x123\n" +
@@ -1393,9 +1393,9 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x18\n" +
 	"\afailure\x18\x04 \x01(\tR\afailure\"S\n" +
 	"\x15UpdateSettingsRequest\x12:\n" +
-	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\"I\n" +
-	"\x16UpdateSettingsResponse\x12/\n" +
-	"\x13settings_generation\x18\x01 \x01(\x04R\x12settingsGeneration\")\n" +
+	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\"O\n" +
+	"\x16UpdateSettingsResponse\x125\n" +
+	"\x13settings_generation\x18\x01 \x01(\x04B\x04ا\x19\x01R\x12settingsGeneration\")\n" +
 	"\x0fGetNodesRequest\x12\x16\n" +
 	"\x06filter\x18\x01 \x01(\tR\x06filter\";\n" +
 	"\x10GetNodesResponse\x12'\n" +
@@ -1410,11 +1410,11 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x16_kubernetes_controllerB\x14\n" +
 	"\x12_kubernetes_worker\"B\n" +
 	"\x17UpdateNodeRolesResponse\x12'\n" +
-	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\xdd\x01\n" +
+	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\xe9\x01\n" +
 	"\x17UpdateNodeLabelsRequest\x12/\n" +
-	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\x12A\n" +
-	"\x03set\x18\x02 \x03(\v2/.metropolis.v1.UpdateNodeLabelsRequest.SetEntryR\x03set\x12\x16\n" +
-	"\x06remove\x18\x03 \x03(\tR\x06remove\x1a6\n" +
+	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\x12G\n" +
+	"\x03set\x18\x02 \x03(\v2/.metropolis.v1.UpdateNodeLabelsRequest.SetEntryB\x04ا\x19\x01R\x03set\x12\x1c\n" +
+	"\x06remove\x18\x03 \x03(\tB\x04ا\x19\x01R\x06remove\x1a6\n" +
 	"\bSetEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"C\n" +
@@ -1427,35 +1427,34 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x11DeleteNodeRequest\x12/\n" +
 	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\x12\x17\n" +
 	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"\x14\n" +
-	"\x12DeleteNodeResponse\"\xcc\x01\n" +
-	"\x06Ticket\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\x124\n" +
+	"\x12DeleteNodeResponse\"\xd2\x01\n" +
+	"\x06Ticket\x12\x14\n" +
+	"\x02id\x18\x01 \x01(\tB\x04ا\x19\x01R\x02id\x124\n" +
 	"\aexpires\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x19\n" +
 	"\bmax_uses\x18\x03 \x01(\rR\amaxUses\x12\x12\n" +
 	"\x04uses\x18\x04 \x01(\rR\x04uses\x12*\n" +
 	"\x05roles\x18\x05 \x01(\v2\x14.metropolis.v1.RolesR\x05roles\x12!\n" +
-	"\fauto_approve\x18\x06 \x01(\bR\vautoApprove\"\xb6\x01\n" +
-	"\x13CreateTicketRequest\x125\n" +
-	"\blifetime\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\blifetime\x12\x19\n" +
-	"\bmax_uses\x18\x02 \x01(\rR\amaxUses\x12*\n" +
-	"\x05roles\x18\x03 \x01(\v2\x14.metropolis.v1.RolesR\x05roles\x12!\n" +
+	"\fauto_approve\x18\x06 \x01(\bR\vautoApprove\"\xc2\x01\n" +
+	"\x13CreateTicketRequest\x12;\n" +
+	"\blifetime\x18\x01 \x01(\v2\x19.google.protobuf.DurationB\x04ا\x19\x01R\blifetime\x12\x19\n" +
+	"\bmax_uses\x18\x02 \x01(\rR\amaxUses\x120\n" +
+	"\x05roles\x18\x03 \x01(\v2\x14.metropolis.v1.RolesB\x04ا\x19\x01R\x05roles\x12!\n" +
 	"\fauto_approve\x18\x04 \x01(\bR\vautoApprove\"Y\n" +
 	"\x14CreateTicketResponse\x12-\n" +
 	"\x06ticket\x18\x01 \x01(\v2\x15.metropolis.v1.TicketR\x06ticket\x12\x12\n" +
 	"\x04text\x18\x02 \x01(\tR\x04text\"\x14\n" +
 	"\x12ListTicketsRequest\"F\n" +
 	"\x13ListTicketsResponse\x12/\n" +
-	"\atickets\x18\x01 \x03(\v2\x15.metropolis.v1.TicketR\atickets\"%\n" +
-	"\x13RevokeTicketRequest\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"\x16\n" +
+	"\atickets\x18\x01 \x03(\v2\x15.metropolis.v1.TicketR\atickets\"+\n" +
+	"\x13RevokeTicketRequest\x12\x14\n" +
+	"\x02id\x18\x01 \x01(\tB\x04ا\x19\x01R\x02id\"\x16\n" +
 	"\x14RevokeTicketResponse\"A\n" +
 	" IssueKubernetesCredentialRequest\x12\x1d\n" +
 	"\n" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xe0\n" +
-	"\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xca\r\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
@@ -1467,15 +1466,21 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
 	"RepairEtcd\x12 .metropolis.v1.RepairEtcdRequest\x1a!.metropolis.v1.RepairEtcdResponse\"\x05ҧ\x19\x01\x05\x12T\n" +
 	"\bGetNodes\x12\x1e.metropolis.v1.GetNodesRequest\x1a\x1f.metropolis.v1.GetNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
-	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x05\x12j\n" +
+	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x06\x12j\n" +
 	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
 	"\vApproveNode\x12!.metropolis.v1.ApproveNodeRequest\x1a\".metropolis.v1.ApproveNodeResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
 	"\n" +
-	"DeleteNode\x12 .metropolis.v1.DeleteNodeRequest\x1a!.metropolis.v1.DeleteNodeResponse\"\x05ҧ\x19\x01\x05\x12^\n" +
-	"\fCreateTicket\x12\".metropolis.v1.CreateTicketRequest\x1a#.metropolis.v1.CreateTicketResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
-	"\vListTickets\x12!.metropolis.v1.ListTicketsRequest\x1a\".metropolis.v1.ListTicketsResponse\"\x05ҧ\x19\x01\x05\x12^\n" +
+	"DeleteNode\x12 .metropolis.v1.DeleteNodeRequest\x1a!.metropolis.v1.DeleteNodeResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
+	"\n" +
+	"InviteUser\x12 .metropolis.v1.InviteUserRequest\x1a!.metropolis.v1.InviteUserResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
+	"\tListUsers\x12\x1f.metropolis.v1.ListUsersRequest\x1a .metropolis.v1.ListUsersResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12X\n" +
+	"\n" +
+	"RevokeUser\x12 .metropolis.v1.RevokeUserRequest\x1a!.metropolis.v1.RevokeUserResponse\"\x05ҧ\x19\x01\x05\x12W\n" +
+	"\tGetEvents\x12\x1f.metropolis.v1.GetEventsRequest\x1a .metropolis.v1.GetEventsResponse\"\x05ҧ\x19\x01\x040\x01\x12^\n" +
+	"\fCreateTicket\x12\".metropolis.v1.CreateTicketRequest\x1a#.metropolis.v1.CreateTicketResponse\"\x05ҧ\x19\x01\x05\x12^\n" +
+	"\vListTickets\x12!.metropolis.v1.ListTicketsRequest\x1a\".metropolis.v1.ListTicketsResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12^\n" +
 	"\fRevokeTicket\x12\".metropolis.v1.RevokeTicketRequest\x1a#.metropolis.v1.RevokeTicketResponse\"\x05ҧ\x19\x01\x05\x12\x85\x01\n" +
-	"\x19IssueKubernetesCredential\x12/.metropolis.v1.IssueKubernetesCredentialRequest\x1a0.metropolis.v1.IssueKubernetesCredentialResponse\"\x05ҧ\x19\x01\x05B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
+	"\x19IssueKubernetesCredential\x12/.metropolis.v1.IssueKubernetesCredentialRequest\x1a0.metropolis.v1.IssueKubernetesCredentialResponse\"\x05ҧ\x19\x01\x04B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
 var (
 	file_metropolis_v1_management_proto_rawDescOnce sync.Once
@@ -1528,9 +1533,17 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	(*TakeBackupRequest)(nil),                 // 34: metropolis.v1.TakeBackupRequest
 	(*GetUpkeepRequest)(nil),                  // 35: metropolis.v1.GetUpkeepRequest
 	(*RepairEtcdRequest)(nil),                 // 36: metropolis.v1.RepairEtcdRequest
-	(*TakeBackupResponse)(nil),                // 37: metropolis.v1.TakeBackupResponse
-	(*GetUpkeepResponse)(nil),                 // 38: metropolis.v1.GetUpkeepResponse
-	(*RepairEtcdResponse)(nil),                // 39: metropolis.v1.RepairEtcdResponse
+	(*InviteUserRequest)(nil),                 // 37: metropolis.v1.InviteUserRequest
+	(*ListUsersRequest)(nil),                  // 38: metropolis.v1.ListUsersRequest
+	(*RevokeUserRequest)(nil),                 // 39: metropolis.v1.RevokeUserRequest
+	(*GetEventsRequest)(nil),                  // 40: metropolis.v1.GetEventsRequest
+	(*TakeBackupResponse)(nil),                // 41: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 42: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 43: metropolis.v1.RepairEtcdResponse
+	(*InviteUserResponse)(nil),                // 44: metropolis.v1.InviteUserResponse
+	(*ListUsersResponse)(nil),                 // 45: metropolis.v1.ListUsersResponse
+	(*RevokeUserResponse)(nil),                // 46: metropolis.v1.RevokeUserResponse
+	(*GetEventsResponse)(nil),                 // 47: metropolis.v1.GetEventsResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
 	26, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
@@ -1564,26 +1577,34 @@ var file_metropolis_v1_management_proto_depIdxs = []int32{
 	9,  // 28: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
 	11, // 29: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
 	13, // 30: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	16, // 31: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	18, // 32: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	20, // 33: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	22, // 34: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 35: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 36: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	37, // 37: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	38, // 38: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
-	39, // 39: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
-	6,  // 40: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	8,  // 41: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	10, // 42: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	12, // 43: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	14, // 44: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	17, // 45: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	19, // 46: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	21, // 47: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	23, // 48: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	35, // [35:49] is the sub-list for method output_type
-	21, // [21:35] is the sub-list for method input_type
+	37, // 31: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
+	38, // 32: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
+	39, // 33: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
+	40, // 34: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
+	16, // 35: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	18, // 36: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	20, // 37: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	22, // 38: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 39: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 40: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	41, // 41: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	42, // 42: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	43, // 43: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	6,  // 44: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	8,  // 45: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	10, // 46: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	12, // 47: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	14, // 48: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	44, // 49: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
+	45, // 50: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
+	46, // 51: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
+	47, // 52: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
+	17, // 53: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	19, // 54: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	21, // 55: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	23, // 56: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	39, // [39:57] is the sub-list for method output_type
+	21, // [21:39] is the sub-list for method input_type
 	21, // [21:21] is the sub-list for extension type_name
 	21, // [21:21] is the sub-list for extension extendee
 	0,  // [0:21] is the sub-list for field type_name
@@ -1596,9 +1617,11 @@ func file_metropolis_v1_management_proto_init() {
 	}
 	file_metropolis_v1_backup_proto_init()
 	file_metropolis_v1_cluster_proto_init()
+	file_metropolis_v1_events_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
 	file_metropolis_v1_upkeep_proto_init()
+	file_metropolis_v1_users_proto_init()
 	file_metropolis_v1_management_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

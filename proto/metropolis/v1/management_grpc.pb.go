@@ -29,6 +29,10 @@ const (
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
 	Management_ApproveNode_FullMethodName               = "/metropolis.v1.Management/ApproveNode"
 	Management_DeleteNode_FullMethodName                = "/metropolis.v1.Management/DeleteNode"
+	Management_InviteUser_FullMethodName                = "/metropolis.v1.Management/InviteUser"
+	Management_ListUsers_FullMethodName                 = "/metropolis.v1.Management/ListUsers"
+	Management_RevokeUser_FullMethodName                = "/metropolis.v1.Management/RevokeUser"
+	Management_GetEvents_FullMethodName                 = "/metropolis.v1.Management/GetEvents"
 	Management_CreateTicket_FullMethodName              = "/metropolis.v1.Management/CreateTicket"
 	Management_ListTickets_FullMethodName               = "/metropolis.v1.Management/ListTickets"
 	Management_RevokeTicket_FullMethodName              = "/metropolis.v1.Management/RevokeTicket"
@@ -59,12 +63,23 @@ type ManagementClient interface {
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
 	// FAILED_PRECONDITION if a controller would be no consensus member, or etcd would lose its last
 	// member or its quorum. It does not drain a worker, and does not wait for the node to follow.
+	// Any role but the worker's needs PERMISSION_ADMIN.
 	UpdateNodeRoles(ctx context.Context, in *UpdateNodeRolesRequest, opts ...grpc.CallOption) (*UpdateNodeRolesResponse, error)
 	UpdateNodeLabels(ctx context.Context, in *UpdateNodeLabelsRequest, opts ...grpc.CallOption) (*UpdateNodeLabelsResponse, error)
 	ApproveNode(ctx context.Context, in *ApproveNodeRequest, opts ...grpc.CallOption) (*ApproveNodeResponse, error)
 	// DeleteNode refuses a node's key for good. A member of etcd stays listed, as LEAVING, until it
 	// has been removed there. Deleting a deleted node succeeds.
 	DeleteNode(ctx context.Context, in *DeleteNodeRequest, opts ...grpc.CallOption) (*DeleteNodeResponse, error)
+	// InviteUser returns a string with which one key can become a user. It voids an earlier invitation
+	// for the name, and fails with ALREADY_EXISTS if a user has the name.
+	InviteUser(ctx context.Context, in *InviteUserRequest, opts ...grpc.CallOption) (*InviteUserResponse, error)
+	ListUsers(ctx context.Context, in *ListUsersRequest, opts ...grpc.CallOption) (*ListUsersResponse, error)
+	// RevokeUser ends a name's key or invitation. It fails with FAILED_PRECONDITION for the last admin.
+	// Revoking a name again succeeds.
+	// Curators refuse the key from then on, and each node once it has heard: see NodeManagement.FindUser.
+	RevokeUser(ctx context.Context, in *RevokeUserRequest, opts ...grpc.CallOption) (*RevokeUserResponse, error)
+	// GetEvents sends events in the order in which they were stored.
+	GetEvents(ctx context.Context, in *GetEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetEventsResponse], error)
 	CreateTicket(ctx context.Context, in *CreateTicketRequest, opts ...grpc.CallOption) (*CreateTicketResponse, error)
 	ListTickets(ctx context.Context, in *ListTicketsRequest, opts ...grpc.CallOption) (*ListTicketsResponse, error)
 	RevokeTicket(ctx context.Context, in *RevokeTicketRequest, opts ...grpc.CallOption) (*RevokeTicketResponse, error)
@@ -198,6 +213,55 @@ func (c *managementClient) DeleteNode(ctx context.Context, in *DeleteNodeRequest
 	return out, nil
 }
 
+func (c *managementClient) InviteUser(ctx context.Context, in *InviteUserRequest, opts ...grpc.CallOption) (*InviteUserResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(InviteUserResponse)
+	err := c.cc.Invoke(ctx, Management_InviteUser_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) ListUsers(ctx context.Context, in *ListUsersRequest, opts ...grpc.CallOption) (*ListUsersResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListUsersResponse)
+	err := c.cc.Invoke(ctx, Management_ListUsers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) RevokeUser(ctx context.Context, in *RevokeUserRequest, opts ...grpc.CallOption) (*RevokeUserResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RevokeUserResponse)
+	err := c.cc.Invoke(ctx, Management_RevokeUser_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) GetEvents(ctx context.Context, in *GetEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetEventsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[2], Management_GetEvents_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[GetEventsRequest, GetEventsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Management_GetEventsClient = grpc.ServerStreamingClient[GetEventsResponse]
+
 func (c *managementClient) CreateTicket(ctx context.Context, in *CreateTicketRequest, opts ...grpc.CallOption) (*CreateTicketResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CreateTicketResponse)
@@ -262,12 +326,23 @@ type ManagementServer interface {
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
 	// FAILED_PRECONDITION if a controller would be no consensus member, or etcd would lose its last
 	// member or its quorum. It does not drain a worker, and does not wait for the node to follow.
+	// Any role but the worker's needs PERMISSION_ADMIN.
 	UpdateNodeRoles(context.Context, *UpdateNodeRolesRequest) (*UpdateNodeRolesResponse, error)
 	UpdateNodeLabels(context.Context, *UpdateNodeLabelsRequest) (*UpdateNodeLabelsResponse, error)
 	ApproveNode(context.Context, *ApproveNodeRequest) (*ApproveNodeResponse, error)
 	// DeleteNode refuses a node's key for good. A member of etcd stays listed, as LEAVING, until it
 	// has been removed there. Deleting a deleted node succeeds.
 	DeleteNode(context.Context, *DeleteNodeRequest) (*DeleteNodeResponse, error)
+	// InviteUser returns a string with which one key can become a user. It voids an earlier invitation
+	// for the name, and fails with ALREADY_EXISTS if a user has the name.
+	InviteUser(context.Context, *InviteUserRequest) (*InviteUserResponse, error)
+	ListUsers(context.Context, *ListUsersRequest) (*ListUsersResponse, error)
+	// RevokeUser ends a name's key or invitation. It fails with FAILED_PRECONDITION for the last admin.
+	// Revoking a name again succeeds.
+	// Curators refuse the key from then on, and each node once it has heard: see NodeManagement.FindUser.
+	RevokeUser(context.Context, *RevokeUserRequest) (*RevokeUserResponse, error)
+	// GetEvents sends events in the order in which they were stored.
+	GetEvents(*GetEventsRequest, grpc.ServerStreamingServer[GetEventsResponse]) error
 	CreateTicket(context.Context, *CreateTicketRequest) (*CreateTicketResponse, error)
 	ListTickets(context.Context, *ListTicketsRequest) (*ListTicketsResponse, error)
 	RevokeTicket(context.Context, *RevokeTicketRequest) (*RevokeTicketResponse, error)
@@ -312,6 +387,18 @@ func (UnimplementedManagementServer) ApproveNode(context.Context, *ApproveNodeRe
 }
 func (UnimplementedManagementServer) DeleteNode(context.Context, *DeleteNodeRequest) (*DeleteNodeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method DeleteNode not implemented")
+}
+func (UnimplementedManagementServer) InviteUser(context.Context, *InviteUserRequest) (*InviteUserResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method InviteUser not implemented")
+}
+func (UnimplementedManagementServer) ListUsers(context.Context, *ListUsersRequest) (*ListUsersResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListUsers not implemented")
+}
+func (UnimplementedManagementServer) RevokeUser(context.Context, *RevokeUserRequest) (*RevokeUserResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RevokeUser not implemented")
+}
+func (UnimplementedManagementServer) GetEvents(*GetEventsRequest, grpc.ServerStreamingServer[GetEventsResponse]) error {
+	return status.Error(codes.Unimplemented, "method GetEvents not implemented")
 }
 func (UnimplementedManagementServer) CreateTicket(context.Context, *CreateTicketRequest) (*CreateTicketResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CreateTicket not implemented")
@@ -512,6 +599,71 @@ func _Management_DeleteNode_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Management_InviteUser_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(InviteUserRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).InviteUser(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_InviteUser_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).InviteUser(ctx, req.(*InviteUserRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_ListUsers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListUsersRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).ListUsers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_ListUsers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).ListUsers(ctx, req.(*ListUsersRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_RevokeUser_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RevokeUserRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).RevokeUser(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_RevokeUser_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).RevokeUser(ctx, req.(*RevokeUserRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_GetEvents_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(GetEventsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(ManagementServer).GetEvents(m, &grpc.GenericServerStream[GetEventsRequest, GetEventsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Management_GetEventsServer = grpc.ServerStreamingServer[GetEventsResponse]
+
 func _Management_CreateTicket_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CreateTicketRequest)
 	if err := dec(in); err != nil {
@@ -624,6 +776,18 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Management_DeleteNode_Handler,
 		},
 		{
+			MethodName: "InviteUser",
+			Handler:    _Management_InviteUser_Handler,
+		},
+		{
+			MethodName: "ListUsers",
+			Handler:    _Management_ListUsers_Handler,
+		},
+		{
+			MethodName: "RevokeUser",
+			Handler:    _Management_RevokeUser_Handler,
+		},
+		{
 			MethodName: "CreateTicket",
 			Handler:    _Management_CreateTicket_Handler,
 		},
@@ -649,6 +813,11 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "GetNodes",
 			Handler:       _Management_GetNodes_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "GetEvents",
+			Handler:       _Management_GetEvents_Handler,
 			ServerStreams: true,
 		},
 	},

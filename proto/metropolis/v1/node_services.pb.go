@@ -1698,7 +1698,7 @@ var File_metropolis_v1_node_services_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\n" +
-	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/vitals.proto\"\x12\n" +
+	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x19metropolis/v1/users.proto\x1a\x1ametropolis/v1/vitals.proto\"\x12\n" +
 	"\x10GetStatusRequest\"\xcf\x01\n" +
 	"\x11GetStatusResponse\x12'\n" +
 	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x123\n" +
@@ -1730,9 +1730,9 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x05entry\x18\x01 \x01(\v2\x17.metropolis.v1.LogEntryR\x05entry\":\n" +
 	"\x10LoadImageRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
-	"\x04data\x18\x02 \x01(\fR\x04data\")\n" +
-	"\x11LoadImageResponse\x12\x14\n" +
-	"\x05names\x18\x01 \x03(\tR\x05names\"\xdf\x01\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"/\n" +
+	"\x11LoadImageResponse\x12\x1a\n" +
+	"\x05names\x18\x01 \x03(\tB\x04ا\x19\x01R\x05names\"\xdf\x01\n" +
 	"\x16UpdateAddressesRequest\x12R\n" +
 	"\taddresses\x18\x01 \x03(\v24.metropolis.v1.UpdateAddressesRequest.AddressesEntryR\taddresses\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x1a<\n" +
@@ -1770,9 +1770,9 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x15GetKubeconfigResponse\x12\x1e\n" +
 	"\n" +
 	"kubeconfig\x18\x01 \x01(\tR\n" +
-	"kubeconfig\"^\n" +
-	"\x11GetProfileRequest\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\x125\n" +
+	"kubeconfig\"d\n" +
+	"\x11GetProfileRequest\x12\x18\n" +
+	"\x04name\x18\x01 \x01(\tB\x04ا\x19\x01R\x04name\x125\n" +
 	"\bduration\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\bduration\"(\n" +
 	"\x12GetProfileResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\"-\n" +
@@ -1796,21 +1796,22 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x1bSHUTDOWN_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SHUTDOWN_ACTION_REBOOT\x10\x01\x12\x1d\n" +
 	"\x19SHUTDOWN_ACTION_POWER_OFF\x10\x02\x12\x19\n" +
-	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xe1\b\n" +
+	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xb8\t\n" +
 	"\x0eNodeManagement\x12U\n" +
 	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
 	"\tGetVitals\x12\x1f.metropolis.v1.GetVitalsRequest\x1a .metropolis.v1.GetVitalsResponse\"\x05ҧ\x19\x01\x04\x12g\n" +
 	"\x0fProbePodNetwork\x12%.metropolis.v1.ProbePodNetworkRequest\x1a&.metropolis.v1.ProbePodNetworkResponse\"\x05ҧ\x19\x01\x04\x12Q\n" +
 	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12a\n" +
 	"\rListSnapshots\x12#.metropolis.v1.ListSnapshotsRequest\x1a$.metropolis.v1.ListSnapshotsResponse\"\x05ҧ\x19\x01\x04\x12c\n" +
-	"\rFetchSnapshot\x12#.metropolis.v1.FetchSnapshotRequest\x1a$.metropolis.v1.FetchSnapshotResponse\"\x05ҧ\x19\x01\x050\x01\x12W\n" +
+	"\rFetchSnapshot\x12#.metropolis.v1.FetchSnapshotRequest\x1a$.metropolis.v1.FetchSnapshotResponse\"\x05ҧ\x19\x01\x050\x01\x12U\n" +
+	"\bFindUser\x12\x1e.metropolis.v1.FindUserRequest\x1a\x1f.metropolis.v1.FindUserResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12W\n" +
 	"\tLoadImage\x12\x1f.metropolis.v1.LoadImageRequest\x1a .metropolis.v1.LoadImageResponse\"\x05ҧ\x19\x01\x05(\x01\x12h\n" +
 	"\x0fUpdateAddresses\x12%.metropolis.v1.UpdateAddressesRequest\x1a&.metropolis.v1.UpdateAddressesResponse\"\x06ҧ\x19\x02\x02\x05\x12U\n" +
 	"\tGetConfig\x12\x1f.metropolis.v1.GetConfigRequest\x1a .metropolis.v1.GetConfigResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
 	"\tTryConfig\x12\x1f.metropolis.v1.TryConfigRequest\x1a .metropolis.v1.TryConfigResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
 	"\n" +
 	"KeepConfig\x12 .metropolis.v1.KeepConfigRequest\x1a!.metropolis.v1.KeepConfigResponse\"\x05ҧ\x19\x01\x05\x12R\n" +
-	"\bShutdown\x12\x1e.metropolis.v1.ShutdownRequest\x1a\x1f.metropolis.v1.ShutdownResponse\"\x05ҧ\x19\x01\x052\xca\x03\n" +
+	"\bShutdown\x12\x1e.metropolis.v1.ShutdownRequest\x1a\x1f.metropolis.v1.ShutdownResponse\"\x05ҧ\x19\x01\x062\xca\x03\n" +
 	"\tNodeDebug\x12O\n" +
 	"\aGetTree\x12\x1d.metropolis.v1.GetTreeRequest\x1a\x1e.metropolis.v1.GetTreeResponse\"\x05ҧ\x19\x01\x04\x12a\n" +
 	"\rGetKubeconfig\x12#.metropolis.v1.GetKubeconfigRequest\x1a$.metropolis.v1.GetKubeconfigResponse\"\x05ҧ\x19\x01\x05\x12Z\n" +
@@ -1877,8 +1878,10 @@ var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),     // 40: google.protobuf.Duration
 	(*ListSnapshotsRequest)(nil),    // 41: metropolis.v1.ListSnapshotsRequest
 	(*FetchSnapshotRequest)(nil),    // 42: metropolis.v1.FetchSnapshotRequest
-	(*ListSnapshotsResponse)(nil),   // 43: metropolis.v1.ListSnapshotsResponse
-	(*FetchSnapshotResponse)(nil),   // 44: metropolis.v1.FetchSnapshotResponse
+	(*FindUserRequest)(nil),         // 43: metropolis.v1.FindUserRequest
+	(*ListSnapshotsResponse)(nil),   // 44: metropolis.v1.ListSnapshotsResponse
+	(*FetchSnapshotResponse)(nil),   // 45: metropolis.v1.FetchSnapshotResponse
+	(*FindUserResponse)(nil),        // 46: metropolis.v1.FindUserResponse
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
 	35, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
@@ -1906,36 +1909,38 @@ var file_metropolis_v1_node_services_proto_depIdxs = []int32{
 	8,  // 22: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
 	41, // 23: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
 	42, // 24: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
-	11, // 25: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
-	13, // 26: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	15, // 27: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
-	17, // 28: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
-	19, // 29: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
-	21, // 30: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	23, // 31: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	26, // 32: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	28, // 33: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	30, // 34: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	32, // 35: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	3,  // 36: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	5,  // 37: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
-	7,  // 38: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
-	10, // 39: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	43, // 40: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
-	44, // 41: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
-	12, // 42: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
-	14, // 43: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	16, // 44: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	18, // 45: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	20, // 46: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	22, // 47: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	25, // 48: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	27, // 49: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	29, // 50: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	31, // 51: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	33, // 52: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	36, // [36:53] is the sub-list for method output_type
-	19, // [19:36] is the sub-list for method input_type
+	43, // 25: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
+	11, // 26: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	13, // 27: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	15, // 28: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	17, // 29: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	19, // 30: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	21, // 31: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	23, // 32: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	26, // 33: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	28, // 34: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	30, // 35: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	32, // 36: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	3,  // 37: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	5,  // 38: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
+	7,  // 39: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
+	10, // 40: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	44, // 41: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
+	45, // 42: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
+	46, // 43: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
+	12, // 44: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	14, // 45: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	16, // 46: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	18, // 47: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	20, // 48: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	22, // 49: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	25, // 50: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	27, // 51: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	29, // 52: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	31, // 53: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	33, // 54: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	37, // [37:55] is the sub-list for method output_type
+	19, // [19:37] is the sub-list for method input_type
 	19, // [19:19] is the sub-list for extension type_name
 	19, // [19:19] is the sub-list for extension extendee
 	0,  // [0:19] is the sub-list for field type_name
@@ -1950,6 +1955,7 @@ func file_metropolis_v1_node_services_proto_init() {
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
+	file_metropolis_v1_users_proto_init()
 	file_metropolis_v1_vitals_proto_init()
 	file_metropolis_v1_node_services_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}

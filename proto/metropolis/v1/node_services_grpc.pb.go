@@ -25,6 +25,7 @@ const (
 	NodeManagement_GetLogs_FullMethodName         = "/metropolis.v1.NodeManagement/GetLogs"
 	NodeManagement_ListSnapshots_FullMethodName   = "/metropolis.v1.NodeManagement/ListSnapshots"
 	NodeManagement_FetchSnapshot_FullMethodName   = "/metropolis.v1.NodeManagement/FetchSnapshot"
+	NodeManagement_FindUser_FullMethodName        = "/metropolis.v1.NodeManagement/FindUser"
 	NodeManagement_LoadImage_FullMethodName       = "/metropolis.v1.NodeManagement/LoadImage"
 	NodeManagement_UpdateAddresses_FullMethodName = "/metropolis.v1.NodeManagement/UpdateAddresses"
 	NodeManagement_GetConfig_FullMethodName       = "/metropolis.v1.NodeManagement/GetConfig"
@@ -49,6 +50,8 @@ type NodeManagementClient interface {
 	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
 	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
 	FetchSnapshot(ctx context.Context, in *FetchSnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchSnapshotResponse], error)
+	// FindUser says whether this node, and its apiserver, would admit a user of this name.
+	FindUser(ctx context.Context, in *FindUserRequest, opts ...grpc.CallOption) (*FindUserResponse, error)
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
 	LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error)
@@ -63,6 +66,7 @@ type NodeManagementClient interface {
 	// effect, and with ABORTED if it is neither on trial nor saved.
 	KeepConfig(ctx context.Context, in *KeepConfigRequest, opts ...grpc.CallOption) (*KeepConfigResponse, error)
 	// Shutdown answers at once. Then the node stops its pods, its services and itself.
+	// Any action but a reboot needs PERMISSION_ADMIN.
 	Shutdown(ctx context.Context, in *ShutdownRequest, opts ...grpc.CallOption) (*ShutdownResponse, error)
 }
 
@@ -152,6 +156,16 @@ func (c *nodeManagementClient) FetchSnapshot(ctx context.Context, in *FetchSnaps
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_FetchSnapshotClient = grpc.ServerStreamingClient[FetchSnapshotResponse]
 
+func (c *nodeManagementClient) FindUser(ctx context.Context, in *FindUserRequest, opts ...grpc.CallOption) (*FindUserResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FindUserResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_FindUser_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *nodeManagementClient) LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &NodeManagement_ServiceDesc.Streams[2], NodeManagement_LoadImage_FullMethodName, cOpts...)
@@ -231,6 +245,8 @@ type NodeManagementServer interface {
 	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
 	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
 	FetchSnapshot(*FetchSnapshotRequest, grpc.ServerStreamingServer[FetchSnapshotResponse]) error
+	// FindUser says whether this node, and its apiserver, would admit a user of this name.
+	FindUser(context.Context, *FindUserRequest) (*FindUserResponse, error)
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
 	LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error
@@ -245,6 +261,7 @@ type NodeManagementServer interface {
 	// effect, and with ABORTED if it is neither on trial nor saved.
 	KeepConfig(context.Context, *KeepConfigRequest) (*KeepConfigResponse, error)
 	// Shutdown answers at once. Then the node stops its pods, its services and itself.
+	// Any action but a reboot needs PERMISSION_ADMIN.
 	Shutdown(context.Context, *ShutdownRequest) (*ShutdownResponse, error)
 	mustEmbedUnimplementedNodeManagementServer()
 }
@@ -273,6 +290,9 @@ func (UnimplementedNodeManagementServer) ListSnapshots(context.Context, *ListSna
 }
 func (UnimplementedNodeManagementServer) FetchSnapshot(*FetchSnapshotRequest, grpc.ServerStreamingServer[FetchSnapshotResponse]) error {
 	return status.Error(codes.Unimplemented, "method FetchSnapshot not implemented")
+}
+func (UnimplementedNodeManagementServer) FindUser(context.Context, *FindUserRequest) (*FindUserResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FindUser not implemented")
 }
 func (UnimplementedNodeManagementServer) LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error {
 	return status.Error(codes.Unimplemented, "method LoadImage not implemented")
@@ -407,6 +427,24 @@ func _NodeManagement_FetchSnapshot_Handler(srv interface{}, stream grpc.ServerSt
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_FetchSnapshotServer = grpc.ServerStreamingServer[FetchSnapshotResponse]
 
+func _NodeManagement_FindUser_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FindUserRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).FindUser(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_FindUser_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).FindUser(ctx, req.(*FindUserRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _NodeManagement_LoadImage_Handler(srv interface{}, stream grpc.ServerStream) error {
 	return srv.(NodeManagementServer).LoadImage(&grpc.GenericServerStream[LoadImageRequest, LoadImageResponse]{ServerStream: stream})
 }
@@ -526,6 +564,10 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListSnapshots",
 			Handler:    _NodeManagement_ListSnapshots_Handler,
+		},
+		{
+			MethodName: "FindUser",
+			Handler:    _NodeManagement_FindUser_Handler,
 		},
 		{
 			MethodName: "UpdateAddresses",

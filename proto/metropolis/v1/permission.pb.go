@@ -36,7 +36,9 @@ const (
 	Permission_PERMISSION_CURATOR Permission = 3
 	// A user who may look.
 	Permission_PERMISSION_READ Permission = 4
-	// A user who may change the cluster.
+	// A user who may also reboot nodes and move the worker role.
+	Permission_PERMISSION_OPERATE Permission = 6
+	// A user who may do anything.
 	Permission_PERMISSION_ADMIN Permission = 5
 )
 
@@ -48,6 +50,7 @@ var (
 		2: "PERMISSION_NODE",
 		3: "PERMISSION_CURATOR",
 		4: "PERMISSION_READ",
+		6: "PERMISSION_OPERATE",
 		5: "PERMISSION_ADMIN",
 	}
 	Permission_value = map[string]int32{
@@ -56,6 +59,7 @@ var (
 		"PERMISSION_NODE":        2,
 		"PERMISSION_CURATOR":     3,
 		"PERMISSION_READ":        4,
+		"PERMISSION_OPERATE":     6,
 		"PERMISSION_ADMIN":       5,
 	}
 )
@@ -96,32 +100,54 @@ var file_metropolis_v1_permission_proto_extTypes = []protoimpl.ExtensionInfo{
 		Tag:           "varint,51834,rep,packed,name=permission,enum=metropolis.v1.Permission",
 		Filename:      "metropolis/v1/permission.proto",
 	},
+	{
+		ExtendedType:  (*descriptorpb.FieldOptions)(nil),
+		ExtensionType: (*bool)(nil),
+		Field:         51835,
+		Name:          "metropolis.v1.recorded",
+		Tag:           "varint,51835,opt,name=recorded",
+		Filename:      "metropolis/v1/permission.proto",
+	},
 }
 
 // Extension fields to descriptorpb.MethodOptions.
 var (
 	// The caller needs any one of these.
 	//
+	// A user's call that needs more than PERMISSION_READ becomes an event, unless the method's
+	// idempotency_level is NO_SIDE_EFFECTS or the request has dry_run set.
+	//
 	// repeated metropolis.v1.Permission permission = 51834;
 	E_Permission = &file_metropolis_v1_permission_proto_extTypes[0]
+)
+
+// Extension fields to descriptorpb.FieldOptions.
+var (
+	// This field of a request or a response holds no secret, and belongs in the call's event. Of the
+	// other fields, an event has only the request's own numbers, enums and booleans.
+	//
+	// optional bool recorded = 51835;
+	E_Recorded = &file_metropolis_v1_permission_proto_extTypes[1]
 )
 
 var File_metropolis_v1_permission_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_permission_proto_rawDesc = "" +
 	"\n" +
-	"\x1emetropolis/v1/permission.proto\x12\rmetropolis.v1\x1a google/protobuf/descriptor.proto*\x97\x01\n" +
+	"\x1emetropolis/v1/permission.proto\x12\rmetropolis.v1\x1a google/protobuf/descriptor.proto*\xaf\x01\n" +
 	"\n" +
 	"Permission\x12\x1a\n" +
 	"\x16PERMISSION_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11PERMISSION_PUBLIC\x10\x01\x12\x13\n" +
 	"\x0fPERMISSION_NODE\x10\x02\x12\x16\n" +
 	"\x12PERMISSION_CURATOR\x10\x03\x12\x13\n" +
-	"\x0fPERMISSION_READ\x10\x04\x12\x14\n" +
+	"\x0fPERMISSION_READ\x10\x04\x12\x16\n" +
+	"\x12PERMISSION_OPERATE\x10\x06\x12\x14\n" +
 	"\x10PERMISSION_ADMIN\x10\x05:[\n" +
 	"\n" +
 	"permission\x12\x1e.google.protobuf.MethodOptions\x18\xfa\x94\x03 \x03(\x0e2\x19.metropolis.v1.PermissionR\n" +
-	"permissionB3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
+	"permission:;\n" +
+	"\brecorded\x12\x1d.google.protobuf.FieldOptions\x18\xfb\x94\x03 \x01(\bR\brecordedB3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
 var (
 	file_metropolis_v1_permission_proto_rawDescOnce sync.Once
@@ -139,14 +165,16 @@ var file_metropolis_v1_permission_proto_enumTypes = make([]protoimpl.EnumInfo, 1
 var file_metropolis_v1_permission_proto_goTypes = []any{
 	(Permission)(0),                    // 0: metropolis.v1.Permission
 	(*descriptorpb.MethodOptions)(nil), // 1: google.protobuf.MethodOptions
+	(*descriptorpb.FieldOptions)(nil),  // 2: google.protobuf.FieldOptions
 }
 var file_metropolis_v1_permission_proto_depIdxs = []int32{
 	1, // 0: metropolis.v1.permission:extendee -> google.protobuf.MethodOptions
-	0, // 1: metropolis.v1.permission:type_name -> metropolis.v1.Permission
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	1, // [1:2] is the sub-list for extension type_name
-	0, // [0:1] is the sub-list for extension extendee
+	2, // 1: metropolis.v1.recorded:extendee -> google.protobuf.FieldOptions
+	0, // 2: metropolis.v1.permission:type_name -> metropolis.v1.Permission
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	2, // [2:3] is the sub-list for extension type_name
+	0, // [0:2] is the sub-list for extension extendee
 	0, // [0:0] is the sub-list for field type_name
 }
 
@@ -162,7 +190,7 @@ func file_metropolis_v1_permission_proto_init() {
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_permission_proto_rawDesc), len(file_metropolis_v1_permission_proto_rawDesc)),
 			NumEnums:      1,
 			NumMessages:   0,
-			NumExtensions: 1,
+			NumExtensions: 2,
 			NumServices:   0,
 		},
 		GoTypes:           file_metropolis_v1_permission_proto_goTypes,

@@ -596,14 +596,16 @@ func (x *Bootstrap) GetRecovery() *Recovery {
 	return nil
 }
 
-// TicketText is what a ticket's string encodes.
+// TicketText is what the string of a ticket or an invitation encodes.
 type TicketText struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// SHA-256 of the cluster's CA certificate.
 	AuthorityHash []byte `protobuf:"bytes,1,opt,name=authority_hash,json=authorityHash,proto3" json:"authority_hash,omitempty"`
 	// IP addresses of curators.
-	Seeds         []string `protobuf:"bytes,2,rep,name=seeds,proto3" json:"seeds,omitempty"`
-	Secret        []byte   `protobuf:"bytes,3,opt,name=secret,proto3" json:"secret,omitempty"`
+	Seeds  []string `protobuf:"bytes,2,rep,name=seeds,proto3" json:"seeds,omitempty"`
+	Secret []byte   `protobuf:"bytes,3,opt,name=secret,proto3" json:"secret,omitempty"`
+	// In an invitation: what to call the context.
+	ClusterName   string `protobuf:"bytes,4,opt,name=cluster_name,json=clusterName,proto3" json:"cluster_name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -659,6 +661,13 @@ func (x *TicketText) GetSecret() []byte {
 	return nil
 }
 
+func (x *TicketText) GetClusterName() string {
+	if x != nil {
+		return x.ClusterName
+	}
+	return ""
+}
+
 var File_metropolis_stored_v1_parameters_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_parameters_proto_rawDesc = "" +
@@ -702,12 +711,13 @@ const file_metropolis_stored_v1_parameters_proto_rawDesc = "" +
 	"\x10owner_public_key\x18\x01 \x01(\fR\x0eownerPublicKey\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\fR\x06secret\x12:\n" +
 	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x12:\n" +
-	"\brecovery\x18\x04 \x01(\v2\x1e.metropolis.stored.v1.RecoveryR\brecovery\"a\n" +
+	"\brecovery\x18\x04 \x01(\v2\x1e.metropolis.stored.v1.RecoveryR\brecovery\"\x84\x01\n" +
 	"\n" +
 	"TicketText\x12%\n" +
 	"\x0eauthority_hash\x18\x01 \x01(\fR\rauthorityHash\x12\x14\n" +
 	"\x05seeds\x18\x02 \x03(\tR\x05seeds\x12\x16\n" +
-	"\x06secret\x18\x03 \x01(\fR\x06secretB6Z4metropolis.local/proto/metropolis/stored/v1;storedv1b\x06proto3"
+	"\x06secret\x18\x03 \x01(\fR\x06secret\x12!\n" +
+	"\fcluster_name\x18\x04 \x01(\tR\vclusterNameB6Z4metropolis.local/proto/metropolis/stored/v1;storedv1b\x06proto3"
 
 var (
 	file_metropolis_stored_v1_parameters_proto_rawDescOnce sync.Once

@@ -237,10 +237,13 @@ func (x *Ticket) GetSecretHash() []byte {
 
 // User says that a key counts. It is stored under the key's ID.
 type User struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Role  v1.UserRole            `protobuf:"varint,2,opt,name=role,proto3,enum=metropolis.v1.UserRole" json:"role,omitempty"`
+	// SHA-256 of the secret of the invitation that this key accepted, if there was one.
+	InvitationHash []byte `protobuf:"bytes,3,opt,name=invitation_hash,json=invitationHash,proto3" json:"invitation_hash,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *User) Reset() {
@@ -280,7 +283,21 @@ func (x *User) GetName() string {
 	return ""
 }
 
-// Tombstone says that a key no longer counts. It is stored under the node's ID.
+func (x *User) GetRole() v1.UserRole {
+	if x != nil {
+		return x.Role
+	}
+	return v1.UserRole(0)
+}
+
+func (x *User) GetInvitationHash() []byte {
+	if x != nil {
+		return x.InvitationHash
+	}
+	return nil
+}
+
+// Tombstone says that a key no longer counts. It is stored under the node's ID, or the user's name.
 type Tombstone struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -576,7 +593,7 @@ var File_metropolis_stored_v1_records_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\"metropolis/stored/v1/records.proto\x12\x14metropolis.stored.v1\x1a!metropolis/stored/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1dmetropolis/v1/enrolment.proto\x1a\x1emetropolis/v1/management.proto\x1a\x18metropolis/v1/node.proto\"\xd4\x02\n" +
+	"\"metropolis/stored/v1/records.proto\x12\x14metropolis.stored.v1\x1a!metropolis/stored/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1dmetropolis/v1/enrolment.proto\x1a\x1emetropolis/v1/management.proto\x1a\x18metropolis/v1/node.proto\x1a\x19metropolis/v1/users.proto\"\xd4\x02\n" +
 	"\aCluster\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12:\n" +
@@ -600,9 +617,11 @@ const file_metropolis_stored_v1_records_proto_rawDesc = "" +
 	"\x06Ticket\x12-\n" +
 	"\x06ticket\x18\x01 \x01(\v2\x15.metropolis.v1.TicketR\x06ticket\x12\x1f\n" +
 	"\vsecret_hash\x18\x02 \x01(\fR\n" +
-	"secretHash\"\x1a\n" +
+	"secretHash\"p\n" +
 	"\x04User\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\"\x1f\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
+	"\x04role\x18\x02 \x01(\x0e2\x17.metropolis.v1.UserRoleR\x04role\x12'\n" +
+	"\x0finvitation_hash\x18\x03 \x01(\fR\x0einvitationHash\"\x1f\n" +
 	"\tTombstone\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"?\n" +
 	"\tAuthority\x12 \n" +
@@ -652,7 +671,8 @@ var file_metropolis_stored_v1_records_proto_goTypes = []any{
 	(*v1.ClaimClusterResponse)(nil), // 12: metropolis.v1.ClaimClusterResponse
 	(*Recovery)(nil),                // 13: metropolis.stored.v1.Recovery
 	(*v1.Ticket)(nil),               // 14: metropolis.v1.Ticket
-	(*v1.Node)(nil),                 // 15: metropolis.v1.Node
+	(v1.UserRole)(0),                // 15: metropolis.v1.UserRole
+	(*v1.Node)(nil),                 // 16: metropolis.v1.Node
 }
 var file_metropolis_stored_v1_records_proto_depIdxs = []int32{
 	11, // 0: metropolis.stored.v1.Cluster.settings:type_name -> metropolis.v1.ClusterSettings
@@ -662,20 +682,21 @@ var file_metropolis_stored_v1_records_proto_depIdxs = []int32{
 	9,  // 4: metropolis.stored.v1.Rollout.settings:type_name -> metropolis.stored.v1.Rollout.SettingsEntry
 	10, // 5: metropolis.stored.v1.Rollout.reached:type_name -> metropolis.stored.v1.Rollout.ReachedEntry
 	14, // 6: metropolis.stored.v1.Ticket.ticket:type_name -> metropolis.v1.Ticket
-	5,  // 7: metropolis.stored.v1.ClusterPKI.cluster:type_name -> metropolis.stored.v1.Authority
-	5,  // 8: metropolis.stored.v1.ClusterPKI.etcd_peer:type_name -> metropolis.stored.v1.Authority
-	5,  // 9: metropolis.stored.v1.KubernetesPKI.identity:type_name -> metropolis.stored.v1.Authority
-	5,  // 10: metropolis.stored.v1.KubernetesPKI.aggregation:type_name -> metropolis.stored.v1.Authority
-	5,  // 11: metropolis.stored.v1.KubernetesPKI.kubelet_serving:type_name -> metropolis.stored.v1.Authority
-	6,  // 12: metropolis.stored.v1.Founding.pki:type_name -> metropolis.stored.v1.ClusterPKI
-	0,  // 13: metropolis.stored.v1.Founding.cluster:type_name -> metropolis.stored.v1.Cluster
-	15, // 14: metropolis.stored.v1.Founding.node:type_name -> metropolis.v1.Node
-	11, // 15: metropolis.stored.v1.Rollout.SettingsEntry.value:type_name -> metropolis.v1.ClusterSettings
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	15, // 7: metropolis.stored.v1.User.role:type_name -> metropolis.v1.UserRole
+	5,  // 8: metropolis.stored.v1.ClusterPKI.cluster:type_name -> metropolis.stored.v1.Authority
+	5,  // 9: metropolis.stored.v1.ClusterPKI.etcd_peer:type_name -> metropolis.stored.v1.Authority
+	5,  // 10: metropolis.stored.v1.KubernetesPKI.identity:type_name -> metropolis.stored.v1.Authority
+	5,  // 11: metropolis.stored.v1.KubernetesPKI.aggregation:type_name -> metropolis.stored.v1.Authority
+	5,  // 12: metropolis.stored.v1.KubernetesPKI.kubelet_serving:type_name -> metropolis.stored.v1.Authority
+	6,  // 13: metropolis.stored.v1.Founding.pki:type_name -> metropolis.stored.v1.ClusterPKI
+	0,  // 14: metropolis.stored.v1.Founding.cluster:type_name -> metropolis.stored.v1.Cluster
+	16, // 15: metropolis.stored.v1.Founding.node:type_name -> metropolis.v1.Node
+	11, // 16: metropolis.stored.v1.Rollout.SettingsEntry.value:type_name -> metropolis.v1.ClusterSettings
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_stored_v1_records_proto_init() }

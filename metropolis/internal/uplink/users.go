@@ -1,0 +1,80 @@
+package uplink
+
+import (
+	"context"
+	"maps"
+
+	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"metropolis.local/metropolis/internal/access"
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const usersFile = storage.StateDir + "/users"
+
+// FoundUsers saves the owner as the only user, so that a first node can be managed before its curator runs.
+func FoundUsers(ownerPublicKey []byte) error {
+	id := identity.KeyID(ownerPublicKey)
+	return storage.Save(usersFile, &storedv1.Users{Users: access.Users{id: {Name: identity.Owner, Role: pb.UserRole_USER_ROLE_ADMIN, KeyId: id}}})
+}
+
+func (u *Uplink) loadUsers(log *zap.Logger) error {
+	var saved storedv1.Users
+	err := storage.LoadReplaceable(usersFile, &saved, log)
+	if len(saved.GetUsers()) > 0 {
+		u.Users.Set(saved.GetUsers())
+	}
+	return err
+}
+
+// watchUsers saves the users before it publishes them, so a key that was seen to be refused stays
+// refused after a power cut. A full disk must not keep a revoked key alive until then.
+func (u *Uplink) watchUsers(ctx context.Context) error {
+	stream, err := u.Curator.WatchUsers(ctx, &pb.WatchUsersRequest{})
+	if err != nil {
+		return err
+	}
+	users := access.Users{} // each stream begins with the whole list
+	for {
+		heard, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		if err := checkEpoch(heard.GetPosition(), u.Assignment.Get().GetWatched().GetPosition()); err != nil {
+			return err
+		}
+		users = maps.Clone(users)
+		for _, id := range heard.GetRemoved() {
+			delete(users, id)
+		}
+		for _, user := range heard.GetChanged() {
+			users[user.GetKeyId()] = user
+		}
+		err = storage.Save(usersFile, &storedv1.Users{Users: users})
+		u.Users.Set(users)
+		if err != nil {
+			return err // The next run tries to save them again.
+		}
+		supervisor.Healthy(ctx)
+	}
+}
+
+// Authorize judges a call to this node. What another node may say is checked in the call itself.
+func (u *Uplink) Authorize(_ context.Context, caller identity.Caller, need pb.Permission) error {
+	switch users, known := u.Users.Lookup(); {
+	case caller.Kind != identity.User:
+		return nil
+	case known:
+		return users.Check(caller, need)
+	case need == pb.Permission_PERMISSION_READ:
+		return nil // As before it enrolled: its logs say why it cannot reach a curator.
+	default:
+		return status.Error(codes.Unavailable, "this node has yet to hear who the users are, and shows only its status and logs")
+	}
+}
