@@ -22,6 +22,8 @@ func newClusterCommand(env *environment) *cobra.Command {
 			RunE: env.withSession(changeTimeout, rediscover),
 		},
 		newClusterConfigCommand(env),
+		newBackupCommand(env),
+		newSnapshotsCommand(env),
 	)
 }
 

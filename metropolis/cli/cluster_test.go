@@ -70,6 +70,7 @@ type cluster struct {
 	issued    int
 	shutdowns []string
 	kube      kubernetesState
+	backups   backupState
 }
 
 // newCluster starts node-1, node-2, ... with the given roles, and a context that knows of node-1.

@@ -34,6 +34,7 @@ import (
 	"metropolis.local/metropolis/internal/mgmt"
 	"metropolis.local/metropolis/internal/podnet"
 	"metropolis.local/metropolis/internal/roleserver"
+	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/uplink"
 	"metropolis.local/pkg/event"
@@ -140,6 +141,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Authorize:   n.uplink.Authorize,
 		Users:       &n.uplink.Users,
 
+		Snapshots:       snapshots.Store{Dir: snapshots.Dir},
 		ParametersFile:  storage.ParametersFile,
 		Status:          n.status,
 		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },

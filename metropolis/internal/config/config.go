@@ -30,6 +30,7 @@ func Default() *pb.ClusterSettings {
 		Api:          &pb.ClusterSettings_API{},
 		Certificates: &pb.ClusterSettings_Certificates{Lifetime: durationpb.New(720 * time.Hour)},
 		Etcd:         &pb.ClusterSettings_Etcd{QuotaBytes: 4 << 30},
+		Snapshots:    &pb.ClusterSettings_Snapshots{Interval: durationpb.New(time.Hour), Keep: 24},
 	}
 }
 
@@ -92,6 +93,7 @@ func clusterFile(s *pb.ClusterSettings) mapping {
 				return err
 			}),
 		},
+		"snapshots":    snapshotsShape(s.Snapshots),
 		"builtins":     builtinsShape(s.Builtins),
 		"loadBalancer": mapping{"pools": texts(&s.LoadBalancer.Pools)},
 		"registries":   registriesShape(&s.Registries),
@@ -119,6 +121,10 @@ func Render(s *pb.ClusterSettings) ([]byte, error) {
 		}},
 		{Key: "etcd", Value: keys{
 			{Key: "quota", Value: formatSize(s.GetEtcd().GetQuotaBytes())},
+		}},
+		{Key: "snapshots", Value: keys{
+			{Key: "interval", Value: formatDuration(s.GetSnapshots().GetInterval().AsDuration())},
+			{Key: "keep", Value: s.GetSnapshots().GetKeep()},
 		}},
 	}, renderWorkloads(s)...), yaml.IndentSequence(true))
 }

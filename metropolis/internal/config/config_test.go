@@ -34,6 +34,7 @@ func sample(t testing.TB) (string, *pb.ClusterSettings) {
 		Api:          &pb.ClusterSettings_API{Address: "192.0.2.10", Names: []string{"k8s.example.com", "198.51.100.7"}},
 		Certificates: &pb.ClusterSettings_Certificates{Lifetime: durationpb.New(90 * time.Minute)},
 		Etcd:         &pb.ClusterSettings_Etcd{QuotaBytes: 2 << 30},
+		Snapshots:    Default().GetSnapshots(),
 	}
 }
 
@@ -144,6 +145,9 @@ func TestMistakes(t *testing.T) {
 		{"etcd:\n  quota: 500m", `2: etcd.quota: "500m" is not a size`},
 		{"etcd:\n  quota: 4", "2: etcd.quota: 4 is out of range; it must be from 16Mi to 64Gi"},
 		{"etcd:\n  quota: 99999999999Ti", `2: etcd.quota: "99999999999Ti" is too large`},
+		{"snapshots:\n  interval: 1s", "2: snapshots.interval: 1s is out of range; it must be from 10s to 720h"},
+		{"snapshots:\n  keep: -1", `2: snapshots.keep: "-1" is not a number of snapshots`},
+		{"snapshots:\n  keep: 1001", "2: snapshots.keep: 1001 is out of range; it must be from 0 to 1000"},
 		{"network:\n  podCIDR: 10.192.0.1/11", "2: network.podCIDR: 10.192.0.1/11 has host bits set; did you mean 10.192.0.0/11?"},
 		{"network:\n  podCIDR: 10.0.0.0", `2: network.podCIDR: "10.0.0.0" is not an address range`},
 		{"network:\n  podCIDR: fd00::/48", "2: network.podCIDR: fd00::/48 is an IPv6 range; only IPv4 is supported"},

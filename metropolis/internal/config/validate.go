@@ -58,6 +58,7 @@ func Validate(s *pb.ClusterSettings) error {
 		checkAPINames(s.GetApi().GetNames()),
 		at("certificates.lifetime", checkBetween(s.GetCertificates().GetLifetime().AsDuration(), minLifetime, maxLifetime, formatDuration)),
 		CheckQuota(s.GetEtcd().GetQuotaBytes()),
+		checkSnapshots(s.GetSnapshots()),
 		checkWorkloads(s, pods, services),
 	)
 }

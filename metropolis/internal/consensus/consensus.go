@@ -23,6 +23,7 @@ import (
 	"metropolis.local/metropolis/internal/curator"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -93,6 +94,7 @@ func (m *Member) serve(ctx context.Context) error {
 
 	c := &curator.Curator{NodeID: m.Credentials.ID(), Etcd: client, Listen: ports.On("", ports.Curator)}
 	c.Levers = &curator.Levers{RaiseQuota: m.raisedQuota.Set, Condemn: func(why string) { m.condemn(ctx, why) }}
+	c.Snapshots = snapshots.Store{Dir: snapshots.Dir}
 	if err := supervisor.Start(ctx, "curator", c.Run).Ready(ctx); err != nil {
 		return err
 	}

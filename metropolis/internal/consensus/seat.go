@@ -16,6 +16,7 @@ import (
 
 	"metropolis.local/metropolis/internal/curator"
 	"metropolis.local/metropolis/internal/pki"
+	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -94,8 +95,11 @@ func Erase(ctx context.Context) error {
 	return errors.Join(eraseData(ctx, 0), storage.Erase(foundingFile), storage.Erase(membershipFile), storage.RemoveTree(runDir))
 }
 
-// EraseAside removes damaged data that was set aside, for a node that will get no other seat.
-func EraseAside() error { return storage.RemoveTree(asideDir) }
+// EraseAside removes the snapshots, and damaged data that was set aside, for a node that will get no
+// other seat.
+func EraseAside() error {
+	return errors.Join(storage.RemoveTree(asideDir), storage.RemoveTree(snapshots.Dir))
+}
 
 // eraseData removes the data of every seat but keep.
 func eraseData(ctx context.Context, keep uint64) error {

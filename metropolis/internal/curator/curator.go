@@ -24,6 +24,7 @@ import (
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -37,6 +38,8 @@ type Curator struct {
 	Listen string
 	// Levers, if not nil, make the curator look after its member's database and etcd's alarms.
 	Levers *Levers
+	// Snapshots is where scheduled backups go. With no directory, none is taken.
+	Snapshots snapshots.Store
 }
 
 // server is one run of a curator.
@@ -55,6 +58,7 @@ type server struct {
 	clusterPKI    *pki.Cluster
 	kubernetesPKI *pki.Kubernetes
 	credentials   *identity.Credentials
+	snapshots     snapshots.Store
 }
 
 // Run serves until ctx ends. It is healthy once it takes calls.
@@ -71,6 +75,7 @@ func (c *Curator) Run(ctx context.Context) error {
 
 	api := supervisor.Start(ctx, "api", func(ctx context.Context) error { return s.serve(ctx, c.Listen) })
 	supervisor.Start(ctx, "heartbeats", s.gatherHeartbeats)
+	supervisor.Start(ctx, "snapshots", supervisor.While(&s.store.revision, s.snapshotPlan, s.keepSnapshots))
 	supervisor.Start(ctx, "handover", supervisor.While(&s.store.backends, s.when(false), s.handOver))
 	supervisor.Start(ctx, "leader", supervisor.While(&s.store.backends, s.when(true), s.lead))
 	if err := api.Ready(ctx); err != nil {
@@ -83,7 +88,7 @@ func (c *Curator) Run(ctx context.Context) error {
 }
 
 func (c *Curator) open(ctx context.Context) (*server, error) {
-	s := &server{nodeID: c.NodeID, etcd: c.Etcd, store: newStore(c.Etcd), heartbeats: newHeartbeats()}
+	s := &server{nodeID: c.NodeID, etcd: c.Etcd, store: newStore(c.Etcd), heartbeats: newHeartbeats(), snapshots: c.Snapshots}
 	s.eventLog, s.storingEvent = supervisor.Log(ctx), make(chan struct{}, 1)
 	var err error
 	if s.clusterPKI, err = loadPKI(ctx, c.Etcd); err != nil {

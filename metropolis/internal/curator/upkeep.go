@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -44,6 +45,8 @@ type upkeep struct {
 	asked event.Value[*pb.RepairEtcdRequest]
 	// progress is what other members and operators are told.
 	progress event.Value[progress]
+	// copying is shared by backups. A defragmentation would stall etcd until the slowest had ended.
+	copying sync.RWMutex
 
 	// The rest belongs to the service, and outlasts its failures.
 	compactedAt, restUntil time.Time
@@ -143,6 +146,10 @@ func (s *server) upkeepRound(ctx context.Context, levers *Levers) (obstacle stri
 	case chore == noChore:
 		return "", nil
 	}
+	if !s.upkeep.copying.TryLock() {
+		return "waiting for a backup to finish", nil
+	}
+	defer s.upkeep.copying.Unlock()
 	defer s.upkeep.update(func(p *progress) { p.busy = false })
 	if obstacle := s.takeTurn(ctx, chore != defragment); obstacle != "" {
 		return obstacle, nil

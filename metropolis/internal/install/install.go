@@ -243,5 +243,8 @@ func FormatSize(size int64) string {
 	if size >= 1<<30 {
 		return fmt.Sprintf("%.1f GiB", float64(size)/(1<<30))
 	}
+	if size < 1<<20 {
+		return fmt.Sprintf("%.1f KiB", float64(size)/(1<<10))
+	}
 	return fmt.Sprintf("%.1f MiB", float64(size)/(1<<20))
 }

@@ -16,6 +16,7 @@ import (
 	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -32,7 +33,8 @@ type Server struct {
 	Authorize   rpc.Authorizer
 	Machine     *machine.Machine
 	// Users is nil on a node that has not enrolled, which has no curator to tell of calls either.
-	Users *event.Value[access.Users]
+	Users     *event.Value[access.Users]
+	Snapshots snapshots.Store
 	// ParametersFile is where a new network is saved.
 	ParametersFile string
 	// PreviousOutputFile is where init keeps the output of a node process that crashed.

@@ -34,7 +34,7 @@ type concern string
 func concernOf(a *storedv1.Assignment, drop func(*pb.ClusterSettings)) concern {
 	s := &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{}, ExtraArgs: &pb.ClusterSettings_ExtraArgs{}, Api: &pb.ClusterSettings_API{}}
 	proto.Merge(s, a.GetWatched().GetSettings())
-	s.Certificates, s.Etcd = nil, nil
+	s.Certificates, s.Etcd, s.Snapshots = nil, nil, nil
 	drop(s)
 	data, _ := proto.MarshalOptions{Deterministic: true}.Marshal(s) // It came off the wire, so it encodes.
 	return concern(data)

@@ -51,7 +51,7 @@ type ManagementClient interface {
 	// as GetCluster hides it, is kept.
 	UpdateSettings(ctx context.Context, in *UpdateSettingsRequest, opts ...grpc.CallOption) (*UpdateSettingsResponse, error)
 	// TakeBackup sends all that etcd holds, encrypted to the recovery key. It writes nothing, so it
-	// works when etcd is full. A curator sends one backup at a time.
+	// works when etcd is full. It fails with ABORTED if the caller reads nothing for a minute.
 	TakeBackup(ctx context.Context, in *TakeBackupRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[TakeBackupResponse], error)
 	// GetUpkeep asks each voting member of etcd about its database.
 	GetUpkeep(ctx context.Context, in *GetUpkeepRequest, opts ...grpc.CallOption) (*GetUpkeepResponse, error)
@@ -314,7 +314,7 @@ type ManagementServer interface {
 	// as GetCluster hides it, is kept.
 	UpdateSettings(context.Context, *UpdateSettingsRequest) (*UpdateSettingsResponse, error)
 	// TakeBackup sends all that etcd holds, encrypted to the recovery key. It writes nothing, so it
-	// works when etcd is full. A curator sends one backup at a time.
+	// works when etcd is full. It fails with ABORTED if the caller reads nothing for a minute.
 	TakeBackup(*TakeBackupRequest, grpc.ServerStreamingServer[TakeBackupResponse]) error
 	// GetUpkeep asks each voting member of etcd about its database.
 	GetUpkeep(context.Context, *GetUpkeepRequest) (*GetUpkeepResponse, error)
