@@ -47,6 +47,7 @@ func newRootCommand(env *environment) *cobra.Command {
 		newInstallCommand(env),
 		newNodeCommand(env),
 		newTicketCommand(env),
+		newUserCommand(env),
 		newClusterCommand(env),
 		newConfigCommand(env),
 		newImageCommand(env),

@@ -16,6 +16,7 @@ func newClusterCommand(env *environment) *cobra.Command {
 			Use: "status", Short: "Show the consensus members, the leader, and how many failures the cluster can take", Args: arguments(0, 0),
 			RunE: env.withSession(queryTimeout, showCluster),
 		},
+		newEventsCommand(env),
 		&cobra.Command{
 			Use: "rediscover ADDRESS...", Short: "Reunite consensus members whose addresses have all changed", Args: arguments(1, unlimited),
 			Long: "Give the new IP address of each consensus member, and of any other node that has moved.",

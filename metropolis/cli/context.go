@@ -5,12 +5,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/internal/ticket"
 )
 
 // saveContext stores a context and makes it the current one.
@@ -44,10 +47,11 @@ func (e *environment) deleteContext(name string) error {
 func newContextCommand(env *environment) *cobra.Command {
 	var name string
 	importer := &cobra.Command{
-		Use: "import FILE", Short: "Add an exported context and use it; - reads stdin", Args: arguments(1, 1),
-		RunE: func(_ *cobra.Command, args []string) error { return env.importContext(args[0], name) },
+		Use: "import INVITATION|FILE", Short: "Accept an invitation or add an exported context, and use it", Args: arguments(1, 1),
+		Long: "FILE holds an invitation from `user add`, or what `context export` printed. - reads stdin.",
+		RunE: func(cmd *cobra.Command, args []string) error { return env.importContext(cmd.Context(), args[0], name) },
 	}
-	importer.Flags().StringVar(&name, "name", "", "the name to give it, instead of the one it had")
+	importer.Flags().StringVar(&name, "name", "", "the name to give it, instead of the cluster's or the one it had")
 
 	return group("context", "Manage access to clusters",
 		&cobra.Command{
@@ -147,17 +151,34 @@ func (e *environment) exportContext(_ context.Context, store contexts.Store, arg
 	return e.write(data)
 }
 
-func (e *environment) importContext(path, name string) error {
+// readImport returns what the argument of `context import` is, or names.
+func (e *environment) readImport(argument string) (text string, invitation bool, err error) {
 	source := e.stdin
-	if path != "-" {
-		f, err := os.Open(path)
+	if argument != "-" {
+		f, err := os.Open(argument)
 		if err != nil {
-			return err
+			// So long a word is an invitation that was badly copied, which no error may quote.
+			if ticket.Resembles(argument) || len(filepath.Base(argument)) > 64 {
+				return argument, true, nil
+			}
+			return "", false, err
 		}
 		defer func() { _ = f.Close() }()
 		source = f
 	}
-	c, err := contexts.Import(source)
+	data, err := io.ReadAll(io.LimitReader(source, contexts.MaxExportSize+1))
+	return string(data), ticket.Resembles(string(data)), err
+}
+
+func (e *environment) importContext(ctx context.Context, path, name string) error {
+	text, invitation, err := e.readImport(path)
+	if err != nil {
+		return err
+	}
+	if invitation {
+		return e.acceptInvitation(ctx, text, name)
+	}
+	c, err := contexts.Import(strings.NewReader(text))
 	if err != nil {
 		return fmt.Errorf("%s: %w", path, err)
 	}

@@ -60,6 +60,9 @@ func (s *session) findAPIServer(ctx context.Context) (*rest.Config, error) {
 	glance, cancel := context.WithTimeout(ctx, glanceTimeout)
 	_, unanswered := s.refresh(glance)
 	cancel()
+	if refused(unanswered) {
+		return nil, unanswered
+	}
 	controllers := slices.DeleteFunc(slices.Clone(s.remembered().Nodes), func(n contexts.Node) bool { return !n.Controller })
 	if len(controllers) == 0 {
 		if unanswered != nil {

@@ -32,3 +32,6 @@ const (
 // NetworkNamespace holds what controllers publish for the workers' network
 // policy and load balancers. WorkerAgentsGroup may read it.
 const NetworkNamespace = "metropolis-network"
+
+// CordonAnnotation marks a Node's cordon as metroctl's. Operators may write it, and no other.
+const CordonAnnotation = "metropolis.local/cordoned-by-metroctl"

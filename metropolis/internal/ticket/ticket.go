@@ -47,7 +47,7 @@ func ParseInvitation(text string) (*storedv1.TicketText, error) { return invitat
 // Resembles reports whether text is meant as a ticket or an invitation, be it whole or not.
 func Resembles(text string) bool {
 	text = clean(text)
-	return strings.HasPrefix(text, ticket().prefix()) || strings.HasPrefix(text, invitation().family) && strings.Contains(text, "_")
+	return strings.HasPrefix(text, ticket().family) || strings.HasPrefix(text, invitation().family)
 }
 
 func clean(text string) string {

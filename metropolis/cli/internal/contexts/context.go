@@ -6,6 +6,7 @@
 package contexts
 
 import (
+	"bytes"
 	"crypto/ecdsa"
 	"crypto/x509"
 	"encoding/json"
@@ -20,7 +21,8 @@ import (
 
 const (
 	formatVersion = 1
-	maxExportSize = 1 << 20
+	// MaxExportSize is the most that Import reads.
+	MaxExportSize = 1 << 20
 )
 
 // Context is one user's access to one cluster.
@@ -37,6 +39,8 @@ type Memory struct {
 	Nodes     []Node   `json:"nodes,omitempty"`
 	// Deleted holds the nodes that most recently left Nodes.
 	Deleted []Node `json:"deleted,omitempty"`
+	// Invitation is a hash of the invitation that the key accepted, if it did.
+	Invitation string `json:"invitation,omitempty"`
 }
 
 // Node is enough to find a node and to verify it.
@@ -78,15 +82,15 @@ func (c *Context) Export() ([]byte, error) {
 
 // Import reads a context that Export wrote.
 func Import(r io.Reader) (*Context, error) {
-	data, err := io.ReadAll(io.LimitReader(r, maxExportSize+1))
+	data, err := io.ReadAll(io.LimitReader(r, MaxExportSize+1))
 	if err != nil {
 		return nil, err
 	}
-	if len(data) > maxExportSize {
+	if len(data) > MaxExportSize {
 		return nil, errors.New("not an exported context: it is over 1 MiB")
 	}
 	var e exported
-	if err := json.Unmarshal(data, &e); err != nil {
+	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &e); err != nil {
 		return nil, fmt.Errorf("not an exported context: %w", err)
 	}
 	if e.Version != formatVersion {

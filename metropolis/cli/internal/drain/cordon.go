@@ -10,10 +10,12 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/util/retry"
+
+	"metropolis.local/metropolis/internal/identity"
 )
 
 // annotation marks a cordon as ours.
-const annotation = "metropolis.local/cordoned-by-metroctl"
+const annotation = identity.CordonAnnotation
 
 // Uncordon lifts a cordon that a Drain made, and no other. An absent Node has none.
 func Uncordon(ctx context.Context, kube kubernetes.Interface, name string) error {

@@ -1,0 +1,61 @@
+package contexts
+
+import (
+	"crypto/ecdsa"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"metropolis.local/metropolis/internal/identity"
+)
+
+// InvitedKey returns the key with which to accept an invitation into the context of this name, and
+// fails with ErrExists if that is another's. An invitation works for one key, so a new key is on
+// disk before it is returned, and is returned again until SaveInvited has its context.
+func (s Store) InvitedKey(name, invitation string) (*ecdsa.PrivateKey, error) {
+	switch c, err := s.Load(name); {
+	case err == nil && c.Invitation == invitation:
+		return c.Credentials.Key, nil
+	case err == nil, errors.Is(err, ErrPending):
+		return nil, fmt.Errorf("context %s: %w", name, ErrExists)
+	case !errors.Is(err, ErrNotFound):
+		return nil, err
+	}
+	path := s.invitedKeyFile(invitation)
+	if text, err := os.ReadFile(path); err == nil {
+		return parsePEM(path, string(text), identity.ParsePrivateKey)
+	} else if !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	key, err := identity.NewKey()
+	if err != nil {
+		return nil, err
+	}
+	der, err := x509.MarshalPKCS8PrivateKey(key)
+	if err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return nil, err
+	}
+	return key, replaceFile(path, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
+}
+
+// SaveInvited is Save for a context whose key is from InvitedKey.
+func (s Store) SaveInvited(c *Context) error {
+	if err := s.Save(c); err != nil {
+		return err
+	}
+	if err := os.Remove(s.invitedKeyFile(c.Invitation)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+func (s Store) invitedKeyFile(invitation string) string {
+	return filepath.Join(s.Dir, "invitations", invitation+".pem")
+}

@@ -1,0 +1,180 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
+	"metropolis.local/metropolis/internal/access"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	// nodesAtOnce bounds the connections of a command that asks every node.
+	nodesAtOnce = 64
+	// maxNamed bounds how many nodes a message names.
+	maxNamed = 10
+)
+
+func newUserCommand(env *environment) *cobra.Command {
+	return group("user", "Manage who may use the cluster",
+		newUserAddCommand(env),
+		&cobra.Command{
+			Use: "list", Short: "List the users, and the invitations that wait", Args: arguments(0, 0),
+			RunE: env.withSession(queryTimeout, listUsers),
+		},
+		&cobra.Command{
+			Use: "revoke NAME", Short: "End a user's access or invitation, and wait until the nodes refuse them", Args: arguments(1, 1),
+			RunE: env.withSession(changeTimeout, revokeUser),
+		},
+	)
+}
+
+func newUserAddCommand(env *environment) *cobra.Command {
+	request := &pb.InviteUserRequest{}
+	var lifetime time.Duration
+	var role string
+	cmd := &cobra.Command{
+		Use:   "add NAME --role admin|operator|viewer",
+		Short: "Print an invitation, for `metroctl context import`",
+		Long: "A viewer reads all but Secrets. An operator also runs workloads, reboots nodes and moves the worker role.\n" +
+			"An admin may do anything.",
+		Args: arguments(1, 1),
+		PreRunE: func(_ *cobra.Command, args []string) error {
+			request.Name, request.Lifetime = args[0], durationpb.New(lifetime)
+			if request.Role = pb.UserRole(pb.UserRole_value["USER_ROLE_"+strings.ToUpper(role)]); request.GetRole() == 0 {
+				return errors.New("give --role as admin, operator or viewer")
+			}
+			return access.CheckName(request.GetName())
+		},
+		RunE: env.withSession(queryTimeout, func(ctx context.Context, s *session, _ []string) error {
+			// A repeated call voids the invitation whose reply was lost.
+			reply, err := call(ctx, s, s.api.InviteUser, request)
+			if err != nil {
+				return err
+			}
+			env.notef("Have %s run `metroctl context import` with this, before %s. It is a secret, works once, and is shown only once.",
+				request.GetName(), reply.GetInvitation().GetExpires().AsTime().Format(time.RFC3339))
+			return env.show(message{reply}, [][]string{{reply.GetText()}})
+		}),
+	}
+	cmd.Flags().StringVar(&role, "role", "", "admin, operator or viewer")
+	cmd.Flags().DurationVar(&lifetime, "lifetime", 24*time.Hour, "how long the invitation is good for")
+	completeFlag(cmd, "role", cobra.FixedCompletions([]string{"admin", "operator", "viewer"}, cobra.ShellCompDirectiveNoFileComp))
+	return cmd
+}
+
+func listUsers(ctx context.Context, s *session, _ []string) error {
+	reply, err := call(ctx, s, s.api.ListUsers, &pb.ListUsersRequest{})
+	if err != nil {
+		return err
+	}
+	list, rows := messages(reply.GetUsers()), [][]string{{"NAME", "ROLE", "KEY", "INVITED UNTIL"}}
+	for _, user := range reply.GetUsers() {
+		rows = append(rows, []string{user.GetName(), access.RoleName(user.GetRole()), user.GetKeyId(), ""})
+	}
+	for _, invitation := range reply.GetInvitations() {
+		rows = append(rows, []string{invitation.GetName(), access.RoleName(invitation.GetRole()), "", invitation.GetExpires().AsTime().Format(time.RFC3339)})
+	}
+	return s.env.show(append(list, messages(reply.GetInvitations())...), rows)
+}
+
+func revokeUser(ctx context.Context, s *session, args []string) error {
+	name := args[0]
+	self := name == s.creds.Certificate.Subject.CommonName
+	if self {
+		if err := s.env.confirm(ctx, fmt.Sprintf("This ends your own access: context %s is %s's.", s.name, name)); err != nil {
+			return err
+		}
+	}
+	nodes, err := s.nodes(ctx) // first, while this key is sure to count
+	if err != nil {
+		return err
+	}
+	if _, err := call(ctx, s, s.api.RevokeUser, &pb.RevokeUserRequest{Name: name}); err != nil {
+		return err
+	}
+	silent, behind := s.awaitEachNode(ctx, nodes, func(ctx context.Context, node *client.Node) error {
+		switch reply, err := node.FindUser(ctx, &pb.FindUserRequest{Name: name}); {
+		case reply.GetFound():
+			return notYet("it still admits " + name)
+		case self && refused(err):
+			return nil
+		default:
+			return err
+		}
+	})
+	if len(silent) > 0 {
+		s.env.warnf("no word from %s: each refuses %s once it has heard from a curator", someOf(silent), name)
+	}
+	if len(behind) > 0 {
+		return fmt.Errorf("%s is revoked, but is still admitted by %s, for want of a curator: see `metroctl debug tree %s`", name, someOf(behind), behind[0])
+	}
+	return s.env.done("%s is revoked", name)
+}
+
+// awaitEachNode repeats check at each enrolled node while it returns notYet. It returns the names of
+// the nodes at which it failed otherwise, and of those at which it never passed.
+func (s *session) awaitEachNode(ctx context.Context, nodes []*pb.Node, check func(context.Context, *client.Node) error) (silent, behind []string) {
+	nodes = slices.DeleteFunc(slices.Clone(nodes), func(node *pb.Node) bool {
+		return node.GetState() == pb.NodeState_NODE_STATE_NEW || node.GetState() == pb.NodeState_NODE_STATE_APPROVED
+	})
+	errs := make([]error, len(nodes))
+	var asking errgroup.Group
+	asking.SetLimit(nodesAtOnce)
+	for i, target := range summarize(nodes) {
+		asking.Go(func() error {
+			errs[i] = s.awaitAtNode(ctx, target, dead(nodes[i]), check)
+			return nil
+		})
+	}
+	_ = asking.Wait()
+	for i, err := range errs {
+		if _, pending := errors.AsType[notYet](err); pending {
+			behind = append(behind, nodes[i].GetName())
+		} else if err != nil {
+			silent = append(silent, nodes[i].GetName())
+		}
+	}
+	return silent, behind
+}
+
+// awaitAtNode asks only once, and briefly, if the curators do not hear the node either.
+func (s *session) awaitAtNode(ctx context.Context, target contexts.Node, dead bool, check func(context.Context, *client.Node) error) error {
+	if dead {
+		return s.ask(ctx, target, glanceTimeout, check)
+	}
+	return s.ask(ctx, target, queryTimeout, func(ctx context.Context, node *client.Node) (last error) {
+		err := s.env.await(ctx, target.Name+" to hear", func(ctx context.Context) error {
+			last = check(ctx, node)
+			if _, pending := errors.AsType[notYet](last); pending || expired(ctx) {
+				return last
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		return last
+	})
+}
+
+func refused(err error) bool { return status.Code(err) == codes.PermissionDenied }
+
+func someOf(names []string) string {
+	if len(names) > maxNamed {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNamed], ", "), len(names)-maxNamed)
+	}
+	return strings.Join(names, ", ")
+}

@@ -1,0 +1,66 @@
+package client
+
+import (
+	"bytes"
+	"context"
+	"crypto/ecdsa"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"fmt"
+
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Invitation is the content of the string that Management.InviteUser returns.
+type Invitation struct {
+	// AuthorityHash is the SHA-256 of the cluster's CA certificate.
+	AuthorityHash []byte
+	Secret        []byte
+	// Endpoints are curators, each a host with an optional port.
+	Endpoints []string
+}
+
+// Accept makes key the invited user's. Only a curator of the inviting cluster is told the secret.
+// It makes one attempt, which is safe to repeat with the same key.
+func (i Invitation) Accept(ctx context.Context, key *ecdsa.PrivateKey) (Credentials, *pb.User, error) {
+	proof, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{}, &x509.Certificate{}, key.Public(), key)
+	if err != nil {
+		return Credentials{}, nil, fmt.Errorf("proving the key: %w", err)
+	}
+	curators := &curators{tls: &tls.Config{
+		MinVersion:         tls.VersionTLS13,
+		ServerName:         curatorName,
+		Certificates:       []tls.Certificate{{Certificate: [][]byte{proof}, PrivateKey: key}},
+		InsecureSkipVerify: true, // The CA is not known until the curator sends it.
+		VerifyConnection:   i.verify,
+	}}
+	defer func() { _ = curators.close() }()
+	if err := curators.set(i.Endpoints); err != nil {
+		return Credentials{}, nil, err
+	}
+	reply, err := pb.NewEnrolmentClient(curators).AcceptInvitation(ctx, &pb.AcceptInvitationRequest{Secret: i.Secret})
+	if err != nil {
+		return Credentials{}, nil, err
+	}
+	creds := Credentials{Key: key}
+	if creds.Certificate, err = x509.ParseCertificate(reply.GetCertificate()); err != nil {
+		return Credentials{}, nil, fmt.Errorf("the user's certificate: %w", err)
+	}
+	if creds.Authority, err = x509.ParseCertificate(reply.GetAuthority()); err != nil {
+		return Credentials{}, nil, fmt.Errorf("the CA certificate: %w", err)
+	}
+	return creds, reply.GetUser(), creds.Validate()
+}
+
+func (i Invitation) verify(state tls.ConnectionState) error {
+	roots := x509.NewCertPool()
+	for _, candidate := range state.PeerCertificates {
+		if hash := sha256.Sum256(candidate.Raw); bytes.Equal(hash[:], i.AuthorityHash) {
+			roots.AddCert(candidate)
+		}
+	}
+	_, err := state.PeerCertificates[0].Verify(x509.VerifyOptions{Roots: roots, DNSName: curatorName})
+	return err
+}
