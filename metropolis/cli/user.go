@@ -38,6 +38,7 @@ func newUserCommand(env *environment) *cobra.Command {
 			Use: "revoke NAME", Short: "End a user's access or invitation, and wait until the nodes refuse them", Args: arguments(1, 1),
 			RunE: env.withSession(changeTimeout, revokeUser),
 		},
+		newUserRecoverCommand(env),
 	)
 }
 

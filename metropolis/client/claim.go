@@ -28,8 +28,7 @@ func Claim(ctx context.Context, endpoint string, ownerKey *ecdsa.PrivateKey, sec
 	if err != nil {
 		return Credentials{}, err
 	}
-	// There is no CA to verify against yet. Nothing secret is sent, and the reply proves itself.
-	conn, err := dial(address, &tls.Config{MinVersion: tls.VersionTLS13, ServerName: curatorName, InsecureSkipVerify: true})
+	conn, err := dialUnverified(address)
 	if err != nil {
 		return Credentials{}, err
 	}
@@ -56,10 +55,21 @@ func Claim(ctx context.Context, endpoint string, ownerKey *ecdsa.PrivateKey, sec
 	}
 }
 
-func verifyClaim(reply *pb.ClaimClusterResponse, ownerKey *ecdsa.PrivateKey, secret []byte) (Credentials, error) {
+// dialUnverified is for ClaimCluster alone. There is no CA to verify against yet, nothing secret is
+// sent, and the reply proves itself.
+func dialUnverified(address string) (*grpc.ClientConn, error) {
+	return dial(address, &tls.Config{MinVersion: tls.VersionTLS13, ServerName: curatorName, InsecureSkipVerify: true})
+}
+
+// proves reports whether someone who knew secret has vouched for a CA's certificate.
+func proves(proof, secret, authority []byte) bool {
 	mac := hmac.New(sha256.New, secret)
-	mac.Write(reply.GetAuthority())
-	if !hmac.Equal(mac.Sum(nil), reply.GetProof()) {
+	mac.Write(authority)
+	return hmac.Equal(mac.Sum(nil), proof)
+}
+
+func verifyClaim(reply *pb.ClaimClusterResponse, ownerKey *ecdsa.PrivateKey, secret []byte) (Credentials, error) {
+	if !proves(reply.GetProof(), secret, reply.GetAuthority()) {
 		return Credentials{}, errors.New("it does not know the bootstrap secret, so it is another cluster")
 	}
 	authority, err := x509.ParseCertificate(reply.GetAuthority())

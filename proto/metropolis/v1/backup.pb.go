@@ -445,7 +445,7 @@ var File_metropolis_v1_backup_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_backup_proto_rawDesc = "" +
 	"\n" +
-	"\x1ametropolis/v1/backup.proto\x12\rmetropolis.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xdb\x01\n" +
+	"\x1ametropolis/v1/backup.proto\x12\rmetropolis.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1emetropolis/v1/permission.proto\"\xdb\x01\n" +
 	"\x06Backup\x12!\n" +
 	"\fcluster_name\x18\x01 \x01(\tR\vclusterName\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12\x1a\n" +
@@ -464,9 +464,9 @@ const file_metropolis_v1_backup_proto_rawDesc = "" +
 	"\x06backup\x18\x02 \x01(\v2\x15.metropolis.v1.BackupR\x06backup\"\x16\n" +
 	"\x14ListSnapshotsRequest\"N\n" +
 	"\x15ListSnapshotsResponse\x125\n" +
-	"\tsnapshots\x18\x01 \x03(\v2\x17.metropolis.v1.SnapshotR\tsnapshots\"&\n" +
-	"\x14FetchSnapshotRequest\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\"Z\n" +
+	"\tsnapshots\x18\x01 \x03(\v2\x17.metropolis.v1.SnapshotR\tsnapshots\",\n" +
+	"\x14FetchSnapshotRequest\x12\x14\n" +
+	"\x02id\x18\x01 \x01(\tB\x04ا\x19\x01R\x02id\"Z\n" +
 	"\x15FetchSnapshotResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12-\n" +
 	"\x06backup\x18\x02 \x01(\v2\x15.metropolis.v1.BackupR\x06backupB3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
@@ -513,6 +513,7 @@ func file_metropolis_v1_backup_proto_init() {
 	if File_metropolis_v1_backup_proto != nil {
 		return
 	}
+	file_metropolis_v1_permission_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -135,6 +135,130 @@ func (x *RegisterResponse) GetCertificate() []byte {
 	return nil
 }
 
+type RecoverUserRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// ECDSA P-256; PKIX, DER.
+	PublicKey []byte `protobuf:"bytes,2,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
+	// Check the call, but store and certify nothing.
+	DryRun        bool `protobuf:"varint,3,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RecoverUserRequest) Reset() {
+	*x = RecoverUserRequest{}
+	mi := &file_metropolis_v1_enrolment_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RecoverUserRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RecoverUserRequest) ProtoMessage() {}
+
+func (x *RecoverUserRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_enrolment_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RecoverUserRequest.ProtoReflect.Descriptor instead.
+func (*RecoverUserRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_enrolment_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *RecoverUserRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *RecoverUserRequest) GetPublicKey() []byte {
+	if x != nil {
+		return x.PublicKey
+	}
+	return nil
+}
+
+func (x *RecoverUserRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+type RecoverUserResponse struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	ClusterName string                 `protobuf:"bytes,1,opt,name=cluster_name,json=clusterName,proto3" json:"cluster_name,omitempty"`
+	// The user of that name before the call, if there was one.
+	Previous *User `protobuf:"bytes,2,opt,name=previous,proto3" json:"previous,omitempty"`
+	// DER.
+	Certificate   []byte `protobuf:"bytes,3,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RecoverUserResponse) Reset() {
+	*x = RecoverUserResponse{}
+	mi := &file_metropolis_v1_enrolment_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RecoverUserResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RecoverUserResponse) ProtoMessage() {}
+
+func (x *RecoverUserResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_enrolment_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RecoverUserResponse.ProtoReflect.Descriptor instead.
+func (*RecoverUserResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_enrolment_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *RecoverUserResponse) GetClusterName() string {
+	if x != nil {
+		return x.ClusterName
+	}
+	return ""
+}
+
+func (x *RecoverUserResponse) GetPrevious() *User {
+	if x != nil {
+		return x.Previous
+	}
+	return nil
+}
+
+func (x *RecoverUserResponse) GetCertificate() []byte {
+	if x != nil {
+		return x.Certificate
+	}
+	return nil
+}
+
 type ClaimClusterRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -143,7 +267,7 @@ type ClaimClusterRequest struct {
 
 func (x *ClaimClusterRequest) Reset() {
 	*x = ClaimClusterRequest{}
-	mi := &file_metropolis_v1_enrolment_proto_msgTypes[2]
+	mi := &file_metropolis_v1_enrolment_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -155,7 +279,7 @@ func (x *ClaimClusterRequest) String() string {
 func (*ClaimClusterRequest) ProtoMessage() {}
 
 func (x *ClaimClusterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_enrolment_proto_msgTypes[2]
+	mi := &file_metropolis_v1_enrolment_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -168,7 +292,7 @@ func (x *ClaimClusterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimClusterRequest.ProtoReflect.Descriptor instead.
 func (*ClaimClusterRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_enrolment_proto_rawDescGZIP(), []int{2}
+	return file_metropolis_v1_enrolment_proto_rawDescGZIP(), []int{4}
 }
 
 type ClaimClusterResponse struct {
@@ -187,7 +311,7 @@ type ClaimClusterResponse struct {
 
 func (x *ClaimClusterResponse) Reset() {
 	*x = ClaimClusterResponse{}
-	mi := &file_metropolis_v1_enrolment_proto_msgTypes[3]
+	mi := &file_metropolis_v1_enrolment_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -199,7 +323,7 @@ func (x *ClaimClusterResponse) String() string {
 func (*ClaimClusterResponse) ProtoMessage() {}
 
 func (x *ClaimClusterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_enrolment_proto_msgTypes[3]
+	mi := &file_metropolis_v1_enrolment_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -212,7 +336,7 @@ func (x *ClaimClusterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClaimClusterResponse.ProtoReflect.Descriptor instead.
 func (*ClaimClusterResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_enrolment_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_v1_enrolment_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ClaimClusterResponse) GetAuthority() []byte {
@@ -254,16 +378,26 @@ const file_metropolis_v1_enrolment_proto_rawDesc = "" +
 	"\aaddress\x18\x03 \x01(\tR\aaddress\x12\x18\n" +
 	"\aversion\x18\x04 \x01(\tR\aversion\"4\n" +
 	"\x10RegisterResponse\x12 \n" +
-	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"\x15\n" +
+	"\vcertificate\x18\x01 \x01(\fR\vcertificate\"`\n" +
+	"\x12RecoverUserRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1d\n" +
+	"\n" +
+	"public_key\x18\x02 \x01(\fR\tpublicKey\x12\x17\n" +
+	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"\x8b\x01\n" +
+	"\x13RecoverUserResponse\x12!\n" +
+	"\fcluster_name\x18\x01 \x01(\tR\vclusterName\x12/\n" +
+	"\bprevious\x18\x02 \x01(\v2\x13.metropolis.v1.UserR\bprevious\x12 \n" +
+	"\vcertificate\x18\x03 \x01(\fR\vcertificate\"\x15\n" +
 	"\x13ClaimClusterRequest\"\x9e\x01\n" +
 	"\x14ClaimClusterResponse\x12\x1c\n" +
 	"\tauthority\x18\x01 \x01(\fR\tauthority\x12\x14\n" +
 	"\x05proof\x18\x02 \x01(\fR\x05proof\x12+\n" +
 	"\x11owner_certificate\x18\x03 \x01(\fR\x10ownerCertificate\x12%\n" +
-	"\x0erecovery_proof\x18\x04 \x01(\fR\rrecoveryProof2\xab\x02\n" +
+	"\x0erecovery_proof\x18\x04 \x01(\fR\rrecoveryProof2\x88\x03\n" +
 	"\tEnrolment\x12R\n" +
 	"\bRegister\x12\x1e.metropolis.v1.RegisterRequest\x1a\x1f.metropolis.v1.RegisterResponse\"\x05ҧ\x19\x01\x01\x12j\n" +
-	"\x10AcceptInvitation\x12&.metropolis.v1.AcceptInvitationRequest\x1a'.metropolis.v1.AcceptInvitationResponse\"\x05ҧ\x19\x01\x01\x12^\n" +
+	"\x10AcceptInvitation\x12&.metropolis.v1.AcceptInvitationRequest\x1a'.metropolis.v1.AcceptInvitationResponse\"\x05ҧ\x19\x01\x01\x12[\n" +
+	"\vRecoverUser\x12!.metropolis.v1.RecoverUserRequest\x1a\".metropolis.v1.RecoverUserResponse\"\x05ҧ\x19\x01\x01\x12^\n" +
 	"\fClaimCluster\x12\".metropolis.v1.ClaimClusterRequest\x1a#.metropolis.v1.ClaimClusterResponse\"\x05ҧ\x19\x01\x01B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
 var (
@@ -278,27 +412,33 @@ func file_metropolis_v1_enrolment_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_enrolment_proto_rawDescData
 }
 
-var file_metropolis_v1_enrolment_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_metropolis_v1_enrolment_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_metropolis_v1_enrolment_proto_goTypes = []any{
 	(*RegisterRequest)(nil),          // 0: metropolis.v1.RegisterRequest
 	(*RegisterResponse)(nil),         // 1: metropolis.v1.RegisterResponse
-	(*ClaimClusterRequest)(nil),      // 2: metropolis.v1.ClaimClusterRequest
-	(*ClaimClusterResponse)(nil),     // 3: metropolis.v1.ClaimClusterResponse
-	(*AcceptInvitationRequest)(nil),  // 4: metropolis.v1.AcceptInvitationRequest
-	(*AcceptInvitationResponse)(nil), // 5: metropolis.v1.AcceptInvitationResponse
+	(*RecoverUserRequest)(nil),       // 2: metropolis.v1.RecoverUserRequest
+	(*RecoverUserResponse)(nil),      // 3: metropolis.v1.RecoverUserResponse
+	(*ClaimClusterRequest)(nil),      // 4: metropolis.v1.ClaimClusterRequest
+	(*ClaimClusterResponse)(nil),     // 5: metropolis.v1.ClaimClusterResponse
+	(*User)(nil),                     // 6: metropolis.v1.User
+	(*AcceptInvitationRequest)(nil),  // 7: metropolis.v1.AcceptInvitationRequest
+	(*AcceptInvitationResponse)(nil), // 8: metropolis.v1.AcceptInvitationResponse
 }
 var file_metropolis_v1_enrolment_proto_depIdxs = []int32{
-	0, // 0: metropolis.v1.Enrolment.Register:input_type -> metropolis.v1.RegisterRequest
-	4, // 1: metropolis.v1.Enrolment.AcceptInvitation:input_type -> metropolis.v1.AcceptInvitationRequest
-	2, // 2: metropolis.v1.Enrolment.ClaimCluster:input_type -> metropolis.v1.ClaimClusterRequest
-	1, // 3: metropolis.v1.Enrolment.Register:output_type -> metropolis.v1.RegisterResponse
-	5, // 4: metropolis.v1.Enrolment.AcceptInvitation:output_type -> metropolis.v1.AcceptInvitationResponse
-	3, // 5: metropolis.v1.Enrolment.ClaimCluster:output_type -> metropolis.v1.ClaimClusterResponse
-	3, // [3:6] is the sub-list for method output_type
-	0, // [0:3] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	6, // 0: metropolis.v1.RecoverUserResponse.previous:type_name -> metropolis.v1.User
+	0, // 1: metropolis.v1.Enrolment.Register:input_type -> metropolis.v1.RegisterRequest
+	7, // 2: metropolis.v1.Enrolment.AcceptInvitation:input_type -> metropolis.v1.AcceptInvitationRequest
+	2, // 3: metropolis.v1.Enrolment.RecoverUser:input_type -> metropolis.v1.RecoverUserRequest
+	4, // 4: metropolis.v1.Enrolment.ClaimCluster:input_type -> metropolis.v1.ClaimClusterRequest
+	1, // 5: metropolis.v1.Enrolment.Register:output_type -> metropolis.v1.RegisterResponse
+	8, // 6: metropolis.v1.Enrolment.AcceptInvitation:output_type -> metropolis.v1.AcceptInvitationResponse
+	3, // 7: metropolis.v1.Enrolment.RecoverUser:output_type -> metropolis.v1.RecoverUserResponse
+	5, // 8: metropolis.v1.Enrolment.ClaimCluster:output_type -> metropolis.v1.ClaimClusterResponse
+	5, // [5:9] is the sub-list for method output_type
+	1, // [1:5] is the sub-list for method input_type
+	1, // [1:1] is the sub-list for extension type_name
+	1, // [1:1] is the sub-list for extension extendee
+	0, // [0:1] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_enrolment_proto_init() }
@@ -314,7 +454,7 @@ func file_metropolis_v1_enrolment_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_enrolment_proto_rawDesc), len(file_metropolis_v1_enrolment_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

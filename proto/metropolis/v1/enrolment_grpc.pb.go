@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	Enrolment_Register_FullMethodName         = "/metropolis.v1.Enrolment/Register"
 	Enrolment_AcceptInvitation_FullMethodName = "/metropolis.v1.Enrolment/AcceptInvitation"
+	Enrolment_RecoverUser_FullMethodName      = "/metropolis.v1.Enrolment/RecoverUser"
 	Enrolment_ClaimCluster_FullMethodName     = "/metropolis.v1.Enrolment/ClaimCluster"
 )
 
@@ -37,6 +38,9 @@ type EnrolmentClient interface {
 	// AcceptInvitation makes the caller's key a user's. The caller proves the key as for Register.
 	// Repeating a call with the same key is safe.
 	AcceptInvitation(ctx context.Context, in *AcceptInvitationRequest, opts ...grpc.CallOption) (*AcceptInvitationResponse, error)
+	// RecoverUser makes a key an admin's. The caller proves the key that derives from the recovery key,
+	// as for Register. Any other key of that name stops counting. Repeating a call is safe.
+	RecoverUser(ctx context.Context, in *RecoverUserRequest, opts ...grpc.CallOption) (*RecoverUserResponse, error)
 	// ClaimCluster lets whoever wrote the bootstrap parameters learn the new cluster's CA.
 	// Neither the request nor the response is secret.
 	ClaimCluster(ctx context.Context, in *ClaimClusterRequest, opts ...grpc.CallOption) (*ClaimClusterResponse, error)
@@ -70,6 +74,16 @@ func (c *enrolmentClient) AcceptInvitation(ctx context.Context, in *AcceptInvita
 	return out, nil
 }
 
+func (c *enrolmentClient) RecoverUser(ctx context.Context, in *RecoverUserRequest, opts ...grpc.CallOption) (*RecoverUserResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RecoverUserResponse)
+	err := c.cc.Invoke(ctx, Enrolment_RecoverUser_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *enrolmentClient) ClaimCluster(ctx context.Context, in *ClaimClusterRequest, opts ...grpc.CallOption) (*ClaimClusterResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ClaimClusterResponse)
@@ -93,6 +107,9 @@ type EnrolmentServer interface {
 	// AcceptInvitation makes the caller's key a user's. The caller proves the key as for Register.
 	// Repeating a call with the same key is safe.
 	AcceptInvitation(context.Context, *AcceptInvitationRequest) (*AcceptInvitationResponse, error)
+	// RecoverUser makes a key an admin's. The caller proves the key that derives from the recovery key,
+	// as for Register. Any other key of that name stops counting. Repeating a call is safe.
+	RecoverUser(context.Context, *RecoverUserRequest) (*RecoverUserResponse, error)
 	// ClaimCluster lets whoever wrote the bootstrap parameters learn the new cluster's CA.
 	// Neither the request nor the response is secret.
 	ClaimCluster(context.Context, *ClaimClusterRequest) (*ClaimClusterResponse, error)
@@ -111,6 +128,9 @@ func (UnimplementedEnrolmentServer) Register(context.Context, *RegisterRequest) 
 }
 func (UnimplementedEnrolmentServer) AcceptInvitation(context.Context, *AcceptInvitationRequest) (*AcceptInvitationResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method AcceptInvitation not implemented")
+}
+func (UnimplementedEnrolmentServer) RecoverUser(context.Context, *RecoverUserRequest) (*RecoverUserResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RecoverUser not implemented")
 }
 func (UnimplementedEnrolmentServer) ClaimCluster(context.Context, *ClaimClusterRequest) (*ClaimClusterResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ClaimCluster not implemented")
@@ -172,6 +192,24 @@ func _Enrolment_AcceptInvitation_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Enrolment_RecoverUser_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RecoverUserRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EnrolmentServer).RecoverUser(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Enrolment_RecoverUser_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EnrolmentServer).RecoverUser(ctx, req.(*RecoverUserRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Enrolment_ClaimCluster_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ClaimClusterRequest)
 	if err := dec(in); err != nil {
@@ -204,6 +242,10 @@ var Enrolment_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "AcceptInvitation",
 			Handler:    _Enrolment_AcceptInvitation_Handler,
+		},
+		{
+			MethodName: "RecoverUser",
+			Handler:    _Enrolment_RecoverUser_Handler,
 		},
 		{
 			MethodName: "ClaimCluster",
