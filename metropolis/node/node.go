@@ -10,6 +10,7 @@
 //	   ├─ hostname
 //	   ├─ curatorproxy  a balancer on localhost, in front of the curators
 //	   ├─ mgmt          status, logs and debugging; needs no quorum
+//	   ├─ gauge         times a member's etcd and its disk, for cluster health
 //	   ├─ status        heartbeats and status reports
 //	   ├─ podnet        the WireGuard mesh
 //	   └─ roleserver    consensus, controller and worker
@@ -28,6 +29,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/consensus"
 	"metropolis.local/metropolis/internal/enrol"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/machine"
@@ -64,6 +66,7 @@ func Main() int {
 	}
 	n := &node{logs: logs, tree: supervisor.New(logs), machine: &machine.Machine{Parameters: parameters}}
 	n.enrolment = &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address, Name: &n.machine.Name}
+	n.gauge.Endpoint = consensus.Endpoint
 	if err := n.tree.Run(ctx, n.boot); err != nil {
 		return machine.FailBoot(err)
 	}
@@ -80,6 +83,7 @@ type node struct {
 	enrolment   *enrol.Enrolment
 	credentials *identity.Credentials
 	uplink      *uplink.Uplink
+	gauge       consensus.Gauge
 
 	// The console and power start first, and learn of these when they come.
 	enrolled event.Value[*uplink.Uplink]
@@ -110,6 +114,7 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "hostname", supervisor.While(&n.uplink.Assignment, name, setHostname))
 	supervisor.Start(ctx, "curatorproxy", n.uplink.Proxy)
 	supervisor.Start(ctx, "mgmt", n.mgmt)
+	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, seat, func(ctx context.Context, _ uint64) error { return n.gauge.Run(ctx) }))
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
 
@@ -127,6 +132,11 @@ func (n *node) afterEachLeap(s supervisor.Service) supervisor.Service {
 
 func name(a *storedv1.Assignment) (string, bool) {
 	return a.GetWatched().GetNode().GetName(), a.GetWatched() != nil
+}
+
+func seat(a *storedv1.Assignment) (uint64, bool) {
+	held := a.GetWatched().GetNode().GetSeat()
+	return held.GetMemberId(), held != nil
 }
 
 func setHostname(_ context.Context, name string) error { return machine.SetHostname(name) }
@@ -147,6 +157,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		UpdateAddresses: n.uplink.UpdateAddresses,
 		LoadImage:       roleserver.LoadImage,
+		Etcd:            n.gauge.Read,
 
 		PreviousOutputFile: machine.PreviousOutputFile,
 	}

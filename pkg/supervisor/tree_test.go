@@ -139,7 +139,7 @@ func TestBackoffGrowsToItsCapAndResets(t *testing.T) {
 		}
 		<-failed
 		tree.want(":backoff")
-		if failed := tree.Snapshot()[0].Failures; failed[0].IsZero() || !failed[0].Before(failed[1]) || failed[3].Sub(failed[2]) < stableRun {
+		if failed := tree.Snapshot()[0].Failures; failed[0].IsZero() || failed[1].Sub(failed[0]) < stableRun || !failed[3].Equal(time.Now()) {
 			t.Errorf("the latest failures are at %v", failed)
 		}
 		if s := tree.Snapshot()[0]; s.Restarts != 10 || s.LastError != "broken" || !s.Since.Equal(time.Now()) {

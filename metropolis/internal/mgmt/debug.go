@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -34,18 +35,27 @@ type debug struct {
 }
 
 func (d *debug) GetTree(context.Context, *pb.GetTreeRequest) (*pb.GetTreeResponse, error) {
-	tree := &pb.GetTreeResponse{}
-	for _, s := range d.node.Tree.Snapshot() {
-		tree.Services = append(tree.Services, &pb.ServiceStatus{
+	return &pb.GetTreeResponse{Services: describeTree(d.node.Tree)}, nil
+}
+
+func describeTree(tree *supervisor.Tree) (services []*pb.ServiceStatus) {
+	for _, s := range tree.Snapshot() {
+		service := &pb.ServiceStatus{
 			Path:      s.Path,
 			State:     s.State.String(),
 			Since:     timestamppb.New(s.Since),
 			Restarts:  uint32(s.Restarts),
 			LastError: s.LastError,
 			Note:      s.Note,
-		})
+		}
+		for _, failed := range s.Failures {
+			if !failed.IsZero() {
+				service.Failures = append(service.Failures, timestamppb.New(failed))
+			}
+		}
+		services = append(services, service)
 	}
-	return tree, nil
+	return services
 }
 
 func (*debug) GetProfile(req *pb.GetProfileRequest, stream pb.NodeDebug_GetProfileServer) error {
