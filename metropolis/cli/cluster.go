@@ -22,6 +22,8 @@ func newClusterCommand(env *environment) *cobra.Command {
 			Long: "Give the new IP address of each consensus member, and of any other node that has moved.",
 			RunE: env.withSession(changeTimeout, rediscover),
 		},
+		newHealthCommand(env),
+		newSupportCommand(env),
 		newClusterConfigCommand(env),
 		newBackupCommand(env),
 		newSnapshotsCommand(env),

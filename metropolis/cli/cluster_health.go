@@ -1,0 +1,68 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"metropolis.local/metropolis/cli/internal/health"
+)
+
+// surveyTimeout is what --timeout defaults to for health: enough for 5,000 nodes that are all switched off.
+const surveyTimeout = 2 * time.Minute
+
+func newHealthCommand(env *environment) *cobra.Command {
+	return &cobra.Command{
+		Use: "health", Short: "Say what is wrong with the cluster, and what to do about it", Args: arguments(0, 0),
+		Long: "It asks every node, needs no quorum, and exits with status 1 if it finds a problem.",
+		RunE: env.withSession(surveyTimeout, func(ctx context.Context, s *session, _ []string) error {
+			survey, err := s.survey(ctx)
+			if err != nil {
+				return err
+			}
+			report := reportHealth(survey)
+			if env.output == formatTable {
+				err = env.printf("%s", report)
+			} else {
+				err = env.show(report, nil)
+			}
+			if err == nil && !report.Healthy {
+				return errors.New("the cluster is not healthy")
+			}
+			return err
+		}),
+	}
+}
+
+type healthReport struct {
+	Healthy  bool             `json:"healthy"`
+	Nodes    int              `json:"nodes"`
+	Findings []health.Finding `json:"findings"`
+}
+
+func reportHealth(survey *health.Survey) healthReport {
+	findings := append([]health.Finding{}, health.Judge(survey)...)
+	return healthReport{
+		Healthy:  !slices.ContainsFunc(findings, func(f health.Finding) bool { return f.Severity == health.Problem }),
+		Nodes:    len(survey.Nodes),
+		Findings: findings,
+	}
+}
+
+func (r healthReport) String() string {
+	var paragraphs []string
+	for _, f := range r.Findings {
+		paragraphs = append(paragraphs, fmt.Sprintf("%s  %s  (%s)\n  %s\n  Next: %s",
+			strings.ToUpper(string(f.Severity)), printable(cmp.Or(f.Node, "cluster")), f.Check, printable(f.Cause), printable(f.Next)))
+	}
+	if r.Healthy {
+		paragraphs = append(paragraphs, fmt.Sprintf("The cluster is healthy. Nodes checked: %d.", r.Nodes))
+	}
+	return strings.Join(paragraphs, "\n\n")
+}

@@ -1,0 +1,142 @@
+// Package health judges a cluster from what its nodes say of themselves.
+//
+//	curator's records ─┐
+//	nodes' vitals ─────┼─► Survey ─► Judge ─► findings
+//	PlanProbes' results┘
+//
+// It does no I/O and reads no clock, so the same Survey always gives the same findings. Causes come
+// before their effects, and what must follow from a lost quorum is left out.
+package health
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Survey is what could be learned of a cluster.
+type Survey struct {
+	// NoCurator says why the nodes have no records, and is empty if they do.
+	NoCurator string
+	// Nodes is sorted by name.
+	Nodes []*Node
+}
+
+// Node is one node of a Survey.
+type Node struct {
+	ID, Name, Address string
+	Record            *pb.Node
+
+	// Reply is nil if the node gave none, and Silence then says why. If that is empty too, the
+	// node was not asked in time.
+	Reply   *pb.GetVitalsResponse
+	Silence string
+	// Asked and Answered enclose the call, by the caller's clock.
+	Asked, Answered time.Time
+
+	// Reaches is what the node's probes found, by the ID of the other node. If it is nil and
+	// ProbeError is empty, they were not made in time.
+	Reaches    map[string]pb.Reach
+	ProbeError string
+}
+
+// Severity says whether a finding makes the cluster unhealthy.
+type Severity string
+
+// The severities.
+const (
+	Problem Severity = "problem" // it is wrong now
+	Notice  Severity = "notice"  // it went wrong lately, and is over
+)
+
+// Finding is one thing that is wrong.
+type Finding struct {
+	Severity Severity `json:"severity"`
+	Check    string   `json:"check"`
+	// Node is a name, or empty if the finding is about the whole cluster.
+	Node  string `json:"node"`
+	Cause string `json:"cause"`
+	// Next says what to do, with its commands in backquotes.
+	Next string `json:"next"`
+}
+
+// noticeTime is how long something that is over is still reported.
+const noticeTime = 10 * time.Minute
+
+// Judge returns what is wrong with the cluster.
+func Judge(s *Survey) []Finding {
+	q := s.quorum()
+	findings := slices.Concat(q.judge(s), judgeSilence(s), s.each(q.judgeMember), judgeSpace(s), s.each(judgeSyncs), s.each(judgeDisks),
+		judgeClocks(s), s.each(judgeCertificates), judgeVersions(s), judgePodNetwork(s))
+	if q.held {
+		findings = slices.Concat(findings, s.each(judgeHeartbeat), s.each(judgeServices), s.each(s.judgeRoles))
+	}
+	return slices.Concat(findings, s.each(noticeStall), s.each(noticeCrash))
+}
+
+// each applies a check to the nodes that answered.
+func (s *Survey) each(check func(*Node) []Finding) (findings []Finding) {
+	for _, n := range s.answered() {
+		findings = append(findings, check(n)...)
+	}
+	return findings
+}
+
+func (s *Survey) answered() []*Node {
+	return where(s.Nodes, func(n *Node) bool { return n.Reply != nil })
+}
+
+func where(nodes []*Node, keep func(*Node) bool) []*Node {
+	return slices.DeleteFunc(slices.Clone(nodes), func(n *Node) bool { return !keep(n) })
+}
+
+// record is the curator's, or else the last that the node heard.
+func (n *Node) record() *pb.Node { return cmp.Or(n.Record, n.Reply.GetStatus().GetNode()) }
+
+func (n *Node) status() *pb.NodeStatus { return n.Reply.GetStatus().GetNode().GetStatus() }
+func (n *Node) vitals() *pb.Vitals     { return n.Reply.GetVitals() }
+func (n *Node) etcd() *pb.EtcdVitals   { return n.vitals().GetEtcd() }
+
+// age returns how long before the node's answer a time on its own clock was.
+func (n *Node) age(t time.Time) time.Duration { return n.vitals().GetAnswered().AsTime().Sub(t) }
+
+// problem reports on the node. In next, NODE stands for its name.
+func (n *Node) problem(check, cause, next string) []Finding {
+	return []Finding{{Problem, check, n.Name, cause, strings.ReplaceAll(next, "NODE", n.Name)}}
+}
+
+func (n *Node) notice(check, cause, next string) []Finding {
+	findings := n.problem(check, cause, next)
+	findings[0].Severity = Notice
+	return findings
+}
+
+func clusterProblem(check, cause, next string) []Finding {
+	return []Finding{{Problem, check, "", cause, next}}
+}
+
+// names lists a few nodes, and counts the rest.
+func names(nodes []*Node) string {
+	const most = 7
+	var listed []string
+	for _, n := range nodes[:min(len(nodes), most)] {
+		listed = append(listed, n.Name)
+	}
+	if len(nodes) > most {
+		return fmt.Sprintf("%s and %d more", strings.Join(listed, ", "), len(nodes)-most)
+	}
+	return strings.Join(listed, ", ")
+}
+
+func seconds(d time.Duration) time.Duration { return d.Round(time.Second) }
+
+func size[N int64 | uint64](bytes N) string {
+	if bytes >= 1<<30 {
+		return fmt.Sprintf("%.1f GiB", float64(bytes)/(1<<30))
+	}
+	return fmt.Sprintf("%d MiB", bytes>>20)
+}
