@@ -2,6 +2,7 @@ package curator
 
 import (
 	"bytes"
+	"context"
 	"crypto/rand"
 	"crypto/sha256"
 	"errors"
@@ -106,4 +107,31 @@ func TestSnapshotsFollowTheSettings(t *testing.T) {
 		return nil
 	}))
 	await(t, "none is kept", func() bool { return len(must(kept.List())) == 0 })
+}
+
+func TestDefragmentingWaitsForASlowBackup(t *testing.T) {
+	c := newCluster(t)
+	c.giveRecoveryKey()
+	c.first.stopCurator()
+	c.supervise("curator", (&Curator{NodeID: c.first.id, Etcd: c.first.client, Listen: ports.On(c.first.address, ports.Curator), Levers: &Levers{}}).Run)
+	value, repair := make([]byte, 1<<20), &pb.RepairEtcdRequest{}
+	for i := range 24 { // More than gRPC lets a server send ahead.
+		must(rand.Read(value))
+		repair.Revision = must(c.first.client.Put(c.ctx, fmt.Sprint("/kubernetes/", i), string(value))).Header.Revision
+	}
+	c.status()
+	ctx, abandon := context.WithCancel(c.ctx)
+	defer abandon()
+	must(must(c.manage().TakeBackup(ctx, &pb.TakeBackupRequest{})).Recv())
+
+	must(c.manage().RepairEtcd(c.ctx, repair))
+	upkeepIs := func(ok func(*pb.MemberUpkeep) bool) func() bool {
+		return func() bool {
+			reply, err := c.manage().GetUpkeep(c.ctx, &pb.GetUpkeepRequest{})
+			return err == nil && ok(reply.GetMembers()[0])
+		}
+	}
+	await(t, "it waits", upkeepIs(func(m *pb.MemberUpkeep) bool { return m.GetObstacle() == "waiting for a backup to finish" }))
+	abandon()
+	await(t, "it goes on", upkeepIs(func(m *pb.MemberUpkeep) bool { return m.GetReclaimedRevision() >= repair.GetRevision() }))
 }
