@@ -111,9 +111,10 @@ func (w world) alarm(member uint64, kind string) {
 	}
 }
 
-func (w world) sync(span time.Duration, count uint64, medianMS, tenthMS time.Duration) {
+func (w world) sync(span time.Duration, count uint64, median, tenth int) {
+	ms := func(n int) *durationpb.Duration { return durationpb.New(time.Duration(n) * time.Millisecond) }
 	w.n(2).etcd().Syncs = &pb.EtcdVitals_Syncs{
-		Span: durationpb.New(span), Count: count, Median: durationpb.New(medianMS * time.Millisecond), SlowestTenth: durationpb.New(tenthMS * time.Millisecond),
+		Span: durationpb.New(span), Count: count, Median: ms(median), SlowestTenth: ms(tenth),
 	}
 }
 
