@@ -71,10 +71,10 @@ func TestHealth(t *testing.T) {
 	step(t, "with no quorum, both still work", c.loseQuorum)
 }
 
-// findings runs `cluster health`, and returns a line for each finding. The exit status must agree with them.
+// findings runs `cluster health` as a viewer, and returns a line for each. The exit status must agree with them.
 func (c *checkup) findings(t *testing.T) string {
 	t.Helper()
-	text, err := c.TryMetroctl("cluster health -o json")
+	text, err := c.TryMetroctl("cluster health --context viewer -o json")
 	var report struct {
 		Findings []struct{ Severity, Node, Cause, Next string }
 	}
@@ -117,6 +117,8 @@ func (c *checkup) awaitHealthy(t *testing.T) {
 
 func (c *checkup) up(t *testing.T) {
 	c.Up(t, "--nodes 3 --config "+cluster.File(t, "cluster.yaml", healthSettings))
+	c.Metroctl(t, "context import --name viewer", c.Metroctl(t, "user add vera --role viewer"))
+	c.Metroctl(t, "context use local")
 	c.awaitHealthy(t)
 	c.Metroctl(t, "node remove role kw node-1 node-3")
 	c.Metroctl(t, "node add role cm node-2 node-3")
