@@ -125,6 +125,7 @@ func (r *Roleserver) controller(ctx context.Context, key concern) error {
 			Address:      address,
 			Settings:     settings,
 			Curator:      r.Uplink.Curator,
+			Users:        &r.Uplink.Users,
 			EtcdEndpoint: consensus.Endpoint,
 		}
 		return c.Run(ctx)

@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/storage"
@@ -63,10 +64,10 @@ func writeAuthorizationConfig(path, authorizerKubeconfig string) error {
 			Type:           apiserverv1.AuthorizationWebhookConnectionInfoTypeKubeConfigFile,
 			KubeConfigFile: &authorizerKubeconfig,
 		},
-		// Users and pods never wait on it.
+		// Pods never wait on it.
 		MatchConditions: []apiserverv1.WebhookMatchCondition{{Expression: fmt.Sprintf(
-			"has(request.groups) && request.groups.exists(g, g.startsWith(%q) || g.startsWith(%q))",
-			identity.WorkerGroupPrefix, identity.ControllerGroupPrefix,
+			"has(request.groups) && request.groups.exists(g, g.startsWith(%q) || g.startsWith(%q) || g.startsWith(%q) || g == %q)",
+			identity.WorkerGroupPrefix, identity.ControllerGroupPrefix, access.KubernetesGroupPrefix, identity.OperatorsGroup,
 		)}},
 		// An answer is a map lookup away, and a cache would delay changes of role.
 		CacheAuthorizedRequests:   new(false),

@@ -8,6 +8,7 @@ import (
 	"crypto/x509"
 	"crypto/x509/pkix"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -18,26 +19,33 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/tools/clientcmd/api"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/confine"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )
 
 const maxReviewSize = 4 << 20 // a review can be as large as any request to the apiserver
 
-// An authorizer is the apiserver's authorization webhook.
+// An authorizer is the apiserver's authorization webhook, and its admission webhook too.
 //
 // Both ends present one self-signed certificate and trust no other. Its key is
 // only here and in the apiserver's kubeconfig, so a process that takes the port,
 // such as a pod on the host's network, can neither answer nor ask.
 type authorizer struct {
-	roster      *roster
-	kubeconfig  string // the path to write
+	roster *roster
+	users  *event.Value[access.Users]
+	warden confine.Warden
+
+	kubeconfig, admissionConfig string // the paths to write
+
 	certificate tls.Certificate
 	address     string // fixed by the first run, since the apiserver reads it once
 }
 
-func newAuthorizer(roster *roster, kubeconfig string) (*authorizer, error) {
+func newAuthorizer(roster *roster, users *event.Value[access.Users], f *files) (*authorizer, error) {
 	key, err := identity.NewKey()
 	if err != nil {
 		return nil, err
@@ -59,10 +67,13 @@ func newAuthorizer(roster *roster, kubeconfig string) (*authorizer, error) {
 		return nil, err
 	}
 	certificate := tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf}
-	return &authorizer{roster: roster, kubeconfig: kubeconfig, certificate: certificate, address: "127.0.0.1:0"}, nil
+	return &authorizer{
+		roster: roster, users: users, kubeconfig: f.authorizerKubeconfig, admissionConfig: f.admissionConfig,
+		certificate: certificate, address: "127.0.0.1:0",
+	}, nil
 }
 
-// serve is healthy once it listens and the kubeconfig is written.
+// serve is healthy once it listens and its files are written.
 func (a *authorizer) serve(ctx context.Context) error {
 	listener, err := net.Listen("tcp", a.address)
 	if err != nil {
@@ -70,13 +81,16 @@ func (a *authorizer) serve(ctx context.Context) error {
 	}
 	defer func() { _ = listener.Close() }()
 	a.address = listener.Addr().String()
-	if err := a.writeKubeconfig(); err != nil {
+	if err := errors.Join(a.writeKubeconfig(), a.writeAdmissionConfig()); err != nil {
 		return err
 	}
 	clients := x509.NewCertPool()
 	clients.AddCert(a.certificate.Leaf)
+	routes := http.NewServeMux()
+	routes.HandleFunc("/", a.review)
+	routes.HandleFunc(admitPath, a.admit)
 	server := &http.Server{
-		Handler: http.HandlerFunc(a.review),
+		Handler: routes,
 		TLSConfig: &tls.Config{
 			MinVersion:   tls.VersionTLS13,
 			Certificates: []tls.Certificate{a.certificate},
@@ -102,6 +116,9 @@ func (a *authorizer) review(w http.ResponseWriter, r *http.Request) {
 	if !status.Denied && watchesOwnVolumes(review.Spec) {
 		status.Allowed = true
 	}
+	if err := a.checkUser(r.Context(), review.Spec); err != nil {
+		status = deny("%v", err)
+	}
 	w.Header().Set("Content-Type", "application/json")
 	// If this does not arrive, the apiserver denies the request.
 	_ = json.NewEncoder(w).Encode(authorizationv1.SubjectAccessReview{
@@ -115,7 +132,7 @@ func (a *authorizer) writeKubeconfig() error {
 	if err != nil {
 		return err
 	}
-	const name = "authorizer"
+	name := a.address // An admission webhook's credentials are looked up by its address.
 	certificate := encode("CERTIFICATE", a.certificate.Leaf.Raw)
 	data, err := clientcmd.Write(api.Config{
 		Clusters:       map[string]*api.Cluster{name: {Server: "https://" + a.address, CertificateAuthorityData: certificate}},

@@ -21,6 +21,8 @@ import (
 	"k8s.io/apiserver/plugin/pkg/authorizer/webhook"
 	"k8s.io/apiserver/plugin/pkg/authorizer/webhook/metrics"
 
+	"metropolis.local/metropolis/internal/access"
+	"metropolis.local/pkg/event"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -53,10 +55,19 @@ func apiserverSide(t *testing.T, a *authorizer) func(groups ...string) (authz.De
 	}
 }
 
+func testAuthorizer(t *testing.T) *authorizer {
+	t.Helper()
+	dir := t.TempDir()
+	a, err := newAuthorizer(&roster{}, new(event.Value[access.Users]), &files{
+		authorizerKubeconfig: filepath.Join(dir, "kubeconfig"), admissionConfig: filepath.Join(dir, "admission.json"),
+	})
+	check(t, err)
+	return a
+}
+
 func startAuthorizer(t *testing.T, entries ...*pb.RosterEntry) *authorizer {
 	t.Helper()
-	a, err := newAuthorizer(&roster{}, filepath.Join(t.TempDir(), "kubeconfig"))
-	check(t, err)
+	a := testAuthorizer(t)
 	a.roster.latest.Set(membersOf(entries...))
 	start(t, a.serve)
 	return a
@@ -97,10 +108,32 @@ func TestDecisions(t *testing.T) {
 	expect("metropolis:controller-agents metropolis:controller:c", authz.DecisionDeny)
 }
 
+func TestCertificatesEndWithTheirUser(t *testing.T) {
+	a := startAuthorizer(t, entry("c", "mc"))
+	ask := apiserverSide(t, a)
+	a.users.Set(access.Users{
+		"k1": {Name: "ann", Role: pb.UserRole_USER_ROLE_ADMIN, KeyId: "k1"},
+		"k2": {Name: "vic", Role: pb.UserRole_USER_ROLE_VIEWER, KeyId: "k2"},
+	})
+	for groups, want := range map[string]authz.Decision{
+		"metropolis:admins metropolis:user:k1:ann":                           authz.DecisionNoOpinion,
+		"metropolis:viewers metropolis:user:k2:vic":                          authz.DecisionNoOpinion,
+		"metropolis:admins metropolis:controller:c metropolis:user:k1:ann":   authz.DecisionNoOpinion,
+		"metropolis:admins metropolis:controller:c metropolis:user:gone:ann": authz.DecisionDeny,
+		"metropolis:admins metropolis:user:gone:ann":                         authz.DecisionDeny,
+		"metropolis:admins metropolis:user:k2:vic":                           authz.DecisionDeny, // invited again with another role
+		"metropolis:viewers metropolis:user:k2:old":                          authz.DecisionDeny, // and with another name
+		"metropolis:user::": authz.DecisionDeny,
+	} {
+		if got, err := ask(strings.Fields(groups)...); got != want || err != nil {
+			t.Errorf("groups %q: got %v, %v; want %v", groups, got, err, want)
+		}
+	}
+}
+
 func TestAnotherServerOnThePortIsNotBelieved(t *testing.T) {
 	other := startAuthorizer(t, entry("c", "mc"))
-	a, err := newAuthorizer(&roster{}, filepath.Join(t.TempDir(), "kubeconfig"))
-	check(t, err)
+	a := testAuthorizer(t)
 	a.address = other.address
 	check(t, a.writeKubeconfig())
 	ask := apiserverSide(t, a)
@@ -109,8 +142,8 @@ func TestAnotherServerOnThePortIsNotBelieved(t *testing.T) {
 	if got != authz.DecisionDeny || !strings.Contains(fmt.Sprint(err), "unknown authority") {
 		t.Errorf("got %v, %v; want a denial for the server's certificate", got, err)
 	}
-	if got, err := ask("metropolis:admins"); got != authz.DecisionNoOpinion || err != nil {
-		t.Errorf("an administrator depends on the webhook: %v, %v", got, err)
+	if got, err := ask("system:serviceaccounts"); got != authz.DecisionNoOpinion || err != nil {
+		t.Errorf("a pod depends on the webhook: %v, %v", got, err)
 	}
 }
 

@@ -3,6 +3,7 @@ package controller
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
@@ -46,7 +47,7 @@ func builtins() []runtime.ApplyConfiguration {
 					WithGroup(flowcontrol.GroupSubject().WithName(identity.ControllerAgentsGroup))).
 				WithResourceRules(flowcontrol.ResourcePolicyRule().WithVerbs("get", "create", "update").
 					WithAPIGroups("coordination.k8s.io").WithResources("leases").WithNamespaces(metav1.NamespaceSystem)))),
-	}, networkBuiltins()...)
+	}, slices.Concat(userBuiltins(), networkBuiltins())...)
 }
 
 // bind gives a user or group a ClusterRole, in a binding named after the former.

@@ -58,6 +58,7 @@ func (c *Controller) apiserverArgs(f *files) []string {
 		"--anonymous-auth=false",
 		"--client-ca-file=" + f.serving.IdentityCA,
 		"--authorization-config=" + f.authorizationConfig,
+		"--admission-control-config-file=" + f.admissionConfig,
 		"--enable-admission-plugins=NodeRestriction",
 
 		"--audit-policy-file=" + f.auditPolicy,

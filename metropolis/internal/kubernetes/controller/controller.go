@@ -1,7 +1,7 @@
 // Package controller serves the KubernetesController role.
 //
 //	roster ──► authorizer ──► apiserver ──┬─► controller-manager, scheduler
-//	   │                                  ├─► builtins
+//	   │                                  ├─► builtins, operators
 //	   └──────────────────────────────────┼─► nodes
 //	                                      └─► floating
 //
@@ -20,11 +20,13 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/floating"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -35,6 +37,7 @@ type Controller struct {
 	Address      netip.Addr // the node's, which the apiserver advertises
 	Settings     *pb.ClusterSettings
 	Curator      pb.CuratorClient
+	Users        *event.Value[access.Users]
 	EtcdEndpoint string // a unix:// URL, without TLS
 }
 
@@ -54,7 +57,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	authorizer, err := newAuthorizer(roster, files.authorizerKubeconfig)
+	authorizer, err := newAuthorizer(roster, c.Users, files)
 	if err != nil {
 		return err
 	}
@@ -78,6 +81,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files, election), extra.GetControllerManager(), agent.probe(localURL(managerPort)+"/healthz")))
 	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files, election), extra.GetScheduler(), agent.probe(localURL(schedulerPort)+"/healthz")))
 	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
+	supervisor.Start(ctx, "operators", authorizer.confineOperators(agent))
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
 	supervisor.Start(ctx, "volumes", volumes.Provisioner{
 		Client:   agent.typed,

@@ -22,12 +22,12 @@ type files struct {
 	serving, kubeletClient, frontProxy, agent credentials.Files
 	managerKubeconfig, schedulerKubeconfig    string
 
-	serviceAccountKey, serviceAccountPublicKey, identityCAKey string
-	auditPolicy, auditPipe                                    string
-	authorizationConfig, authorizerKubeconfig                 string
+	serviceAccountKey, serviceAccountPublicKey, identityCAKey  string
+	auditPolicy, auditPipe                                     string
+	authorizationConfig, admissionConfig, authorizerKubeconfig string
 }
 
-// writeFiles writes all the files but the audit's and the authorizer's kubeconfig,
+// writeFiles writes all the files but the audit's and the authorizer's,
 // which their services write, and keeps the certificates fresh.
 func writeFiles(ctx context.Context, source credentials.Source) (*files, error) {
 	f := &files{
@@ -38,6 +38,7 @@ func writeFiles(ctx context.Context, source credentials.Source) (*files, error) 
 		auditPolicy:             filepath.Join(source.Dir, "audit-policy.json"),
 		auditPipe:               filepath.Join(source.Dir, "audit.pipe"),
 		authorizationConfig:     filepath.Join(source.Dir, "authorization.json"),
+		admissionConfig:         filepath.Join(source.Dir, "admission.json"),
 		authorizerKubeconfig:    filepath.Join(source.Dir, "authorizer.kubeconfig"),
 	}
 	var manager, scheduler credentials.Files

@@ -1,0 +1,82 @@
+package controller
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"path/filepath"
+
+	admissionv1 "k8s.io/api/admission/v1"
+	registrationv1 "k8s.io/api/admissionregistration/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	webhookv1 "k8s.io/apiserver/pkg/admission/plugin/webhook/config/apis/webhookadmission/v1"
+	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/storage"
+)
+
+const admitPath = "/admit"
+
+// admit is the apiserver's webhook for what operators write.
+func (a *authorizer) admit(w http.ResponseWriter, r *http.Request) {
+	var review admissionv1.AdmissionReview
+	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, 2*maxReviewSize)).Decode(&review); err != nil || review.Request == nil {
+		http.Error(w, fmt.Sprint("reading the review: ", err), http.StatusBadRequest)
+		return
+	}
+	response := &admissionv1.AdmissionResponse{UID: review.Request.UID, Allowed: true}
+	if err := a.warden.Admit(r.Context(), review.Request); err != nil {
+		response.Allowed = false
+		response.Result = &metav1.Status{Code: http.StatusForbidden, Reason: metav1.StatusReasonForbidden, Message: err.Error()}
+	}
+	w.Header().Set("Content-Type", "application/json")
+	// If this does not arrive, the apiserver denies the request.
+	_ = json.NewEncoder(w).Encode(admissionv1.AdmissionReview{TypeMeta: review.TypeMeta, Response: response})
+}
+
+// writeAdmissionConfig gives the apiserver its webhook in a file. Unlike an object, that holds from
+// the first request on, cannot be deleted, and can differ between controllers.
+func (a *authorizer) writeAdmissionConfig() error {
+	manifests := filepath.Join(filepath.Dir(a.admissionConfig), "webhooks")
+	webhook, webhookErr := json.Marshal(a.webhook())
+	plugin, pluginErr := json.Marshal(webhookv1.WebhookAdmission{
+		TypeMeta:           metav1.TypeMeta{APIVersion: apiserverv1.SchemeGroupVersion.String(), Kind: "WebhookAdmissionConfiguration"},
+		KubeConfigFile:     a.kubeconfig,
+		StaticManifestsDir: manifests,
+	})
+	config, err := json.Marshal(apiserverv1.AdmissionConfiguration{
+		TypeMeta: metav1.TypeMeta{APIVersion: apiserverv1.SchemeGroupVersion.String(), Kind: "AdmissionConfiguration"},
+		Plugins:  []apiserverv1.AdmissionPluginConfiguration{{Name: "ValidatingAdmissionWebhook", Configuration: &runtime.Unknown{Raw: plugin}}},
+	})
+	if err := errors.Join(webhookErr, pluginErr, err); err != nil {
+		return err
+	}
+	return errors.Join(storage.WriteDerived(filepath.Join(manifests, "operators.json"), webhook), storage.WriteDerived(a.admissionConfig, config))
+}
+
+func (a *authorizer) webhook() *registrationv1.ValidatingWebhookConfiguration {
+	return &registrationv1.ValidatingWebhookConfiguration{
+		TypeMeta:   metav1.TypeMeta{APIVersion: registrationv1.SchemeGroupVersion.String(), Kind: "ValidatingWebhookConfiguration"},
+		ObjectMeta: metav1.ObjectMeta{Name: "metropolis.static.k8s.io"}, // Kubernetes demands this suffix.
+		Webhooks: []registrationv1.ValidatingWebhook{{
+			Name: "operators.metropolis.local",
+			ClientConfig: registrationv1.WebhookClientConfig{
+				URL: new("https://" + a.address + admitPath), CABundle: encode("CERTIFICATE", a.certificate.Leaf.Raw),
+			},
+			Rules: []registrationv1.RuleWithOperations{{
+				Operations: []registrationv1.OperationType{registrationv1.Create, registrationv1.Update},
+				// The groups in which confine's rules need it. Writes to any other cost nothing.
+				Rule: registrationv1.Rule{APIGroups: []string{"", "apps", "batch"}, APIVersions: []string{"*"}, Resources: []string{"*/*"}},
+			}},
+			MatchConditions: []registrationv1.MatchCondition{{
+				Name: "operators", Expression: fmt.Sprintf("has(request.userInfo.groups) && %q in request.userInfo.groups", identity.OperatorsGroup),
+			}},
+			FailurePolicy:           new(registrationv1.Fail),
+			SideEffects:             new(registrationv1.SideEffectClassNone),
+			AdmissionReviewVersions: []string{"v1"},
+		}},
+	}
+}

@@ -1,0 +1,54 @@
+package controller
+
+import (
+	"context"
+	"slices"
+
+	authorizationv1 "k8s.io/api/authorization/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
+
+	"metropolis.local/metropolis/internal/access"
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/confine"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// userBuiltins gives viewers and operators their rights.
+func userBuiltins() []runtime.ApplyConfiguration {
+	group := func(name string) *rbac.SubjectApplyConfiguration {
+		return rbac.Subject().WithAPIGroup(rbacv1.GroupName).WithKind(rbacv1.GroupKind).WithName(name)
+	}
+	bindBoth := func(name, role string) runtime.ApplyConfiguration {
+		return rbac.ClusterRoleBinding(name).WithSubjects(group(identity.ViewersGroup), group(identity.OperatorsGroup)).
+			WithRoleRef(rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind("ClusterRole").WithName(role))
+	}
+	return append(confine.Roles(),
+		bindBoth(identity.ViewersGroup, confine.ViewerRole),
+		bindBoth(identity.ViewersGroup+":namespaced", confine.ViewRole),
+		bind(rbacv1.GroupKind, identity.OperatorsGroup, confine.OperatorRole),
+	)
+}
+
+// checkUser says why a request is denied for the sake of the user who made it, if a user did.
+func (a *authorizer) checkUser(ctx context.Context, review authorizationv1.SubjectAccessReviewSpec) error {
+	if err := a.users.Get().CheckKubernetes(review.Groups); err != nil || !slices.Contains(review.Groups, identity.OperatorsGroup) {
+		return err
+	}
+	return a.warden.Authorize(ctx, review.ResourceAttributes)
+}
+
+// confineOperators runs the warden only while there is an operator, since it mirrors every pod.
+func (a *authorizer) confineOperators(agent *agent) supervisor.Service {
+	anyOperator := func(users access.Users) (struct{}, bool) {
+		for _, user := range users {
+			if user.GetRole() == pb.UserRole_USER_ROLE_OPERATOR {
+				return struct{}{}, true
+			}
+		}
+		return struct{}{}, false
+	}
+	return supervisor.While(a.users, anyOperator, func(ctx context.Context, _ struct{}) error { return a.warden.Run(ctx, agent.typed) })
+}
