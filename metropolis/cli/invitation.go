@@ -47,13 +47,15 @@ func (e *environment) acceptInvitation(ctx context.Context, text, name string) e
 	if err := e.await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
 		c.Credentials, user, err = invitation.Accept(ctx, key)
 		return err
-	}); err != nil {
+	}); refused(err) {
+		return errors.Join(err, store.ForgetInvitedKey(c.Invitation))
+	} else if err != nil {
 		return err
 	}
-	if err := store.SaveInvited(c); err != nil {
+	if err := e.saveContext(c); err != nil {
 		return err
 	}
-	if err := store.Use(c.Name); err != nil {
+	if err := store.ForgetInvitedKey(c.Invitation); err != nil {
 		return err
 	}
 	e.awaitAdmission(ctx, c.Name)

@@ -98,7 +98,6 @@ func TestACallOutlivesItsEventWhenEtcdIsFull(t *testing.T) {
 	c := newCluster(t)
 	check(t, c.first.label("rack", "a"))
 	c.awaitEvents(pb.EventKind_EVENT_KIND_CHANGE, "owner/first: UpdateNodeLabels set=rack:a")
-	// An alarm of no member is one that no curator clears.
 	check(t, errorOf(etcdserverpb.NewMaintenanceClient(c.first.client.ActiveConnection()).Alarm(c.ctx, &etcdserverpb.AlarmRequest{
 		Action: etcdserverpb.AlarmRequest_ACTIVATE, MemberID: c.first.memberID(), Alarm: etcdserverpb.AlarmType_NOSPACE,
 	})))

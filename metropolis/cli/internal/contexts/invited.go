@@ -15,7 +15,7 @@ import (
 
 // InvitedKey returns the key with which to accept an invitation into the context of this name, and
 // fails with ErrExists if that is another's. An invitation works for one key, so a new key is on
-// disk before it is returned, and is returned again until SaveInvited has its context.
+// disk before it is returned, and is returned again until ForgetInvitedKey.
 func (s Store) InvitedKey(name, invitation string) (*ecdsa.PrivateKey, error) {
 	switch c, err := s.Load(name); {
 	case err == nil && c.Invitation == invitation:
@@ -45,12 +45,9 @@ func (s Store) InvitedKey(name, invitation string) (*ecdsa.PrivateKey, error) {
 	return key, replaceFile(path, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
 }
 
-// SaveInvited is Save for a context whose key is from InvitedKey.
-func (s Store) SaveInvited(c *Context) error {
-	if err := s.Save(c); err != nil {
-		return err
-	}
-	if err := os.Remove(s.invitedKeyFile(c.Invitation)); !errors.Is(err, fs.ErrNotExist) {
+// ForgetInvitedKey is for once the key is in a saved context, or has been refused.
+func (s Store) ForgetInvitedKey(invitation string) error {
+	if err := os.Remove(s.invitedKeyFile(invitation)); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	return nil
