@@ -6,7 +6,7 @@
 //	   ├─ machine       links, DHCP, the clock and the power button
 //	   ├─ power         stops the roles before a reboot, power-off or reset
 //	   ├─ enrol         bootstrap or join, once; afterwards it loads the result
-//	   ├─ watch         the node's record and the members' addresses, saved for the next boot
+//	   ├─ watch         the node's record, the members' addresses and the users, saved for the next boot
 //	   ├─ hostname
 //	   ├─ curatorproxy  a balancer on localhost, in front of the curators
 //	   ├─ mgmt          status, logs and debugging; needs no quorum

@@ -190,7 +190,7 @@ func reservedFlags() []string {
 	return []string{
 		"config", "kubeconfig", "hostname-override", "node-ip", "advertise-address", "secure-port",
 		"etcd-servers", "etcd-servers-overrides", "etcd-prefix", "service-cluster-ip-range", "cluster-cidr", "cluster-domain",
-		"client-ca-file", "tls-cert-file", "tls-private-key-file", "authorization-config", "authorization-mode",
+		"client-ca-file", "tls-cert-file", "tls-private-key-file", "authorization-config", "authorization-mode", "admission-control-config-file",
 		"root-dir", "container-runtime-endpoint", "cgroup-driver", "cgroup-root", "cgroups-per-qos", "allocate-node-cidrs",
 	}
 }

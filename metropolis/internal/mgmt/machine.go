@@ -33,7 +33,7 @@ func (m *management) GetConfig(context.Context, *pb.GetConfigRequest) (*pb.GetCo
 	return &pb.GetConfigResponse{Config: string(text)}, err
 }
 
-func (m *management) TryConfig(_ context.Context, req *pb.TryConfigRequest) (*pb.TryConfigResponse, error) {
+func (m *management) TryConfig(ctx context.Context, req *pb.TryConfigRequest) (*pb.TryConfigResponse, error) {
 	wish, err := m.parseConfig(req.GetConfig())
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
@@ -42,6 +42,7 @@ func (m *management) TryConfig(_ context.Context, req *pb.TryConfigRequest) (*pb
 	if patience < minTrial || patience > maxTrial {
 		return nil, status.Errorf(codes.InvalidArgument, "a trial must last from %s to %s", minTrial, maxTrial)
 	}
+	access.RecordNow(ctx) // The way to the curators may go with the old address.
 	m.node.Machine.Network.Try(wish, patience, m.node.Logs.Logger("machine.network"))
 	return &pb.TryConfigResponse{}, nil
 }
