@@ -24,6 +24,7 @@ func newClusterCommand(env *environment) *cobra.Command {
 		},
 		newHealthCommand(env),
 		newSupportCommand(env),
+		newClusterRepairCommand(env),
 		newClusterConfigCommand(env),
 		newBackupCommand(env),
 		newSnapshotsCommand(env),
@@ -62,6 +63,9 @@ func showCluster(ctx context.Context, s *session, _ []string) error {
 		{"Leader:", leader(cluster.GetLeaderId())},
 		{"etcd leader:", leader(cluster.GetRaftLeaderId())},
 		{"Failures tolerated:", strconv.FormatUint(uint64(cluster.GetFailuresTolerated()), 10)},
+	}
+	if block := cluster.GetWriteBlock(); block != pb.WriteBlock_WRITE_BLOCK_UNSPECIFIED {
+		summary = append(summary, []string{"Writes are refused:", describeWriteBlock(block)})
 	}
 	if cluster.GetRollout() != nil {
 		summary = append(summary, []string{"New settings:", describeRollout(cluster.GetRollout())})

@@ -8,7 +8,6 @@ import (
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.uber.org/zap"
 
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -113,13 +112,19 @@ func (s *server) alarms(ctx context.Context, kind etcdserverpb.AlarmType) ([]*et
 }
 
 func (s *server) disarm(ctx context.Context, alarms ...*etcdserverpb.AlarmMember) error {
+	var cleared []*etcdserverpb.AlarmMember // Another member may be quicker.
 	for _, alarm := range alarms {
-		if _, err := s.etcd.AlarmDisarm(ctx, (*clientv3.AlarmMember)(alarm)); err != nil {
+		result, err := s.etcd.AlarmDisarm(ctx, (*clientv3.AlarmMember)(alarm))
+		if err != nil {
 			return fmt.Errorf("clear etcd's alarm: %w", err)
 		}
-		supervisor.Log(ctx).Info("cleared an alarm", zap.Stringer("alarm", alarm.Alarm))
+		cleared = append(cleared, result.Alarms...)
 	}
 	// The leader may have changes to record. If this fails, another alarm is left, and clearing that wakes it.
-	_ = s.store.wake(ctx)
+	if s.store.wake(ctx) == nil && len(cleared) > 0 {
+		news := fmt.Sprintf("etcd takes writes again: its %v alarm is cleared", cleared[0].Alarm)
+		supervisor.Log(ctx).Info(news)
+		s.recordUpkeep(ctx, s.nodeID, news)
+	}
 	return nil
 }

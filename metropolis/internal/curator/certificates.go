@@ -42,7 +42,7 @@ func (s *server) GetKubernetesKeys(ctx context.Context, _ *pb.GetKubernetesKeysR
 }
 
 func (s *server) IssueKubernetesCredential(ctx context.Context, request *pb.IssueKubernetesCredentialRequest) (*pb.IssueKubernetesCredentialResponse, error) {
-	certificate, err := s.kubernetesPKI.IssueForUser(s.store.admitted.Get()[rpc.CallerOf(ctx).ID], request.GetPublicKey())
+	certificate, err := s.kubernetesPKI.IssueForUser(s.store.admitted.Get()[rpc.CallerOf(ctx).ID], s.callersSettings(ctx), request.GetPublicKey())
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}

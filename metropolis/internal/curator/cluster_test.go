@@ -26,6 +26,7 @@ type cluster struct {
 	ctx   context.Context
 	pki   *pki.Cluster
 	owner *identity.Credentials
+	quota int64
 	first *node
 	// front is the member whose curator takes the test's calls.
 	front *node
@@ -43,6 +44,7 @@ type node struct {
 	c           *cluster
 	name        string
 	credentials *identity.Credentials
+	levers      *Levers
 }
 
 // newCluster founds a cluster of one node, and makes the test a parallel one.
@@ -57,6 +59,7 @@ func newCluster(t *testing.T, adjust ...func(*pb.ClusterSettings)) *cluster {
 	stored, owner := must(pki.NewCluster()), newMachine()
 	c := &cluster{t: t, ctx: ctx, pki: must(pki.OpenCluster(stored)), conns: map[route]*grpc.ClientConn{}}
 	c.owner = c.credentials(owner, must(c.pki.IssueUser(identity.Owner, owner.publicKey)))
+	c.quota = settings.GetEtcd().GetQuotaBytes()
 
 	n := c.newNode("first")
 	n.credentials = c.credentials(n.machine, must(c.pki.IssueNode(n.publicKey)))

@@ -9,9 +9,11 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"time"
 
 	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/pkg/v3/featuregate"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
 	"google.golang.org/grpc/health/grpc_health_v1"
@@ -62,6 +64,8 @@ func (n *node) startEtcd(members []*pb.Backend) {
 		TrustedCAFile:  file("ca.pem", "CERTIFICATE", n.c.pki.EtcdPeer.Certificate.Raw),
 		ClientCertAuth: true, SkipClientSANVerify: true,
 	}
+	config.QuotaBackendBytes, config.CompactHashCheckTime = n.c.quota, time.Second
+	check(t, config.ServerFeatureGate.(featuregate.MutableFeatureGate).Set("CompactHashCheck=true"))
 	config.InitialCluster = n.id + "=" + PeerURL(n.id)
 	if members != nil {
 		var peers []string
@@ -74,11 +78,12 @@ func (n *node) startEtcd(members []*pb.Backend) {
 	etcd, err := embed.StartEtcd(config)
 	check(t, err)
 	client := must(clientv3.New(clientv3.Config{Endpoints: []string{endpoint}, Logger: zap.NewNop()}))
-	n.member = &member{etcd: etcd, client: client, stopCurator: func() {}, stopEtcd: sync.OnceFunc(func() {
+	m := &member{etcd: etcd, client: client, stopCurator: func() {}}
+	n.member, m.stopEtcd = m, sync.OnceFunc(func() {
 		_ = client.Close()
-		etcd.Server.HardStop() // As in a crash, it hands nothing over.
-		etcd.Close()
-	})}
+		m.etcd.Server.HardStop() // As in a crash, it hands nothing over.
+		m.etcd.Close()
+	})
 	t.Cleanup(n.stopEtcd)
 	select {
 	case <-etcd.Server.ReadyNotify():
@@ -89,7 +94,7 @@ func (n *node) startEtcd(members []*pb.Backend) {
 
 func (n *node) startCurator() {
 	n.c.t.Helper()
-	curator := &Curator{NodeID: n.id, Etcd: n.client, Listen: ports.On(n.address, ports.Curator)}
+	curator := &Curator{NodeID: n.id, Etcd: n.client, Listen: ports.On(n.address, ports.Curator), Levers: n.levers}
 	n.tree, n.stopCurator = n.c.supervise(n.name, curator.Run)
 }
 

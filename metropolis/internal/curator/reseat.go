@@ -39,8 +39,11 @@ func (s *server) unseat(ctx context.Context, nodeID string, memberID uint64) err
 	if err := read(s.store, func(r *records) error { return r.checkDeparture(node, alive) }); err != nil {
 		return err
 	}
-	if _, err := s.etcd.MemberRemove(ctx, memberID); err != nil && !errors.Is(err, rpctypes.ErrMemberNotFound) {
+	if _, err := s.etcd.MemberRemove(ctx, memberID); errors.Is(err, rpctypes.ErrMemberNotFound) {
+		return nil
+	} else if err != nil {
 		return etcdError(err)
 	}
+	s.recordUpkeep(ctx, nodeID, "its etcd data is damaged, so it leaves etcd to join again")
 	return nil
 }

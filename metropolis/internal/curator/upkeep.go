@@ -194,6 +194,9 @@ func (s *server) defragment(ctx context.Context, self *pb.MemberUpkeep) error {
 		return fmt.Errorf("defragment etcd: %w", err)
 	}
 	supervisor.Log(ctx).Info("defragmented", zap.Int64("bytes-before", self.GetSizeBytes()), zap.Duration("took", took))
+	if self.GetWriteBlock() == pb.WriteBlock_WRITE_BLOCK_UNSPECIFIED {
+		s.recordUpkeep(ctx, s.nodeID, fmt.Sprintf("its etcd was defragmented, which paused it for %v", took.Round(time.Millisecond)))
+	}
 	return nil
 }
 
@@ -206,6 +209,10 @@ func (s *server) reclaim(ctx context.Context, self *pb.MemberUpkeep) error {
 	}
 	s.upkeep.update(func(p *progress) { p.reclaimed = self.GetRevision() })
 	return nil
+}
+
+func (s *server) recordUpkeep(ctx context.Context, nodeID, message string) {
+	s.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_UPKEEP, NodeId: nodeID, Message: message})
 }
 
 // grow returns once etcd is back, so that the turn lasts until then.

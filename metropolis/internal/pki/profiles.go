@@ -62,10 +62,11 @@ func (k *Kubernetes) IssueForNode(node *pb.Node, settings *pb.ClusterSettings, r
 	return p.issue(request.GetPublicKey())
 }
 
-// IssueForUser certifies a key for a user, under their own name.
-func (k *Kubernetes) IssueForUser(user *pb.User, publicKey []byte) ([]byte, error) {
+// IssueForUser certifies a key for a user, under their own name, for no longer than a node's.
+func (k *Kubernetes) IssueForUser(user *pb.User, settings *pb.ClusterSettings, publicKey []byte) ([]byte, error) {
 	role, own := access.KubernetesGroups(user)
-	return profile{authority: k.identity, user: user.GetName(), groups: []string{role, own}, lifetime: userLifetime}.issue(publicKey)
+	lifetime := min(userLifetime, settings.GetCertificates().GetLifetime().AsDuration())
+	return profile{authority: k.identity, user: user.GetName(), groups: []string{role, own}, lifetime: lifetime}.issue(publicKey)
 }
 
 func (k *Kubernetes) controllerProfiles(node *pb.Node, settings *pb.ClusterSettings, address string) map[pb.KubernetesIdentity]profile {
