@@ -17,6 +17,7 @@ require (
 	github.com/mdlayher/genetlink v1.3.2
 	github.com/vishvananda/netlink v1.3.1
 	go.etcd.io/etcd/client/v3 v3.7.4
+	go.etcd.io/etcd/etcdutl/v3 v3.7.4
 	go.etcd.io/etcd/server/v3 v3.7.4
 	go.uber.org/goleak v1.3.0
 	go.uber.org/zap v1.28.0
@@ -64,7 +65,6 @@ require (
 	github.com/stretchr/objx v0.5.3 // indirect
 	github.com/stretchr/testify v1.12.1 // indirect
 	github.com/xo/terminfo v1.0.0 // indirect
-	go.etcd.io/etcd/etcdutl/v3 v3.7.4 // indirect
 	gotest.tools/v3 v3.5.2 // indirect
 	k8s.io/sample-apiserver v0.0.0 // indirect
 )

@@ -43,6 +43,8 @@ func run(name string) int {
 		return 0
 	case node.EtcdInspector:
 		return node.InspectEtcd()
+	case node.RebuildProgram:
+		return node.Rebuild()
 	case "containerd":
 		return runContainerd()
 	case "kube-apiserver":

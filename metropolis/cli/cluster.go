@@ -28,6 +28,8 @@ func newClusterCommand(env *environment) *cobra.Command {
 		newClusterConfigCommand(env),
 		newBackupCommand(env),
 		newSnapshotsCommand(env),
+		newRestoreCommand(env),
+		newRecoverClusterCommand(env),
 	)
 }
 

@@ -75,6 +75,7 @@ func (e *environment) connectTo(name string) (*session, error) {
 	if err != nil {
 		return nil, fmt.Errorf("context %s: %w; name a curator with --endpoints", name, err)
 	}
+	api.RequireEpoch(c.Epoch)
 	return &session{env: e, store: store, name: name, creds: c.Credentials, api: api, memory: c.Memory}, nil
 }
 
@@ -107,6 +108,9 @@ func (s *session) await(ctx context.Context, what string, try func(context.Conte
 		err := try(attempt)
 		if status.Code(err) == codes.Unavailable && len(s.env.endpoints) == 0 {
 			s.askNodesForCurators(attempt)
+		}
+		if s.api.Epoch() > s.remembered().Epoch {
+			s.remember(func(*contexts.Memory) {})
 		}
 		return err
 	})
@@ -194,12 +198,15 @@ func (s *session) remembered() contexts.Memory {
 	return s.memory
 }
 
-// remember applies a change, which must not write to the slices that it is given.
+// remember applies a change, which must not write to the slices that it is given. It also
+// notes the latest epoch that a curator has shown.
 func (s *session) remember(change func(*contexts.Memory)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	m := s.memory
 	change(&m)
+	s.api.RequireEpoch(m.Epoch)
+	m.Epoch = s.api.Epoch()
 	m.Endpoints = slices.Compact(slices.Sorted(slices.Values(m.Endpoints)))
 	if len(m.Deleted) == 0 {
 		m.Deleted = nil

@@ -34,5 +34,5 @@ func DialApplicant(creds Credentials, endpoint, id string) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Node{pb.NewNodeManagementClient(conn), pb.NewNodeDebugClient(conn), conn}, nil
+	return &Node{pb.NewNodeManagementClient(conn), pb.NewNodeDebugClient(conn), pb.NewNodeRebuildClient(conn), conn}, nil
 }

@@ -42,6 +42,17 @@ func (c *Client) SetEndpoints(endpoints ...string) error {
 	return c.curators.set(endpoints)
 }
 
+// Epoch returns the cluster's latest epoch that the client has met or been told, or zero. An epoch
+// begins when the cluster is restored or recovered. No call goes to a curator of an earlier one.
+func (c *Client) Epoch() uint64 {
+	return c.curators.raiseEpoch(0)
+}
+
+// RequireEpoch tells the client what an earlier one's Epoch returned.
+func (c *Client) RequireEpoch(epoch uint64) {
+	c.curators.raiseEpoch(epoch)
+}
+
 // Close ends all calls and connections.
 func (c *Client) Close() error {
 	return c.curators.close()

@@ -74,6 +74,31 @@ func TestNoCuratorNamesEachFault(t *testing.T) {
 	}
 }
 
+func TestNoCallGoesToAnEarlierEpoch(t *testing.T) {
+	ca := issue(nil)
+	old, rebuilt := startCurator(t, &ca), startCurator(t, &ca)
+	old.epoch.Store(1)
+	rebuilt.epoch.Store(7)
+	rebuilt.frozen.Store(true)
+	c := connect(t, &ca, old.address, rebuilt.address)
+	wantAnswerFrom(t, c, old)
+
+	old.frozen.Store(true)
+	rebuilt.frozen.Store(false)
+	wantAnswerFrom(t, c, rebuilt)
+
+	old.frozen.Store(false)
+	rebuilt.stop()
+	told := connect(t, &ca, old.address)
+	told.RequireEpoch(c.Epoch())
+	for _, c := range []*client.Client{c, told} {
+		_, err := c.Nodes(t.Context(), "")
+		if want := old.address + " is from before the cluster was restored"; status.Code(err) != codes.Unavailable || !strings.Contains(err.Error(), want) {
+			t.Errorf("got %v, want %q", err, want)
+		}
+	}
+}
+
 func TestNewChecksEndpoints(t *testing.T) {
 	ca := issue(nil)
 	for endpoint, valid := range map[string]bool{

@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -12,11 +13,15 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 )
 
 // headStart keeps a client with the curator that it last used, so that it reads its own writes.
 const headStart = 200 * time.Millisecond
+
+// epochHeader comes with the answer to a health check.
+const epochHeader = "metropolis-epoch"
 
 // curators is a grpc.ClientConnInterface that checks health before each call. gRPC's own balancers
 // watch health instead, and so go on trusting a curator that has frozen.
@@ -27,6 +32,15 @@ type curators struct {
 	conns   map[string]*grpc.ClientConn
 	current []string // the keys of conns that calls may use; the rest finish their calls
 	last    string
+	epoch   uint64
+}
+
+// raiseEpoch returns the latest epoch that is known, counting this one.
+func (c *curators) raiseEpoch(epoch uint64) uint64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.epoch = max(c.epoch, epoch)
+	return c.epoch
 }
 
 func (c *curators) set(endpoints []string) error {
@@ -102,7 +116,7 @@ func (c *curators) pick(ctx context.Context) (*grpc.ClientConn, error) {
 		if address != c.last && slices.Contains(c.current, c.last) {
 			delay = headStart
 		}
-		go func() { verdicts <- verdict{address, conn, check(race, conn, delay)} }()
+		go func() { verdicts <- verdict{address, conn, c.check(race, conn, delay)} }()
 	}
 	c.mu.Unlock()
 
@@ -126,15 +140,19 @@ func (c *curators) pick(ctx context.Context) (*grpc.ClientConn, error) {
 }
 
 // check says what is wrong with a curator, if anything.
-func check(ctx context.Context, conn *grpc.ClientConn, delay time.Duration) string {
+func (c *curators) check(ctx context.Context, conn *grpc.ClientConn, delay time.Duration) string {
 	select {
 	case <-time.After(delay):
 	case <-ctx.Done():
 	}
-	reply, err := healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{})
+	var header metadata.MD
+	reply, err := healthpb.NewHealthClient(conn).Check(ctx, &healthpb.HealthCheckRequest{}, grpc.Header(&header))
+	epoch, _ := strconv.ParseUint(strings.Join(header.Get(epochHeader), ""), 10, 64) // With none, it was never rebuilt.
 	// gRPC keeps nothing of a connection's error but its text.
 	text := status.Convert(err).Message()
 	switch {
+	case err == nil && max(1, epoch) < c.raiseEpoch(epoch):
+		return "is from before the cluster was restored or recovered"
 	case reply.GetStatus() == healthpb.HealthCheckResponse_SERVING:
 		return ""
 	case err == nil:

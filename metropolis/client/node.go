@@ -12,6 +12,7 @@ import (
 type Node struct {
 	pb.NodeManagementClient
 	pb.NodeDebugClient
+	pb.NodeRebuildClient
 	conn *grpc.ClientConn
 }
 
@@ -31,7 +32,7 @@ func DialNode(creds Credentials, endpoint, id string) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Node{pb.NewNodeManagementClient(conn), pb.NewNodeDebugClient(conn), conn}, nil
+	return &Node{pb.NewNodeManagementClient(conn), pb.NewNodeDebugClient(conn), pb.NewNodeRebuildClient(conn), conn}, nil
 }
 
 // Close ends all calls and the connection.

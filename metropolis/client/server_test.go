@@ -8,6 +8,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
+	"fmt"
 	"net"
 	"sync/atomic"
 	"testing"
@@ -17,6 +18,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
 
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -57,6 +59,7 @@ type server struct {
 	address        string
 	stop           func()
 	frozen, cutOff atomic.Bool
+	epoch          atomic.Uint64
 	claim          func() (*pb.ClaimClusterResponse, error)
 }
 
@@ -93,6 +96,9 @@ func (s *server) Check(ctx context.Context, _ *healthpb.HealthCheckRequest) (*he
 	if s.frozen.Load() {
 		<-ctx.Done()
 		return nil, ctx.Err()
+	}
+	if epoch := s.epoch.Load(); epoch != 0 {
+		must(0, grpc.SetHeader(ctx, metadata.Pairs("metropolis-epoch", fmt.Sprint(epoch))))
 	}
 	if s.cutOff.Load() {
 		return &healthpb.HealthCheckResponse{Status: healthpb.HealthCheckResponse_NOT_SERVING}, nil

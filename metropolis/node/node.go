@@ -5,6 +5,7 @@
 //	   ├─ console       the log and a summary, on serial and screen
 //	   ├─ machine       links, DHCP, the clock and the power button
 //	   ├─ power         stops the roles before a reboot, power-off or reset
+//	   ├─ rebuild       finishes a restore or a recovery that was committed
 //	   ├─ enrol         bootstrap or join, once; afterwards it loads the result
 //	   ├─ watch         the node's record, the members' addresses and the users, saved for the next boot
 //	   ├─ hostname
@@ -35,6 +36,7 @@ import (
 	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/mgmt"
 	"metropolis.local/metropolis/internal/podnet"
+	"metropolis.local/metropolis/internal/rebuild"
 	"metropolis.local/metropolis/internal/roleserver"
 	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/metropolis/internal/storage"
@@ -67,7 +69,7 @@ func Main() int {
 	n := &node{logs: logs, tree: supervisor.New(logs), machine: &machine.Machine{Parameters: parameters}}
 	n.enrolment = &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address, Name: &n.machine.Name}
 	n.gauge.Endpoint = consensus.Endpoint
-	if err := n.tree.Run(ctx, n.boot); err != nil {
+	if err := n.run(ctx); err != nil {
 		return machine.FailBoot(err)
 	}
 	if err := n.machine.Restart(); err != nil {
@@ -84,11 +86,15 @@ type node struct {
 	credentials *identity.Credentials
 	uplink      *uplink.Uplink
 	gauge       consensus.Gauge
+	rebuilder   *rebuild.Server
 
 	// The console and power start first, and learn of these when they come.
 	enrolled event.Value[*uplink.Uplink]
 	roles    event.Value[*supervisor.Child]
 	halting  event.Value[bool]
+
+	// rolesStopped holds while a recovery reads etcd's data.
+	rolesStopped event.Value[bool]
 }
 
 func (n *node) boot(ctx context.Context) error {
@@ -96,12 +102,15 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "machine", machine.Persist(n.machine.Run))
 	supervisor.Start(ctx, "power", n.power)
 
+	if err := supervisor.Start(ctx, "rebuild", machine.Persist(rebuild.Finish)).Ready(ctx); err != nil {
+		return err
+	}
 	applicant := supervisor.Start(ctx, "mgmt", supervisor.While(&n.enrolment.Applicant, pinned, n.applicantMgmt))
 	if err := supervisor.Start(ctx, "enrol", machine.Persist(n.enrolment.Run)).Ready(ctx); err != nil {
 		return err
 	}
 	applicant.Stop()
-	n.credentials = n.enrolment.Credentials
+	n.credentials, n.rebuilder.Credentials = n.enrolment.Credentials, n.enrolment.Credentials
 
 	var err error
 	if n.uplink, err = uplink.Open(n.credentials, n.enrolment.Seeds, &n.machine.Address, supervisor.Log(ctx)); err != nil {
@@ -119,7 +128,7 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
 
 	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Tree: n.tree, Halting: &n.halting}
-	n.roles.Set(supervisor.Start(ctx, "roleserver", n.afterEachLeap(roles.Run)))
+	n.roles.Set(supervisor.Start(ctx, "roleserver", n.afterEachLeap(n.unlessStopped(roles.Run))))
 	return supervisor.Wait(ctx)
 }
 
@@ -150,6 +159,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Machine:     n.machine,
 		Authorize:   n.uplink.Authorize,
 		Users:       &n.uplink.Users,
+		Rebuild:     n.rebuilder,
 
 		Snapshots:       snapshots.Store{Dir: snapshots.Dir},
 		ParametersFile:  storage.ParametersFile,

@@ -33,7 +33,7 @@ const (
 // vet returns nil only if etcd may start from what is on disk.
 func (m *Member) vet(ctx context.Context, membership *storedv1.Membership) error {
 	var why string
-	if m.hasLog() {
+	if hasLog(dataDir(m.ID)) {
 		why = findDamage(ctx, dataDir(m.ID))
 	} else if membership.GetJoined() {
 		why = "its log is gone"

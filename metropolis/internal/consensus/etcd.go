@@ -91,7 +91,7 @@ func (m *Member) etcdArgs(quota int64) []string {
 // bootstrapFlags tells etcd how to begin if it has no log yet.
 func (m *Member) bootstrapFlags(ctx context.Context, membership *storedv1.Membership) ([]string, error) {
 	self := m.Credentials.ID()
-	if membership.GetFounder() || m.hasLog() {
+	if membership.GetFounder() || hasLog(dataDir(m.ID)) {
 		return []string{"--initial-cluster=" + self + "=" + curator.PeerURL(self), "--initial-cluster-token=" + clusterToken}, nil
 	}
 
@@ -108,8 +108,8 @@ func (m *Member) bootstrapFlags(ctx context.Context, membership *storedv1.Member
 	return []string{"--initial-cluster=" + strings.Join(peers, ","), "--initial-cluster-state=existing"}, nil
 }
 
-func (m *Member) hasLog() bool {
-	logs, _ := filepath.Glob(filepath.Join(dataDir(m.ID), "member/wal/*.wal")) // The pattern is well-formed.
+func hasLog(dir string) bool {
+	logs, _ := filepath.Glob(filepath.Join(dir, "member/wal/*.wal")) // The pattern is well-formed.
 	return len(logs) > 0
 }
 

@@ -80,7 +80,8 @@ func (m *Member) takeSeat(ctx context.Context) (*storedv1.Membership, error) {
 	defer cancel()
 	issued, err := m.Curator.IssuePeerCertificate(ctx, &pb.IssuePeerCertificateRequest{})
 	if err != nil {
-		return nil, fmt.Errorf("%s holds no peer certificate for this seat, and no other member gave one: %w", membershipFile, err)
+		return nil, fmt.Errorf("%s holds no peer certificate for this seat, and no other member gave one. "+
+			"If there is none, use `metroctl cluster recover`: %w", membershipFile, err)
 	}
 	if err := eraseData(ctx, m.ID); err != nil {
 		return nil, err

@@ -2,9 +2,12 @@ package curator
 
 import (
 	"context"
+	"strconv"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/internal/identity"
@@ -67,6 +70,9 @@ func (s *server) asNode(ctx context.Context, handle func(context.Context, *nodeV
 	return err
 }
 
+// epochHeader comes with each health check, so that clients can pass over the curators of an earlier epoch.
+const epochHeader = "metropolis-epoch"
+
 // readiness is gRPC's health service. A curator serves only if it is in touch with a quorum.
 type readiness struct {
 	grpc_health_v1.UnimplementedHealthServer
@@ -78,5 +84,6 @@ func (r readiness) Check(ctx context.Context, _ *grpc_health_v1.HealthCheckReque
 	if r.store.sync(ctx) != nil {
 		serving = grpc_health_v1.HealthCheckResponse_NOT_SERVING
 	}
-	return &grpc_health_v1.HealthCheckResponse{Status: serving}, nil
+	epoch := read(r.store, (*records).position).GetEpoch()
+	return &grpc_health_v1.HealthCheckResponse{Status: serving}, grpc.SetHeader(ctx, metadata.Pairs(epochHeader, strconv.FormatUint(epoch, 10)))
 }

@@ -87,9 +87,14 @@ func (c *Curator) Run(ctx context.Context) error {
 	return supervisor.Wait(ctx)
 }
 
-func (c *Curator) open(ctx context.Context) (*server, error) {
+func (c *Curator) newServer(ctx context.Context) *server {
 	s := &server{nodeID: c.NodeID, etcd: c.Etcd, store: newStore(c.Etcd), heartbeats: newHeartbeats(), snapshots: c.Snapshots}
 	s.eventLog, s.storingEvent = supervisor.Log(ctx), make(chan struct{}, 1)
+	return s
+}
+
+func (c *Curator) open(ctx context.Context) (*server, error) {
+	s := c.newServer(ctx)
 	var err error
 	if s.clusterPKI, err = loadPKI(ctx, c.Etcd); err != nil {
 		return nil, err

@@ -129,6 +129,14 @@ func (r *records) approve(node *pb.Node) error {
 			return err
 		}
 	}
+	podRange, err := r.freePodRange()
+	if err == nil {
+		node.State, node.PodCidr = pb.NodeState_NODE_STATE_APPROVED, podRange
+	}
+	return err
+}
+
+func (r *records) freePodRange() (string, error) {
 	taken := make(map[string]bool, len(r.nodes))
 	for _, other := range r.nodes {
 		taken[other.GetPodCidr()] = true
@@ -137,12 +145,11 @@ func (r *records) approve(node *pb.Node) error {
 	for n := 0; ; n++ {
 		podRange, ok := PodRange(settings, n)
 		if !ok {
-			return status.Errorf(codes.ResourceExhausted,
+			return "", status.Errorf(codes.ResourceExhausted,
 				"the pod range %s has room for %d nodes, and is full: delete a node first", settings.GetNetwork().GetPodCidr(), n)
 		}
 		if !taken[podRange.String()] {
-			node.State, node.PodCidr = pb.NodeState_NODE_STATE_APPROVED, podRange.String()
-			return nil
+			return podRange.String(), nil
 		}
 	}
 }

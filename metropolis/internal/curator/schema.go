@@ -81,6 +81,14 @@ func Found(ctx context.Context, etcd clientv3.KV, founding *storedv1.Founding) e
 }
 
 func loadPKI(ctx context.Context, etcd clientv3.KV) (*pki.Cluster, error) {
+	stored, err := loadStoredPKI(ctx, etcd)
+	if err != nil {
+		return nil, err
+	}
+	return pki.OpenCluster(stored)
+}
+
+func loadStoredPKI(ctx context.Context, etcd clientv3.KV) (*storedv1.ClusterPKI, error) {
 	got, err := etcd.Get(ctx, pkiKey)
 	if err != nil {
 		return nil, fmt.Errorf("read the cluster's PKI: %w", err)
@@ -92,5 +100,5 @@ func loadPKI(ctx context.Context, etcd clientv3.KV) (*pki.Cluster, error) {
 	if err := proto.Unmarshal(got.Kvs[0].Value, &stored); err != nil {
 		return nil, fmt.Errorf("read the cluster's PKI: %w", err)
 	}
-	return pki.OpenCluster(&stored)
+	return &stored, nil
 }

@@ -32,7 +32,7 @@ func (m *management) UpdateAddresses(ctx context.Context, req *pb.UpdateAddresse
 	if err := m.node.UpdateAddresses(rpc.CallerOf(ctx), req); err != nil {
 		return nil, err
 	}
-	return &pb.UpdateAddressesResponse{}, nil
+	return &pb.UpdateAddressesResponse{Backends: m.node.Status().GetBackends()}, nil
 }
 
 func (m *management) GetLogs(req *pb.GetLogsRequest, stream pb.NodeManagement_GetLogsServer) error {

@@ -40,6 +40,9 @@ type Server struct {
 	// PreviousOutputFile is where init keeps the output of a node process that crashed.
 	PreviousOutputFile string
 
+	// Rebuild is nil on a node that has not enrolled.
+	Rebuild pb.NodeRebuildServer
+
 	// Status returns the node's last known record, with its present status.
 	Status func() *pb.GetStatusResponse
 	// Settings returns the cluster's, as the node last heard them.
@@ -76,6 +79,9 @@ func (s *Server) serve(ctx context.Context, listener net.Listener, k kernel) err
 	server := rpc.NewServer(s.Credentials, s.Authorize, log, s.userOptions(log)...)
 	pb.RegisterNodeManagementServer(server, &management{node: s})
 	pb.RegisterNodeDebugServer(server, &debug{node: s, log: log, kernel: k})
+	if s.Rebuild != nil {
+		pb.RegisterNodeRebuildServer(server, s.Rebuild)
+	}
 	supervisor.Healthy(ctx)
 	return rpc.Serve(ctx, server, listener)
 }

@@ -38,12 +38,11 @@ type Roleserver struct {
 // HaltTimeout is time enough for Run to return once Halting is set, unless something is stuck.
 const HaltTimeout = worker.MaxHaltGrace + 30*time.Second
 
-// Run follows the node's assignment until ctx ends. Once Halting is set, it lets the pods finish
-// while the control plane still runs. Then it stops that, which hands over any lead, and returns nil.
-func (r *Roleserver) Run(ctx context.Context) error {
+// run is Run within one epoch.
+func (r *Roleserver) run(ctx context.Context, epoch uint64) error {
 	assignment := &r.Uplink.Assignment
-	consensus := startRole(ctx, "consensus", assignment, seat, r.consensus)
-	controller := startRole(ctx, "controller", assignment, controllerWished, r.controller)
+	consensus := startRole(ctx, "consensus", assignment, since(epoch, seat), r.consensus)
+	controller := startRole(ctx, "controller", assignment, since(epoch, controllerWished), r.controller)
 	worker := startRole(ctx, "worker", assignment, workerWish, r.worker)
 	supervisor.Start(ctx, "settings", supervisor.While(assignment, generation, func(ctx context.Context, generation uint64) error {
 		return r.vouch(ctx, generation, consensus, controller, worker)

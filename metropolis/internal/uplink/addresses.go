@@ -109,6 +109,7 @@ func (u *Uplink) UpdateAddresses(caller identity.Caller, request *pb.UpdateAddre
 
 // announce tells the other members where this one is. They may need that for their quorum, and
 // nothing tells this node what they believe, so it does so at each boot and each new address.
+// Their answers show whether the cluster was rebuilt meanwhile.
 func (u *Uplink) announce(ctx context.Context, address netip.Addr) error {
 	members := u.Backends.Get().GetMembers()
 	if !slices.ContainsFunc(members, func(member *pb.Backend) bool { return member.GetNodeId() == u.credentials.ID() }) {
@@ -127,9 +128,13 @@ func (u *Uplink) announce(ctx context.Context, address netip.Addr) error {
 			if err != nil {
 				return err
 			}
-			if _, err = pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, request); err != nil {
+			reply, err := pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, request)
+			if err != nil {
 				err = fmt.Errorf("tell %s of this node's address: %w", member.GetName(), err)
 			}
+			u.book.Update(func(book *storedv1.AddressBook) *storedv1.AddressBook {
+				return withLaterEpoch(book, reply.GetBackends())
+			})
 			return errors.Join(err, conn.Close())
 		})
 	}

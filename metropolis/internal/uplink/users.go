@@ -46,7 +46,7 @@ func (u *Uplink) watchUsers(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if err := checkEpoch(heard.GetPosition(), u.Assignment.Get().GetWatched().GetPosition()); err != nil {
+		if err := u.checkEpoch(heard.GetPosition()); err != nil {
 			return err
 		}
 		users = maps.Clone(users)

@@ -2,7 +2,6 @@ package uplink
 
 import (
 	"context"
-	"fmt"
 	"slices"
 
 	"go.uber.org/zap"
@@ -42,7 +41,7 @@ func (u *Uplink) watchNode(ctx context.Context) error {
 		if heard, err = stream.Recv(); err != nil {
 			break
 		}
-		if err = checkEpoch(heard.GetPosition(), u.Assignment.Get().GetWatched().GetPosition()); err == nil {
+		if err = u.checkEpoch(heard.GetPosition()); err == nil {
 			u.assign(ctx, &storedv1.Assignment{Watched: heard})
 			supervisor.Healthy(ctx)
 		}
@@ -96,18 +95,10 @@ func (u *Uplink) watchBackends(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if err := checkEpoch(heard.GetBackends().GetPosition(), u.book.Get().GetBackends().GetPosition()); err != nil {
+		if err := u.checkEpoch(heard.GetBackends().GetPosition()); err != nil {
 			return err
 		}
 		u.book.Update(func(book *storedv1.AddressBook) *storedv1.AddressBook { return withBackends(book, heard.GetBackends()) })
 		supervisor.Healthy(ctx)
 	}
-}
-
-// checkEpoch refuses a curator from before the cluster was last rebuilt.
-func checkEpoch(heard, known *pb.Position) error {
-	if heard.GetEpoch() < known.GetEpoch() {
-		return fmt.Errorf("the curator is from epoch %d, and this node has seen epoch %d", heard.GetEpoch(), known.GetEpoch())
-	}
-	return nil
 }

@@ -232,7 +232,8 @@ func (x *ClusterSettings) GetSnapshots() *ClusterSettings_Snapshots {
 // Position orders what curators say: by epoch, then by revision.
 type Position struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Rises when a cluster is rebuilt from a backup or a survivor, since revisions may then repeat.
+	// 1 in a new cluster. It rises when the cluster is rebuilt from a backup or a survivor, at least
+	// to the Unix time, so that two rebuilds from the same data are in order too.
 	Epoch         uint64 `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	Revision      int64  `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -770,7 +770,9 @@ func (x *UpdateAddressesRequest) GetBackends() *Backends {
 }
 
 type UpdateAddressesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The members as this node knows them, so that one from an earlier epoch learns of that.
+	Backends      *Backends `protobuf:"bytes,1,opt,name=backends,proto3" json:"backends,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -803,6 +805,13 @@ func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use UpdateAddressesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesResponse) Descriptor() ([]byte, []int) {
 	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *UpdateAddressesResponse) GetBackends() *Backends {
+	if x != nil {
+		return x.Backends
+	}
+	return nil
 }
 
 type GetConfigRequest struct {
@@ -1738,8 +1747,9 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x1a<\n" +
 	"\x0eAddressesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x19\n" +
-	"\x17UpdateAddressesResponse\"\x12\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"N\n" +
+	"\x17UpdateAddressesResponse\x123\n" +
+	"\bbackends\x18\x01 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\"\x12\n" +
 	"\x10GetConfigRequest\"+\n" +
 	"\x11GetConfigResponse\x12\x16\n" +
 	"\x06config\x18\x01 \x01(\tR\x06config\"h\n" +
@@ -1897,53 +1907,54 @@ var file_metropolis_v1_node_services_proto_depIdxs = []int32{
 	9,  // 10: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
 	34, // 11: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
 	36, // 12: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	40, // 13: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
-	1,  // 14: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
-	39, // 15: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	39, // 16: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
-	24, // 17: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	40, // 18: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
-	2,  // 19: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
-	4,  // 20: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
-	6,  // 21: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
-	8,  // 22: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	41, // 23: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
-	42, // 24: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
-	43, // 25: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
-	11, // 26: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
-	13, // 27: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	15, // 28: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
-	17, // 29: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
-	19, // 30: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
-	21, // 31: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	23, // 32: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	26, // 33: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	28, // 34: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	30, // 35: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	32, // 36: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	3,  // 37: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	5,  // 38: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
-	7,  // 39: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
-	10, // 40: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	44, // 41: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
-	45, // 42: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
-	46, // 43: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
-	12, // 44: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
-	14, // 45: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	16, // 46: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	18, // 47: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	20, // 48: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	22, // 49: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	25, // 50: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	27, // 51: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	29, // 52: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	31, // 53: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	33, // 54: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	37, // [37:55] is the sub-list for method output_type
-	19, // [19:37] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	36, // 13: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
+	40, // 14: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
+	1,  // 15: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
+	39, // 16: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	39, // 17: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
+	24, // 18: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	40, // 19: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	2,  // 20: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
+	4,  // 21: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
+	6,  // 22: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
+	8,  // 23: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
+	41, // 24: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
+	42, // 25: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
+	43, // 26: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
+	11, // 27: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	13, // 28: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	15, // 29: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	17, // 30: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	19, // 31: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	21, // 32: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	23, // 33: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	26, // 34: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	28, // 35: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	30, // 36: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	32, // 37: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	3,  // 38: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	5,  // 39: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
+	7,  // 40: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
+	10, // 41: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	44, // 42: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
+	45, // 43: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
+	46, // 44: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
+	12, // 45: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	14, // 46: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	16, // 47: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	18, // 48: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	20, // 49: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	22, // 50: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	25, // 51: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	27, // 52: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	29, // 53: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	31, // 54: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	33, // 55: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	38, // [38:56] is the sub-list for method output_type
+	20, // [20:38] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_services_proto_init() }

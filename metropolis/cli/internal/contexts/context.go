@@ -2,7 +2,8 @@
 // cluster's nodes were last seen.
 //
 // A context is a directory that only its owner can read. It appears whole or not at all, and its
-// credentials are written once, so no later crash or race can cost the user their key.
+// key is written once, so no later crash or race can cost the user that. Its CA changes only when
+// the user restores a backup on its cluster.
 package contexts
 
 import (
@@ -41,6 +42,8 @@ type Memory struct {
 	Deleted []Node `json:"deleted,omitempty"`
 	// Invitation is a hash of the invitation that the key accepted, if it did.
 	Invitation string `json:"invitation,omitempty"`
+	// Epoch is the latest that was seen. Curators of an earlier one are refused.
+	Epoch uint64 `json:"epoch,omitempty"`
 }
 
 // Node is enough to find a node and to verify it.

@@ -38,6 +38,14 @@ func (s Store) Pending(name string) (*Pending, error) {
 	} else if err != nil {
 		return nil, err
 	}
+	key, err := s.key(name)
+	if err != nil {
+		return nil, err
+	}
+	return &Pending{Key: key, Secret: secret}, nil
+}
+
+func (s Store) key(name string) (*ecdsa.PrivateKey, error) {
 	text, err := os.ReadFile(s.Path(name, keyFile))
 	if err != nil {
 		return nil, err
@@ -46,7 +54,7 @@ func (s Store) Pending(name string) (*Pending, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the context in %s is damaged: %w", s.Path(name, ""), err)
 	}
-	return &Pending{Key: key, Secret: secret}, nil
+	return key, nil
 }
 
 // EnsurePending is Pending, but makes the context, with a new key and secret, if there is none.

@@ -89,6 +89,9 @@ func (s Store) Load(name string) (*Context, error) {
 	}
 	c, err := e.decode()
 	if err != nil {
+		if next, ok := s.halfSucceeded(name, e.Certificate); ok {
+			return next, nil
+		}
 		return nil, fmt.Errorf("the context in %s is damaged: %w", s.Path(name, ""), err)
 	}
 	return c, nil

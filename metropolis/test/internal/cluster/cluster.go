@@ -31,7 +31,7 @@ type Cluster struct {
 	out string // what make has built
 	dir string // all that belongs to the user
 
-	// From the kubeconfig, which Up writes once.
+	// From the kubeconfig, as LoadKubeconfig found it.
 	server string
 	tls    *tls.Config
 }
@@ -65,7 +65,7 @@ func (c *Cluster) Up(t *testing.T, flags string) {
 	t.Helper()
 	t.Log(strings.TrimSpace(c.Metroctl(t, "local up "+flags)))
 	c.Metroctl(t, "kubeconfig")
-	c.loadKubeconfig(t)
+	c.LoadKubeconfig(t)
 }
 
 func findOutput(t *testing.T) string {
@@ -227,3 +227,6 @@ func File(t *testing.T, name, content string) string {
 	Must(t, os.WriteFile(path, []byte(content), 0o600))
 	return path
 }
+
+// Path returns a place for a file of the user's, which lasts as long as the cluster's test.
+func (c *Cluster) Path(name string) string { return filepath.Join(c.dir, name) }

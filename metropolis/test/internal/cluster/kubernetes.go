@@ -22,7 +22,8 @@ import (
 // DemoImage is on every node. It serves its host name at /hostname on port 8080.
 const DemoImage = "metropolis.local/demo:1"
 
-func (c *Cluster) loadKubeconfig(t *testing.T) {
+// LoadKubeconfig aims Kubernetes at what `metroctl kubeconfig` last wrote.
+func (c *Cluster) LoadKubeconfig(t *testing.T) {
 	t.Helper()
 	config, err := clientcmd.BuildConfigFromFlags("", c.kubeconfig())
 	Must(t, err)

@@ -148,17 +148,22 @@ func (n Node) Readdress(t *testing.T, to netip.Addr) {
 // judge the boot, which the cluster may refuse.
 func (c *Cluster) Reinstall(t *testing.T, machine, name, ticket string) Node {
 	t.Helper()
+	c.install(t, machine, &storedv1.Parameters{Name: name, Enrolment: &storedv1.Parameters_Ticket{Ticket: ticket}})
+	// A refusal can come just before this command returns, or just after.
+	if _, err := c.TryMetroctl("local start", machine); err != nil {
+		Must(t, Contains(err.Error(), "failed to boot"))
+	}
+	return c.Node(t, machine)
+}
+
+// install kills a local node, and leaves nothing on its disks but parameters.
+func (c *Cluster) install(t *testing.T, machine string, parameters *storedv1.Parameters) {
+	t.Helper()
 	c.Metroctl(t, "local kill", machine)
 	n := c.Node(t, machine)
 	for _, disk := range []string{n.Disk(storage.StateDir), n.Disk("/var")} {
 		Must(t, storage.RemoveTree(disk))
 		Must(t, os.Mkdir(disk, 0o755))
 	}
-	parameters := &storedv1.Parameters{Name: name, Enrolment: &storedv1.Parameters_Ticket{Ticket: ticket}}
 	Must(t, storage.Save(n.Disk(storage.ParametersFile), parameters))
-	// A refusal can come just before this command returns, or just after.
-	if _, err := c.TryMetroctl("local start", machine); err != nil {
-		Must(t, Contains(err.Error(), "failed to boot"))
-	}
-	return c.Node(t, machine)
 }

@@ -1,0 +1,144 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"time"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const snapshotChunkBytes = 128 << 10
+
+var errNotRebuilt = errors.New("the node restarted before it had committed anything: run this again")
+
+// rebuilding is a call that restores or recovers a node.
+type rebuilding struct {
+	target contexts.Node
+	// leastEpoch is more than any epoch that the source of the data has seen.
+	leastEpoch uint64
+	// snapshot writes snapshotBytes. It is nil if the node is to use its own data.
+	snapshot      func(io.Writer) error
+	snapshotBytes int64
+	// agree is the last word. Unless it returns nil, nothing is changed.
+	agree func(*pb.RebuildResponse) error
+}
+
+// rebuild returns once the node has been told to commit. Only awaitEpoch shows that it did.
+func (s *session) rebuild(ctx context.Context, r rebuilding) (*pb.RebuildResponse, error) {
+	node, err := client.DialNode(s.creds, r.target.Address, r.target.ID)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = node.Close() }()
+	stream, err := node.Rebuild(ctx)
+	if err != nil {
+		return nil, err
+	}
+	// Nodes may have seen epochs that neither the data nor this context has. The clock is ahead of those.
+	begin := &pb.RebuildRequest_Begin{
+		LeastEpoch:    max(r.leastEpoch, s.remembered().Epoch+1, uint64(max(0, time.Now().Unix()))),
+		SnapshotBytes: r.snapshotBytes,
+	}
+	err = stream.Send(&pb.RebuildRequest{Step: &pb.RebuildRequest_Begin_{Begin: begin}})
+	if err == nil && r.snapshot != nil {
+		err = r.snapshot(&snapshotSender{env: s.env, stream: stream, size: r.snapshotBytes})
+	}
+	var prepared *pb.RebuildResponse
+	if err == nil || errors.Is(err, io.EOF) { // If the node has ended the call, Recv says why.
+		s.env.progressf("Preparing the data on %s", r.target.Name)
+		prepared, err = stream.Recv()
+	}
+	if err != nil {
+		return nil, fmt.Errorf("nothing was changed: %s: %w", r.target.Name, err)
+	}
+	if err := r.agree(prepared); err != nil {
+		// Waiting for the node to clear up lets this command be run again at once.
+		if stream.CloseSend() == nil {
+			_, _ = stream.Recv()
+		}
+		return nil, err
+	}
+	_ = stream.Send(&pb.RebuildRequest{Step: &pb.RebuildRequest_Commit_{Commit: &pb.RebuildRequest_Commit{}}})
+	if _, err := stream.Recv(); !errors.Is(err, io.EOF) && !transient(err) {
+		return nil, fmt.Errorf("%s may not have committed: %w; run this again", r.target.Name, err)
+	}
+	return prepared, nil
+}
+
+type snapshotSender struct {
+	env        *environment
+	stream     pb.NodeRebuild_RebuildClient
+	sent, size int64
+}
+
+func (w *snapshotSender) Write(p []byte) (int, error) {
+	for piece := range slices.Chunk(p, snapshotChunkBytes) {
+		if err := w.stream.Send(&pb.RebuildRequest{Step: &pb.RebuildRequest_Snapshot{Snapshot: slices.Clone(piece)}}); err != nil {
+			return 0, err
+		}
+	}
+	before := w.sent
+	if w.sent += int64(len(p)); w.sent>>20 != before>>20 {
+		w.env.progressf("Sending the backup: %d of %d MiB", w.sent>>20, w.size>>20)
+	}
+	return len(p), nil
+}
+
+// awaitEpoch waits for a node to answer to creds in a new epoch. It fails with errNotRebuilt if the
+// node answers in its old one, from any boot but the one that was told to commit.
+func (s *session) awaitEpoch(ctx context.Context, target contexts.Node, creds client.Credentials, epoch uint64, bootID string) error {
+	return s.env.await(ctx, target.Name+" to start in the new epoch", func(ctx context.Context) error {
+		reply, err := (&session{creds: creds}).nodeStatus(ctx, target)
+		if err != nil {
+			reply, err = s.nodeStatus(ctx, target)
+		} else if reply.GetBackends().GetPosition().GetEpoch() >= epoch {
+			return nil
+		}
+		switch {
+		case err != nil:
+			return notYet(explain(err))
+		case reply.GetNode().GetStatus().GetBootId() != bootID:
+			return errNotRebuilt
+		}
+		return notYet("it is stopping its services")
+	})
+}
+
+// awaitRebuilt waits until the new epoch's first member runs its roles, and the other nodes have had
+// their chance to follow it. It names those that have not.
+func (s *session) awaitRebuilt(ctx context.Context, target contexts.Node) error {
+	runs := func(node *pb.Node) error { return roleChange{roles: rolesOf(node.GetRoles())}.reached(node) }
+	if _, _, err := s.awaitNode(ctx, target.Name+" to run its roles", &pb.Node{Id: target.ID, Name: target.Name}, runs); err != nil {
+		return err
+	}
+	var back, silent []string
+	err := s.await(ctx, "the other nodes to answer or time out", func(ctx context.Context) error {
+		nodes, err := s.refresh(ctx)
+		back, silent = nil, nil
+		for _, node := range nodes {
+			switch {
+			case node.GetId() == target.ID || node.GetState() != pb.NodeState_NODE_STATE_UP:
+			case dead(node):
+				silent = append(silent, node.GetName())
+			case node.GetHealth() == pb.Health_HEALTH_HEALTHY:
+				back = append(back, node.GetName())
+			default:
+				return notYetf("%s has not been heard from", node.GetName())
+			}
+		}
+		return err
+	})
+	if len(back) > 0 && err == nil {
+		s.env.notef("Back in the cluster: %s.", someOf(back))
+	}
+	if len(silent) > 0 && err == nil {
+		s.env.notef("Silent: %s. A node rejoins by itself if it returns at its old address. Remove any that will not with `metroctl node delete`.", someOf(silent))
+	}
+	return err
+}

@@ -1,0 +1,103 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/spf13/cobra"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+func newRecoverClusterCommand(env *environment) *cobra.Command {
+	return &cobra.Command{
+		Use:   "recover NODE",
+		Short: "Rebuild a lost quorum from one surviving member",
+		Long: "NODE becomes the only consensus member, with all that it had stored. Its pods keep running.\n" +
+			"The other members lose their control roles. Make sure that they are off, or cannot form a quorum.",
+		Args:              arguments(1, 1),
+		ValidArgsFunction: env.completeNodes,
+		RunE:              env.withSession(0, recoverCluster),
+	}
+}
+
+func recoverCluster(ctx context.Context, s *session, args []string) error {
+	target, before, err := s.reach(ctx, args[0])
+	if err != nil {
+		return fmt.Errorf("%s: %w", args[0], err)
+	}
+	asking, cancel := context.WithTimeout(ctx, attemptTimeout)
+	defer cancel()
+	switch cluster, err := s.api.GetCluster(asking, &pb.GetClusterRequest{}); {
+	case err == nil && len(cluster.GetMembers()) == 1 && cluster.GetMembers()[0].GetNodeId() == target.ID:
+		return s.env.done("nothing to recover: %s is the only member, and serves", target.Name)
+	case err == nil:
+		return errors.New("the cluster has a quorum, so there is nothing to recover: to replace a member, use `metroctl node remove role cm,kc NODE`")
+	case !transient(err):
+		return err
+	}
+	if err := s.env.confirm(ctx, s.describeRecovery(ctx, target, before.GetBackends())); err != nil {
+		return err
+	}
+	prepared, err := s.rebuild(ctx, rebuilding{target: target, agree: func(*pb.RebuildResponse) error { return nil }})
+	if err != nil {
+		return err
+	}
+
+	ctx, cancel = s.env.limit(ctx, changeTimeout)
+	defer cancel()
+	if err := s.awaitEpoch(ctx, target, s.creds, prepared.GetEpoch(), before.GetNode().GetStatus().GetBootId()); err != nil {
+		return err
+	}
+	s.remember(func(m *contexts.Memory) { *m = withEpoch(*m, prepared.GetEpoch(), target) })
+	if err := s.awaitRebuilt(ctx, target); err != nil {
+		return err
+	}
+	s.env.notef("The cluster now survives the loss of no member. Add two with `metroctl node add role cm,kc NODE...`.")
+	return s.env.done("recovered the cluster from %s, in epoch %d", target.Name, prepared.GetEpoch())
+}
+
+// withEpoch returns what is remembered, once a member is known to have begun an epoch.
+func withEpoch(m contexts.Memory, epoch uint64, member contexts.Node) contexts.Memory {
+	m.Epoch = max(m.Epoch, epoch)
+	if isIP(member.Address) && !slices.Contains(m.Endpoints, member.Address) {
+		m.Endpoints = append(slices.Clip(m.Endpoints), member.Address)
+	}
+	return m
+}
+
+// describeRecovery says what may be lost, and which of the other members still answer.
+func (s *session) describeRecovery(ctx context.Context, target contexts.Node, backends *pb.Backends) string {
+	text := fmt.Sprintf("This rebuilds the cluster from the data on %s alone.", target.Name)
+	if max(1, backends.GetPosition().GetEpoch()) < s.remembered().Epoch {
+		text += "\nThat data is from before the cluster was last rebuilt: everything since then is lost."
+	}
+	others := slices.DeleteFunc(slices.Clone(backends.GetMembers()), func(b *pb.Backend) bool { return b.GetNodeId() == target.ID })
+	if len(others) == 0 {
+		return text + " It knows of no other member."
+	}
+	ctx, cancel := context.WithTimeout(ctx, glanceTimeout)
+	defer cancel()
+	lines := make([]string, len(others))
+	var probes sync.WaitGroup
+	for i, member := range others {
+		probes.Go(func() {
+			state := "does not answer"
+			if _, err := s.nodeStatus(ctx, contexts.Node{ID: member.GetNodeId(), Address: member.GetAddress()}); err == nil {
+				state = "STILL RUNS"
+			}
+			lines[i] = fmt.Sprintf("  %s, at %s, %s", member.GetName(), member.GetAddress(), state)
+		})
+	}
+	probes.Wait()
+	slices.Sort(lines)
+	return fmt.Sprintf("%s Writes that were made while it was off, cut off or behind are lost.\n"+
+		"These members lose their control roles, and erase their copies when they next reach it:\n%s\n"+
+		"Go ahead only if they are off, or their data is gone. If they are merely cut off, they may still be taking writes.",
+		text, strings.Join(lines, "\n"))
+}

@@ -1,0 +1,114 @@
+package contexts
+
+import (
+	"crypto/ecdsa"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+
+	"metropolis.local/metropolis/client"
+)
+
+const successorFile = "restored.json"
+
+// Successor is the cluster that a context's own turns into when a backup is restored on it.
+type Successor struct {
+	Version int `json:"version"`
+	// Backup names what is restored, and Node is where.
+	Backup string `json:"backup"`
+	Node   Node   `json:"node"`
+	Epoch  uint64 `json:"epoch"`
+	// Certificate is for the context's key, and from Authority. Both are in DER.
+	Certificate []byte `json:"certificate"`
+	Authority   []byte `json:"authority"`
+}
+
+// Credentials returns what the context's key is to the successor.
+func (n *Successor) Credentials(key *ecdsa.PrivateKey) (client.Credentials, error) {
+	certificate, certificateErr := x509.ParseCertificate(n.Certificate)
+	authority, authorityErr := x509.ParseCertificate(n.Authority)
+	creds := client.Credentials{Key: key, Certificate: certificate, Authority: authority}
+	if err := errors.Join(certificateErr, authorityErr); err != nil {
+		return creds, fmt.Errorf("the restored cluster's certificates: %w", err)
+	}
+	return creds, creds.Validate()
+}
+
+// Expect saves a context's successor, which takes effect only with Succeed.
+func (s Store) Expect(name string, next *Successor) error {
+	next.Version = formatVersion
+	data, err := json.MarshalIndent(next, "", "  ")
+	if err != nil {
+		return err
+	}
+	return s.Write(name, successorFile, data)
+}
+
+// Successor returns what Expect last saved.
+func (s Store) Successor(name string) (*Successor, error) {
+	data, err := os.ReadFile(s.Path(name, successorFile))
+	if err != nil {
+		return nil, err
+	}
+	next := &Successor{}
+	if err := json.Unmarshal(data, next); err != nil || next.Version != formatVersion {
+		return nil, fmt.Errorf("%s is damaged, or from a newer metroctl", s.Path(name, successorFile))
+	}
+	return next, nil
+}
+
+// Succeed makes a context one of its successor, and removes the files that were about its old
+// cluster. The key stays. It can be repeated.
+func (s Store) Succeed(name string, outdated ...string) error {
+	c, err := s.loadSuccessor(name)
+	if err != nil {
+		return err
+	}
+	e, err := c.encode()
+	if err != nil {
+		return err
+	}
+	if pinned, _ := os.ReadFile(s.Path(name, authorityFile)); string(pinned) == e.Authority {
+		return nil
+	}
+	for _, file := range outdated {
+		if err := os.Remove(s.Path(name, file)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	if err := s.Remember(name, c.Memory); err != nil {
+		return err
+	}
+	// Between these two the files do not match, and Load turns to the successor.
+	if err := s.Write(name, certificateFile, []byte(e.Certificate)); err != nil {
+		return err
+	}
+	return s.Write(name, authorityFile, []byte(e.Authority))
+}
+
+// halfSucceeded returns the successor of a context whose Succeed was cut short after it wrote certificate.
+func (s Store) halfSucceeded(name, certificate string) (*Context, bool) {
+	c, err := s.loadSuccessor(name)
+	if err != nil {
+		return nil, false
+	}
+	e, err := c.encode()
+	return c, err == nil && e.Certificate == certificate
+}
+
+func (s Store) loadSuccessor(name string) (*Context, error) {
+	next, err := s.Successor(name)
+	if err != nil {
+		return nil, err
+	}
+	key, err := s.key(name)
+	if err != nil {
+		return nil, err
+	}
+	creds, err := next.Credentials(key)
+	memory := Memory{Endpoints: []string{next.Node.Address}, Nodes: []Node{next.Node}, Epoch: next.Epoch}
+	return &Context{Name: name, Credentials: creds, Memory: memory}, err
+}

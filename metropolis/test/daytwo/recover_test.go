@@ -1,0 +1,155 @@
+package daytwo
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// recoverStory has three members, and node-4, which is a worker and no more.
+type recoverStory struct {
+	*cluster.Cluster
+	// absent is a user who misses the first recovery.
+	absent  *cluster.Cluster
+	pod     cluster.Pod
+	written []string
+}
+
+func TestRecover(t *testing.T) {
+	s := &recoverStory{Cluster: cluster.New(t), absent: cluster.New(t)}
+	step(t, "three members and a worker", s.start)
+	step(t, "a cluster with a quorum is not recovered", func(t *testing.T) {
+		contains(t, s.Refusal(t, "cluster recover --yes node-1"), "has a quorum")
+	})
+	step(t, "two members are lost, and the third recovers", s.loseTwo)
+	step(t, "the two return together, and no one follows them", s.returnTogether)
+	step(t, "they stop on meeting the new epoch", s.meetNewEpoch)
+	step(t, "they become members again", func(t *testing.T) {
+		s.Runbook(t, "recover.md", "Add members", nil)
+		s.AwaitMembers(t, "node-1", "node-2", "node-3")
+	})
+	step(t, "two of three databases are damaged, and the third recovers", s.damageTwo)
+	step(t, "the only member's membership file is damaged", s.damageMembership)
+}
+
+func (s *recoverStory) start(t *testing.T) {
+	s.Up(t, "--nodes 1")
+	for range 3 {
+		s.Metroctl(t, "local add-node")
+	}
+	s.Metroctl(t, "node approve --all")
+	s.Metroctl(t, "node add role cm --no-wait node-2 node-3")
+	s.Metroctl(t, "node add role kc --no-wait node-2")
+	s.Metroctl(t, "node add role kw node-4")
+	s.AwaitMembers(t, "node-1", "node-2", "node-3")
+	s.pod = s.RunPod(t, "steady", "node-4")
+	s.absent.Metroctl(t, "context import", cluster.File(t, "context", s.Metroctl(t, "context export")))
+}
+
+// write returns once node-1 has stored a write. The others could acknowledge it without node-1, but
+// its apiserver reads only what its own member has.
+func (s *recoverStory) write(t *testing.T) {
+	name := fmt.Sprint("write-", len(s.written))
+	s.Kubectl(t, "create configmap", name)
+	s.Kubectl(t, "get configmap", name, "--server", "https://"+s.Node(t, "node-1").Address.String()+":6443")
+	s.written = append(s.written, name)
+}
+
+func (s *recoverStory) checkNothingLost(t *testing.T) {
+	s.AwaitMembers(t, "node-1")
+	equal(t, "the worker's pod", s.AwaitPod(t, "name=steady"), s.pod)
+	s.Kubectl(t, "get configmap", s.written...)
+}
+
+func (s *recoverStory) loseTwo(t *testing.T) {
+	s.write(t)
+	s.Metroctl(t, "local kill node-2 node-3")
+	contains(t, s.Refusal(t, "cluster recover node-1"), "are lost", "node-2, at", "node-3, at", "only if they are off", "nothing was changed")
+	s.Runbook(t, "recover.md", "The quorum is lost", nil)
+	contains(t, s.Metroctl(t, "cluster recover node-1"), "nothing to recover")
+	s.checkNothingLost(t)
+	s.AwaitRecord(t, "node-4", "follow", func(n *pb.Node) bool { return n.GetHealth() == pb.Health_HEALTH_HEALTHY })
+	s.AwaitService(t, "node-4", "curatorproxy", "drop the lost members", func(proxy *pb.ServiceStatus) bool {
+		return cluster.Contains(proxy.GetNote(), "node-1") == nil && cluster.Contains(proxy.GetNote(), "node-2") != nil
+	})
+}
+
+// returnTogether cuts off the new member, or else the two would stop before they had a quorum.
+func (s *recoverStory) returnTogether(t *testing.T) {
+	s.Metroctl(t, "local isolate node-1")
+	s.Metroctl(t, "local start --no-wait node-2 node-3")
+	worker := s.absent.AwaitRecord(t, "node-4", "be missed by the old members", func(n *pb.Node) bool {
+		return n.GetHealth() == pb.Health_HEALTH_HEARTBEAT_TIMEOUT
+	})
+	if worker.GetHeartbeatAge() != nil {
+		t.Fatalf("the old members have heard from the worker: %v", worker)
+	}
+	old := fmt.Sprint(s.Node(t, "node-2").Address, ",", s.Node(t, "node-3").Address)
+	cluster.Eventually(t, "metroctl to refuse them", func() error {
+		return cluster.Contains(s.Refusal(t, "node list --timeout 1s --endpoints", old), "is from before the cluster was restored or recovered")
+	})
+}
+
+func (s *recoverStory) meetNewEpoch(t *testing.T) {
+	s.Metroctl(t, "local heal node-1")
+	s.awaitUnseated(t)
+	for _, name := range []string{"node-2", "node-3"} {
+		contains(t, s.Metroctl(t, "node logs", name, "roleserver"), "rebuilt without this member")
+	}
+	s.absent.AwaitMembers(t, "node-1")
+	s.checkNothingLost(t)
+}
+
+func (s *recoverStory) awaitUnseated(t *testing.T) {
+	for _, name := range []string{"node-2", "node-3"} {
+		node := s.Node(t, name)
+		cluster.Eventually(t, name+" to stop its control roles and erase its data", func() error {
+			running, err := node.Processes()
+			if slices.ContainsFunc(running, func(p cluster.Process) bool { return p.Program == "etcd" || p.Program == "kube-apiserver" }) {
+				return fmt.Errorf("it runs %v", running)
+			}
+			if left, _ := filepath.Glob(node.Disk("/state/etcd/*")); left != nil {
+				return errors.Join(err, fmt.Errorf("it holds %v", left))
+			}
+			return err
+		})
+	}
+}
+
+// scribble overwrites the start of the one file of a stopped node that a pattern matches.
+func (s *recoverStory) scribble(t *testing.T, node, pattern string) {
+	paths, err := filepath.Glob(s.Node(t, node).Disk(pattern))
+	must(t, err)
+	equal(t, "files like "+pattern, len(paths), 1)
+	file, err := os.OpenFile(paths[0], os.O_WRONLY, 0)
+	must(t, err)
+	_, err = file.Write(slices.Repeat([]byte("damage"), 1<<14))
+	must(t, errors.Join(err, file.Close()))
+}
+
+func (s *recoverStory) damageTwo(t *testing.T) {
+	s.write(t)
+	s.Metroctl(t, "local kill node-2 node-3")
+	s.scribble(t, "node-2", "/state/etcd/*/member/snap/db")
+	s.scribble(t, "node-3", "/state/etcd/*/member/snap/db")
+	s.Metroctl(t, "local start --no-wait node-2 node-3")
+	contains(t, s.Refusal(t, "cluster recover --yes node-2"), "STILL RUNS", "nothing was changed")
+	s.Runbook(t, "recover.md", "The quorum is lost", nil)
+	s.awaitUnseated(t)
+	s.checkNothingLost(t)
+}
+
+func (s *recoverStory) damageMembership(t *testing.T) {
+	s.write(t)
+	s.Metroctl(t, "local kill node-1")
+	s.scribble(t, "node-1", "/state/membership")
+	s.Metroctl(t, "local start --no-wait node-1")
+	s.Runbook(t, "recover.md", "The only member does not start", nil)
+	s.checkNothingLost(t)
+}
