@@ -39,7 +39,7 @@ test: test-unit test-cluster ## Run all the tests
 test-unit: deps ## Run the unit tests
 	build/unit-tests
 
-test-cluster: deps build kubectl conformance-tools out/tools/helm ## Run the tests that start whole clusters; ARGS= goes to go test
+test-cluster: deps build kubectl conformance-tools out/tools/helm out/tools/promtool ## Run the tests that start whole clusters; ARGS= goes to go test
 	build/unit-tests -p 1 -count 1 -timeout 60m $(addprefix ./metropolis/test/,e2e workloads conformance/...) $(ARGS)
 
 test-vm: image kubectl ## Run the tests that boot the image in QEMU; ARGS= goes to go test
@@ -111,6 +111,9 @@ kubectl:
 
 conformance-tools: out/programs/pause
 	build/conformance-tools
+
+out/tools/promtool: build/prometheus-tools
+	build/prometheus-tools
 
 # The tools have modules of their own, to keep their dependencies out of the product's.
 out/tools/buf: build/tools/buf/go.mod

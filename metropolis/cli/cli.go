@@ -55,6 +55,8 @@ func newRootCommand(env *environment) *cobra.Command {
 		newKubeconfigCommand(env),
 		newCredentialCommand(env),
 		newKubectlCommand(env),
+		newDashboardCommand(env),
+		newMonitoringCommand(env),
 		newDebugCommand(env),
 		newVersionCommand(env),
 	)

@@ -141,15 +141,15 @@ func (s *session) refresh(ctx context.Context) ([]*pb.Node, error) {
 		return nil, err
 	}
 	var members []string
+	listed := map[string]bool{}
 	for _, node := range nodes {
+		listed[node.GetId()] = true
 		if address := node.GetStatus().GetExternalAddress(); address != "" && (node.GetSeat() != nil || holds(node, consensusMember)) {
 			members = append(members, address)
 		}
 	}
 	s.remember(func(m *contexts.Memory) {
-		m.Deleted = slices.DeleteFunc(slices.Concat(m.Nodes, m.Deleted), func(old contexts.Node) bool {
-			return nodeByID(nodes, old.ID) != nil
-		})
+		m.Deleted = slices.DeleteFunc(slices.Concat(m.Nodes, m.Deleted), func(old contexts.Node) bool { return listed[old.ID] })
 		m.Deleted = m.Deleted[:min(len(m.Deleted), maxDeleted)]
 		m.Nodes = summarize(nodes)
 		// An endpoint that is more than an IP address came from the operator, and may be the only

@@ -12,6 +12,7 @@
 //	   ├─ curatorproxy  a balancer on localhost, in front of the curators
 //	   ├─ mgmt          status, logs and debugging; needs no quorum
 //	   ├─ gauge         times a member's etcd and its disk, for cluster health
+//	   ├─ metrics       for Prometheus; needs no quorum either
 //	   ├─ status        heartbeats and status reports
 //	   ├─ podnet        the WireGuard mesh
 //	   └─ roleserver    consensus, controller and worker
@@ -34,6 +35,7 @@ import (
 	"metropolis.local/metropolis/internal/enrol"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/machine"
+	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/mgmt"
 	"metropolis.local/metropolis/internal/podnet"
 	"metropolis.local/metropolis/internal/rebuild"
@@ -124,6 +126,7 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "curatorproxy", n.uplink.Proxy)
 	supervisor.Start(ctx, "mgmt", n.mgmt)
 	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, seat, func(ctx context.Context, _ uint64) error { return n.gauge.Run(ctx) }))
+	supervisor.Start(ctx, "metrics", n.metrics)
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
 
@@ -171,6 +174,11 @@ func (n *node) mgmt(ctx context.Context) error {
 
 		PreviousOutputFile: machine.PreviousOutputFile,
 	}
+	return server.Run(ctx)
+}
+
+func (n *node) metrics(ctx context.Context) error {
+	server := &metrics.Server{Credentials: n.credentials, Authorize: n.uplink.Authorize, Tree: n.tree, Status: n.status}
 	return server.Run(ctx)
 }
 

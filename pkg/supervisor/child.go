@@ -33,6 +33,7 @@ type Child struct {
 
 	owner    *scope   // the run that started it; nil for the root
 	children []*Child // oldest first
+	offers   []offer
 }
 
 func (t *Tree) newChild(path string) *Child {

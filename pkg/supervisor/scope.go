@@ -58,11 +58,12 @@ func (c *Child) runOnce(ctx context.Context, s Service) error {
 	return errInterrupted
 }
 
-// close stops the children of this run, last first.
+// close withdraws this run's offers, and stops its children, last first.
 func (s *scope) close() {
 	tree := s.service.tree
 	tree.mu.Lock()
 	s.closed = true
+	s.service.offers = slices.DeleteFunc(s.service.offers, func(o offer) bool { return o.run == s })
 	children := slices.Clone(s.service.children)
 	tree.mu.Unlock()
 	for _, child := range slices.Backward(children) {

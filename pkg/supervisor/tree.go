@@ -14,8 +14,8 @@
 // of a service, or of anything beneath it, therefore never overlap.
 //
 // A service's path in the tree is also its path in the log tree. [Log],
-// [Healthy] and [Note] do nothing outside a tree, so a service that starts no
-// children can be called like any function.
+// [Healthy], [Note] and [Offer] do nothing outside a tree, so a service that
+// starts no children can be called like any function.
 package supervisor
 
 import (
@@ -64,7 +64,7 @@ type Tree struct {
 	logs *logtree.Tree
 	root *Child
 
-	mu    sync.Mutex // guards fatal, every Child's children and every scope's closed
+	mu    sync.Mutex // guards fatal, every Child's children and offers, and every scope's closed
 	fatal error
 }
 

@@ -104,6 +104,7 @@ func (p *pool) evict() {
 		if len(m.links) > 0 && slices.ContainsFunc(p.members, outlasts) {
 			p.log.Warn("Resetting a failing backend's connections",
 				zap.String("backend", m.Name), zap.Int("connections", len(m.links)))
+			m.evicted += uint64(len(m.links))
 			m.resetLinks()
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -24,6 +25,7 @@ type pool struct {
 	log *zap.Logger
 	// refusals is rate-limited, since clients decide how often it is written to.
 	refusals *zap.Logger
+	refused  atomic.Uint64
 	note     func(string)
 	tasks    sync.WaitGroup
 	// news is set after every list and every probe.
@@ -47,6 +49,8 @@ type member struct {
 	health health
 	wanted bool // a probe should begin as soon as possible
 	links  map[*link]struct{}
+	// attached and evicted count links.
+	attached, evicted uint64
 }
 
 func newPool(ctx context.Context, config Balancer) *pool {
@@ -146,6 +150,7 @@ func (p *pool) attach(l *link) error {
 		return errRemoved
 	}
 	m.links[l] = struct{}{}
+	m.attached++
 	if len(m.links) == 1 {
 		m.wake()
 	}

@@ -99,6 +99,7 @@ func (b *Balancer) Serve(ctx context.Context, listeners ...net.Listener) error {
 	group, ctx := errgroup.WithContext(ctx)
 	p := newPool(ctx, b.withDefaults())
 	defer p.tasks.Wait()
+	supervisor.Offer(ctx, Meter(p.stats))
 
 	for _, l := range listeners {
 		group.Go(func() error { return p.accept(ctx, l) })
@@ -142,6 +143,7 @@ func (p *pool) accept(ctx context.Context, l net.Listener) error {
 				p.serve(ctx, client)
 			})
 		default:
+			p.refused.Add(1)
 			p.refusals.Warn("Too many clients", zap.Stringer("listener", l.Addr()), zap.Int("limit", p.MaxClients))
 			_ = client.Close()
 		}
@@ -152,6 +154,7 @@ func (p *pool) serve(ctx context.Context, client net.Conn) {
 	l, err := p.connect(ctx, client)
 	if err != nil {
 		if ctx.Err() == nil {
+			p.refused.Add(1)
 			p.refusals.Warn("No backend for a client", zap.Error(err))
 		}
 		_ = client.Close()

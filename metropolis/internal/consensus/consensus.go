@@ -22,6 +22,7 @@ import (
 
 	"metropolis.local/metropolis/internal/curator"
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/metropolis/internal/storage"
@@ -74,6 +75,7 @@ func (m *Member) serve(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	metrics.PassOn(ctx, etcdMetrics())
 	client, err := dialEtcd()
 	if err != nil {
 		return err

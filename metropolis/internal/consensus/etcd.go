@@ -49,6 +49,7 @@ func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, quota int
 		Args:  append(m.etcdArgs(quota), bootstrap...),
 		Env:   []string{"GOGC=50"},
 		Parse: m.parseEtcd(ctx),
+		Dir:   runDir,
 		Ready: func(ctx context.Context) error {
 			status, err := client.Status(ctx, Endpoint)
 			if err == nil && status.IsLearner {
@@ -68,6 +69,7 @@ func (m *Member) etcdArgs(quota int64) []string {
 		"--listen-client-urls=" + Endpoint,
 		"--advertise-client-urls=" + Endpoint,
 		"--enable-grpc-gateway=false",
+		"--listen-metrics-urls=unix://" + metricsSocket,
 
 		"--listen-peer-urls=https://" + ports.On("0.0.0.0", ports.EtcdPeer),
 		"--initial-advertise-peer-urls=" + curator.PeerURL(m.Credentials.ID()),

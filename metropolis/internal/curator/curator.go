@@ -22,6 +22,7 @@ import (
 
 	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/metropolis/internal/snapshots"
@@ -72,6 +73,7 @@ func (c *Curator) Run(ctx context.Context) error {
 		return err
 	}
 	supervisor.Note(ctx, "")
+	metrics.Offer(ctx, s.measure)
 
 	api := supervisor.Start(ctx, "api", func(ctx context.Context) error { return s.serve(ctx, c.Listen) })
 	supervisor.Start(ctx, "heartbeats", s.gatherHeartbeats)
@@ -113,7 +115,8 @@ func (s *server) serve(ctx context.Context, address string) error {
 	if err != nil {
 		return err
 	}
-	api := rpc.NewServer(s.credentials, s.authorize, supervisor.Log(ctx), append(s.recorder().Options(), access.EndRevoked(&s.store.admitted))...)
+	options := append(s.recorder().Options(), access.EndRevoked(&s.store.admitted), countCalls(ctx))
+	api := rpc.NewServer(s.credentials, s.authorize, supervisor.Log(ctx), options...)
 	pb.RegisterCuratorServer(api, s)
 	pb.RegisterEnrolmentServer(api, s)
 	pb.RegisterManagementServer(api, s)

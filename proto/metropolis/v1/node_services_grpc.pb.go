@@ -22,6 +22,7 @@ const (
 	NodeManagement_GetStatus_FullMethodName       = "/metropolis.v1.NodeManagement/GetStatus"
 	NodeManagement_GetVitals_FullMethodName       = "/metropolis.v1.NodeManagement/GetVitals"
 	NodeManagement_ProbePodNetwork_FullMethodName = "/metropolis.v1.NodeManagement/ProbePodNetwork"
+	NodeManagement_GetUsage_FullMethodName        = "/metropolis.v1.NodeManagement/GetUsage"
 	NodeManagement_GetLogs_FullMethodName         = "/metropolis.v1.NodeManagement/GetLogs"
 	NodeManagement_ListSnapshots_FullMethodName   = "/metropolis.v1.NodeManagement/ListSnapshots"
 	NodeManagement_FetchSnapshot_FullMethodName   = "/metropolis.v1.NodeManagement/FetchSnapshot"
@@ -46,6 +47,7 @@ type NodeManagementClient interface {
 	GetVitals(ctx context.Context, in *GetVitalsRequest, opts ...grpc.CallOption) (*GetVitalsResponse, error)
 	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
 	ProbePodNetwork(ctx context.Context, in *ProbePodNetworkRequest, opts ...grpc.CallOption) (*ProbePodNetworkResponse, error)
+	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
 	GetLogs(ctx context.Context, in *GetLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetLogsResponse], error)
 	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
 	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
@@ -102,6 +104,16 @@ func (c *nodeManagementClient) ProbePodNetwork(ctx context.Context, in *ProbePod
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ProbePodNetworkResponse)
 	err := c.cc.Invoke(ctx, NodeManagement_ProbePodNetwork_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetUsageResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_GetUsage_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -241,6 +253,7 @@ type NodeManagementServer interface {
 	GetVitals(context.Context, *GetVitalsRequest) (*GetVitalsResponse, error)
 	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
 	ProbePodNetwork(context.Context, *ProbePodNetworkRequest) (*ProbePodNetworkResponse, error)
+	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
 	GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error
 	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
 	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
@@ -281,6 +294,9 @@ func (UnimplementedNodeManagementServer) GetVitals(context.Context, *GetVitalsRe
 }
 func (UnimplementedNodeManagementServer) ProbePodNetwork(context.Context, *ProbePodNetworkRequest) (*ProbePodNetworkResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ProbePodNetwork not implemented")
+}
+func (UnimplementedNodeManagementServer) GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetUsage not implemented")
 }
 func (UnimplementedNodeManagementServer) GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetLogs not implemented")
@@ -383,6 +399,24 @@ func _NodeManagement_ProbePodNetwork_Handler(srv interface{}, ctx context.Contex
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(NodeManagementServer).ProbePodNetwork(ctx, req.(*ProbePodNetworkRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_GetUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetUsageRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).GetUsage(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_GetUsage_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).GetUsage(ctx, req.(*GetUsageRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -560,6 +594,10 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ProbePodNetwork",
 			Handler:    _NodeManagement_ProbePodNetwork_Handler,
+		},
+		{
+			MethodName: "GetUsage",
+			Handler:    _NodeManagement_GetUsage_Handler,
 		},
 		{
 			MethodName: "ListSnapshots",

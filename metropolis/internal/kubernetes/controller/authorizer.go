@@ -113,7 +113,7 @@ func (a *authorizer) review(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	status := a.roster.latest.Get().authorize(review.Spec.Groups)
-	if !status.Denied && watchesOwnVolumes(review.Spec) {
+	if !status.Denied && (watchesOwnVolumes(review.Spec) || readsOwnMetrics(review.Spec)) {
 		status.Allowed = true
 	}
 	if err := a.checkUser(r.Context(), review.Spec); err != nil {

@@ -57,6 +57,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	agent.passOnMetrics(ctx)
 	authorizer, err := newAuthorizer(roster, c.Users, files)
 	if err != nil {
 		return err

@@ -18,6 +18,7 @@ import (
 	"time"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -55,6 +56,7 @@ func (s Source) Keep(ctx context.Context, id pb.KubernetesIdentity) (Files, erro
 	if err := k.issue(ctx); err != nil {
 		return Files{}, err
 	}
+	metrics.Offer(ctx, k.measure)
 	supervisor.Start(ctx, name+"-certificate", k.renew)
 	return k.files, nil
 }

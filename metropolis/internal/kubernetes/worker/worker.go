@@ -89,6 +89,9 @@ func (w *Worker) serve(ctx context.Context, containerd *supervisor.Child) error 
 	if err != nil {
 		return err
 	}
+	if err := w.passOnMetrics(ctx, ids.agent); err != nil {
+		return err
+	}
 	proxy := &apiProxy{backends: w.Backends, gateway: w.gateway(), identity: ids.agent}
 	supervisor.Start(ctx, "apiproxy", proxy.run)
 	supervisor.Start(ctx, "redirect", w.redirect)

@@ -1,0 +1,166 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/internal/ports"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const targetsFile = "targets.json"
+
+func newMonitoringCommand(env *environment) *cobra.Command {
+	var every time.Duration
+	export := &cobra.Command{
+		Use:   "export DIRECTORY",
+		Short: "Write this context's credentials and the cluster's scrape targets, for Prometheus",
+		Long: "Write key.pem, certificate.pem, authority.pem and " + targetsFile + ". Only the caller can read them.\n" +
+			"Use a viewer's context, and run this as the user that runs Prometheus.",
+		Example: "  metroctl monitoring export /etc/prometheus/metropolis --every 30s",
+		Args:    arguments(1, 1),
+		PreRunE: func(*cobra.Command, []string) error {
+			if every != 0 && every < time.Second {
+				return fmt.Errorf("--every must be at least 1s, not %s", every)
+			}
+			return nil
+		},
+		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
+			e := &exporter{session: s, dir: contexts.Copy(args[0])}
+			if every == 0 {
+				return e.export(ctx)
+			}
+			return e.repeat(ctx, every)
+		}),
+	}
+	export.Flags().DurationVar(&every, "every", 0, "go on until interrupted, and update the targets this often")
+	return group("monitoring", "Set up Prometheus", export)
+}
+
+// exporter keeps a directory for Prometheus.
+type exporter struct {
+	*session
+	dir   contexts.Copy
+	begun bool // it has written the credentials
+}
+
+// repeat leaves the files as they are while the cluster does not answer, which is when Prometheus
+// most needs to know where the nodes are.
+func (e *exporter) repeat(ctx context.Context, every time.Duration) error {
+	for {
+		switch err := e.export(ctx); {
+		case expired(ctx) && e.begun:
+			return nil
+		case transient(err) && !expired(ctx):
+			e.env.warnf("the targets stay as they are: %s", explain(err))
+		case err != nil:
+			return err
+		}
+		select {
+		case <-time.After(every):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// export reports its result the first time, and then only if that has changed.
+func (e *exporter) export(ctx context.Context) error {
+	groups, err := e.targets(ctx)
+	if err != nil {
+		return err
+	}
+	first := !e.begun
+	if first {
+		if err := e.writeCredentials(ctx); err != nil {
+			return err
+		}
+		e.begun = true
+	}
+	data, err := json.MarshalIndent(groups, "", "  ")
+	if err != nil {
+		return err
+	}
+	if changed, err := e.dir.Write(targetsFile, append(data, '\n')); err != nil || (!changed && !first) {
+		return err
+	}
+	result := struct {
+		Directory contexts.Copy `json:"directory"`
+		Targets   int           `json:"targets"`
+	}{e.dir, len(groups)}
+	return e.env.show(result, [][]string{{fmt.Sprintf("%s holds the credentials and %d targets", e.dir, len(groups))}})
+}
+
+func (e *exporter) writeCredentials(ctx context.Context) error {
+	if e.dir.HoldsOtherKey(e.creds) {
+		if err := e.env.confirm(ctx, fmt.Sprintf("%s holds another key, which will be replaced.", e.dir)); err != nil {
+			return err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, glanceTimeout)
+	defer cancel()
+	// Only an admin may list the users.
+	if _, err := e.api.ListUsers(ctx, &pb.ListUsersRequest{}); err == nil {
+		e.env.warnf("this is an admin's key, and Prometheus needs only a viewer's: see `metroctl user add --help`")
+	}
+	return e.dir.WriteCredentials(e.creds)
+}
+
+func (e *exporter) targets(ctx context.Context) ([]targetGroup, error) {
+	ctx, cancel := e.env.limit(ctx, queryTimeout)
+	defer cancel()
+	cluster, err := call(ctx, e.session, e.api.GetCluster, &pb.GetClusterRequest{})
+	if err != nil {
+		return nil, err
+	}
+	nodes, err := e.nodes(ctx)
+	return targetGroups(cluster.GetSettings(), nodes), err
+}
+
+// targetGroup is an entry of a file for Prometheus' file_sd_configs.
+type targetGroup struct {
+	Targets []string          `json:"targets"`
+	Labels  map[string]string `json:"labels"`
+}
+
+// targetGroups goes by what each node should run, so that what does not is a target that is down.
+func targetGroups(settings *pb.ClusterSettings, nodes []*pb.Node) []targetGroup {
+	groups := []targetGroup{}
+	for _, node := range nodes {
+		address := node.GetStatus().GetExternalAddress()
+		if node.GetState() != pb.NodeState_NODE_STATE_UP || address == "" {
+			continue
+		}
+		add := func(job, path string) {
+			groups = append(groups, targetGroup{
+				Targets: []string{ports.On(address, ports.Metrics)},
+				Labels:  map[string]string{"cluster": settings.GetName(), "instance": node.GetName(), "job": job, "__metrics_path__": path},
+			})
+		}
+		add("metropolis", "/metrics")
+		for _, component := range components(settings, node) {
+			add(component, "/metrics/"+component)
+		}
+	}
+	return groups
+}
+
+func components(settings *pb.ClusterSettings, node *pb.Node) (names []string) {
+	if holds(node, consensusMember) {
+		names = append(names, "etcd")
+	}
+	if holds(node, kubernetesController) {
+		names = append(names, "apiserver", "controller-manager", "scheduler")
+	}
+	if holds(node, kubernetesWorker) {
+		names = append(names, "kubelet", "cadvisor")
+		if !settings.GetBuiltins().GetDisableKubeProxy() {
+			names = append(names, "kube-proxy")
+		}
+	}
+	return names
+}

@@ -1,0 +1,95 @@
+package daytwo
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"testing"
+
+	"metropolis.local/metropolis/test/internal/cluster"
+)
+
+const monitoringDocs = "../../../docs/monitoring"
+
+func TestAlertRules(t *testing.T) {
+	cluster.Promtool(t, "check", "rules", "--lint-fatal", filepath.Join(monitoringDocs, "alerts.yml"))
+	cluster.Promtool(t, "test", "rules", "testdata/alerts_test.yml")
+}
+
+func TestSeeing(t *testing.T) {
+	c := cluster.New(t)
+	c.Up(t, "--nodes 1")
+	c.Metroctl(t, "context import --name prometheus", cluster.File(t, "invitation", c.Metroctl(t, "user add prometheus --role viewer")))
+	c.Metroctl(t, "context use local")
+
+	dir := t.TempDir()
+	must(t, os.CopyFS(dir, os.DirFS(monitoringDocs)))
+	export := []string{filepath.Join(dir, "metropolis"), "--context=prometheus"}
+	c.Metroctl(t, "monitoring export", export...)
+	cluster.Promtool(t, "check", "config", filepath.Join(dir, "prometheus.yml"))
+	prometheus := cluster.StartPrometheus(t, filepath.Join(dir, "prometheus.yml"))
+	keeper := c.MetroctlCommand(t.Context(), "monitoring export --every 1s", export...)
+	must(t, keeper.Start())
+	t.Cleanup(func() { _ = keeper.Wait() })
+	dashboard := c.StartTerminal(t, 140, 60, "dashboard --context prometheus")
+
+	step(t, "a new node becomes a target, and a row of the dashboard", func(t *testing.T) {
+		c.Metroctl(t, "local add-node")
+		dashboard.Await(t, `node-2 +NEW`)
+		c.Metroctl(t, "node approve node-2")
+		dashboard.Await(t, `2 of 2 healthy`, `node-1 +HEALTHY +cm,kc,kw .*% .*[MG]i .*%`, `node-2 +HEALTHY +\d+ healthy`)
+		prometheus.Await(t, `count(up{instance="node-1"} == 1) == 8 and count(up{instance="node-2"} == 1) == 1`)
+	})
+	step(t, "every metric that the rules and the manual name exists", func(t *testing.T) {
+		for _, name := range metricsNamedIn(t, filepath.Join(monitoringDocs, "alerts.yml"), monitoringDocs+".md") {
+			prometheus.Await(t, name)
+		}
+		for job, name := range map[string]string{
+			"apiserver": "apiserver_request_total", "controller-manager": "node_collector_zone_size", "scheduler": "scheduler_pending_pods",
+			"kubelet": "kubelet_running_pods", "cadvisor": "container_cpu_usage_seconds_total", "kube-proxy": "kubeproxy_sync_proxy_rules_duration_seconds_count",
+		} {
+			prometheus.Await(t, fmt.Sprintf("%s{job=%q}", name, job))
+		}
+		prometheus.Await(t, `min(node_scrape_collector_success) == 1`)
+	})
+	step(t, "the dashboard shows services and logs at any size", func(t *testing.T) {
+		dashboard.Press(t, "Down", "Tab", "End")
+		dashboard.Await(t, "Services of node-2", "Logs of roleserver")
+		dashboard.Resize(t, 5, 2)
+		dashboard.Resize(t, 80, 24)
+		dashboard.Press(t, "Home")
+		dashboard.Await(t, `Logs of node-2`, `Backend added`, `\A(.*\n){23} q quit`)
+		dashboard.Resize(t, 140, 60)
+	})
+	step(t, "both work without a quorum", func(t *testing.T) {
+		c.Metroctl(t, "local kill node-1")
+		dashboard.Await(t, `no curator is available`, `node-1 +UNKNOWN +cm,kc,kw +no answer`, `node-2 +UNKNOWN .*% `)
+		prometheus.Await(t, `metropolis_balancer_usable_backends{instance="node-2"} == 0`)
+		c.Metroctl(t, "local start node-1")
+		dashboard.Await(t, `2 of 2 healthy`)
+	})
+	step(t, "a revoked user sees no more", func(t *testing.T) {
+		c.Metroctl(t, "user revoke --yes prometheus")
+		dashboard.Await(t, `refused: `)
+		prometheus.Await(t, `up{instance="node-2"} == 0`)
+		dashboard.Press(t, "q")
+		dashboard.Await(t, `exit status 0`)
+	})
+}
+
+// metricsNamedIn returns the names of the nodes' metrics that are in some files.
+func metricsNamedIn(t *testing.T, paths ...string) (names []string) {
+	t.Helper()
+	for _, path := range paths {
+		text, err := os.ReadFile(path)
+		must(t, err)
+		found := regexp.MustCompile(`\b(metropolis|node|etcd|scrape)(_[A-Za-z0-9]+)+\b`).FindAllString(string(text), -1)
+		if len(found) == 0 {
+			t.Fatalf("%s names no metric", path)
+		}
+		names = append(names, found...)
+	}
+	return slices.DeleteFunc(names, func(name string) bool { return name == "node_exporter" })
+}
