@@ -121,7 +121,7 @@ func (s *shortLived) awaitWorking(t *testing.T) {
 	s.Kubectl(t, "expose deployment new --port 80 --target-port 8080")
 	pod := s.AwaitPod(t, "app=new")
 	cluster.Eventually(t, "the old pod to reach the new one", func() error {
-		name, err := s.TryKubectl("exec old -- wget -q -T 2 -O - http://new/hostname")
+		name, err := s.TryKubectl("exec old -- timeout 2 wget -q -O - http://new/hostname")
 		return errors.Join(err, cluster.Contains(name, pod.Name))
 	})
 }

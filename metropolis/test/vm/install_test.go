@@ -66,7 +66,7 @@ func (s *installed) join(t *testing.T) {
 
 // fetchAcross returns the command by which the second machine's pod calls the first's.
 func (s *installed) fetchAcross(t *testing.T) string {
-	return fmt.Sprintf("kubectl exec slow -- wget -q -T 10 -O - http://%s:8080/hostname", s.podField(t, "web", ".status.podIP"))
+	return fmt.Sprintf("kubectl exec slow -- timeout 10 wget -q -O - http://%s:8080/hostname", s.podField(t, "web", ".status.podIP"))
 }
 
 const guardedWithVolume = `
@@ -93,7 +93,7 @@ func (s *installed) useKernel(t *testing.T) {
 	fetch := s.fetchAcross(t)
 	await(t, "the policy to apply", time.Second, func() error {
 		_, err := s.TryMetroctl(fetch)
-		return cluster.Contains(fmt.Sprint(err), "wget: download timed out")
+		return cluster.Contains(fmt.Sprint(err), "exit code 143")
 	})
 	contains(t, s.Metroctl(t, "debug trace --event sched:sched_switch --duration 1s", s.second.name), "sched_switch: prev_comm=")
 }
