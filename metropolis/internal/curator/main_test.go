@@ -6,10 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -20,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/sandbox"
 )
 
 // hung bounds every wait, so that a broken test fails with a message.
@@ -42,22 +41,13 @@ func newMachine() machine { return machines[machinesTaken.Add(1)] }
 
 // TestMain runs the tests in namespaces where the fixed ports and the hosts file are theirs alone.
 func TestMain(m *testing.M) {
-	if os.Args[0] == "sandboxed" {
-		must(0, furnishSandbox())
-		// etcd leaves its peers' connections to time out. The curator itself uses no net/http.
-		goleak.VerifyTestMain(m,
-			goleak.IgnoreAnyFunction("net/http.(*conn).serve"), goleak.IgnoreAnyFunction("net/http.(*connReader).backgroundRead"),
-			goleak.IgnoreAnyFunction("net/http.(*persistConn).readLoop"), goleak.IgnoreAnyFunction("net/http.(*persistConn).writeLoop"))
-		return
-	}
 	// The tests mostly wait for etcd's timers, so more can run at once than there are processors.
-	args := append([]string{"sandboxed", "-test.parallel=8"}, os.Args[1:]...)
-	cmd := &exec.Cmd{Path: "/proc/self/exe", Args: args, Stdout: os.Stdout, Stderr: os.Stderr}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: unix.SIGKILL}
-	if err := cmd.Run(); err != nil {
-		fmt.Fprintln(os.Stderr, "the tests, which need root:", err)
-		os.Exit(1)
-	}
+	sandbox.Enter(sandbox.Network|sandbox.Mounts, "-test.parallel=8")
+	must(0, furnishSandbox())
+	// etcd leaves its peers' connections to time out. The curator itself uses no net/http.
+	goleak.VerifyTestMain(m,
+		goleak.IgnoreAnyFunction("net/http.(*conn).serve"), goleak.IgnoreAnyFunction("net/http.(*connReader).backgroundRead"),
+		goleak.IgnoreAnyFunction("net/http.(*persistConn).readLoop"), goleak.IgnoreAnyFunction("net/http.(*persistConn).writeLoop"))
 }
 
 func furnishSandbox() error {

@@ -5,26 +5,22 @@ import (
 	"context"
 	"crypto/sha256"
 	"crypto/x509"
-	"fmt"
 	"net"
 	"net/netip"
-	"os"
-	"os/exec"
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 
 	"github.com/vishvananda/netlink"
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/metropolis/internal/ticket"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -32,17 +28,9 @@ import (
 
 // TestMain runs the tests in a network namespace, where the curator's fixed port is theirs alone.
 func TestMain(m *testing.M) {
-	if os.Args[0] == "sandboxed" {
-		must(0, netlink.LinkSetUp(must(netlink.LinkByName("lo"))))
-		goleak.VerifyTestMain(m)
-		return
-	}
-	cmd := &exec.Cmd{Path: "/proc/self/exe", Args: append([]string{"sandboxed"}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET, Pdeathsig: unix.SIGKILL}
-	if err := cmd.Run(); err != nil {
-		fmt.Fprintln(os.Stderr, "the tests, which need root:", err)
-		os.Exit(1)
-	}
+	sandbox.Enter(sandbox.Network)
+	must(0, netlink.LinkSetUp(must(netlink.LinkByName("lo"))))
+	goleak.VerifyTestMain(m)
 }
 
 func must[T any](value T, err error) T {

@@ -7,14 +7,11 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
-	"os/exec"
 	"runtime"
 	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -30,6 +27,7 @@ import (
 	ktesting "k8s.io/client-go/testing"
 
 	"metropolis.local/metropolis/internal/netdump"
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 )
@@ -38,18 +36,8 @@ const patience = time.Minute
 
 // TestMain runs the tests again in a network namespace of their own.
 func TestMain(m *testing.M) {
-	const inside = "FLOATING_TEST_NAMESPACE"
-	if os.Getenv(inside) != "" {
-		goleak.VerifyTestMain(m)
-		return
-	}
-	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), inside+"=1"), os.Stdout, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
-	if err := cmd.Run(); err != nil {
-		fmt.Fprintln(os.Stderr, "running the tests in a network namespace, which needs root:", err)
-		os.Exit(1)
-	}
+	sandbox.Enter(sandbox.Network)
+	goleak.VerifyTestMain(m)
 }
 
 var networks atomic.Uint32

@@ -16,10 +16,10 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"go.uber.org/goleak"
-	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/machine"
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -51,16 +51,11 @@ func TestMain(m *testing.M) {
 		fmt.Println("pod stopped last")
 	case "launcher":
 		exitOn(launchForever(Host{Dir: os.Args[1], RootFS: os.Args[2]}))
-	case "sandboxed":
+	default:
+		sandbox.Enter(sandbox.Network | sandbox.Mounts)
 		exitOn(netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}))
 		exitOn(os.WriteFile(forwardingSysctl, []byte("0"), 0))
 		goleak.VerifyTestMain(m)
-	default:
-		cmd := self("sandboxed", os.Args[1:]...)
-		cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS}
-		if err := cmd.Run(); err != nil {
-			exitOn(fmt.Errorf("the tests, which need root: %w", err))
-		}
 	}
 }
 

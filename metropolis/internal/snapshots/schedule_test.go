@@ -7,13 +7,11 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -30,15 +29,8 @@ const mib = 1 << 20
 
 // TestMain runs the tests in a mount namespace, where each has a partition of its own.
 func TestMain(m *testing.M) {
-	if os.Args[0] == "sandboxed" {
-		os.Exit(m.Run())
-	}
-	cmd := &exec.Cmd{Path: "/proc/self/exe", Args: append([]string{"sandboxed"}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr}
-	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS, Pdeathsig: unix.SIGKILL}
-	if err := cmd.Run(); err != nil {
-		fmt.Fprintln(os.Stderr, "the tests, which need root:", err)
-		os.Exit(1)
-	}
+	sandbox.Enter(sandbox.Mounts)
+	m.Run()
 }
 
 func check(t *testing.T, err error) {

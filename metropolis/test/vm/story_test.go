@@ -8,13 +8,10 @@ package vm
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
-	"os"
-	"os/exec"
-	"syscall"
 	"testing"
 	"time"
 
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -23,17 +20,8 @@ import (
 const patience = 8 * time.Minute
 
 func TestMain(m *testing.M) {
-	const isolated = "METROPOLIS_TEST_ISOLATED"
-	if os.Getenv(isolated) != "" {
-		os.Exit(m.Run())
-	}
-	again := exec.Command("/proc/self/exe", os.Args[1:]...)
-	again.Env, again.Stdout, again.Stderr = append(os.Environ(), isolated+"=1"), os.Stdout, os.Stderr
-	again.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET, Pdeathsig: syscall.SIGKILL}
-	if err := again.Run(); err != nil {
-		fmt.Fprintln(os.Stderr, "running the tests in a network namespace, which needs root:", err)
-		os.Exit(1)
-	}
+	sandbox.Enter(sandbox.Network)
+	m.Run()
 }
 
 // step ends the story if f fails, since what follows builds on it.

@@ -3,19 +3,16 @@ package dns
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
 	"os"
-	"os/exec"
 	"path"
 	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"testing"
 	"time"
 
@@ -27,6 +24,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -41,20 +39,9 @@ const (
 
 // TestMain runs the tests in a network namespace, where port 53 is theirs.
 func TestMain(m *testing.M) {
-	const isolated = "dns.test-isolated"
-	if os.Args[0] != isolated {
-		cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-		cmd.Args[0], cmd.Stdout, cmd.Stderr = isolated, os.Stdout, os.Stderr
-		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
-		if err := cmd.Run(); err != nil {
-			fmt.Println("in a network namespace, which needs root:", err)
-			os.Exit(1)
-		}
-		return
-	}
+	sandbox.Enter(sandbox.Network)
 	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}); err != nil {
-		fmt.Println("raising lo:", err)
-		os.Exit(1)
+		panic(err)
 	}
 	goleak.VerifyTestMain(m)
 }

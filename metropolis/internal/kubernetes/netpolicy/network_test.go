@@ -6,9 +6,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"os/exec"
 	"runtime"
-	"syscall"
 	"testing"
 
 	"github.com/vishvananda/netlink"
@@ -16,24 +14,18 @@ import (
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
+
+	"metropolis.local/metropolis/internal/sandbox"
 )
 
 // TestMain runs the tests in a fresh network namespace, which plays the node.
 func TestMain(m *testing.M) {
-	if os.Args[0] == "node" {
-		must(0, netlink.LinkSetUp(must(netlink.LinkByName("lo"))))
-		must(0, os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600))
-		// Probes carry no checksum, so that no stack answers them.
-		must(0, os.WriteFile("/proc/sys/net/netfilter/nf_conntrack_checksum", []byte("0"), 0o600))
-		goleak.VerifyTestMain(m)
-	}
-	cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-	cmd.Args[0], cmd.Stdout, cmd.Stderr = "node", os.Stdout, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET}
-	if err := cmd.Run(); err != nil {
-		fmt.Println("in a fresh network namespace, which needs root:", err)
-		os.Exit(1)
-	}
+	sandbox.Enter(sandbox.Network)
+	must(0, netlink.LinkSetUp(must(netlink.LinkByName("lo"))))
+	must(0, os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600))
+	// Probes carry no checksum, so that no stack answers them.
+	must(0, os.WriteFile("/proc/sys/net/netfilter/nf_conntrack_checksum", []byte("0"), 0o600))
+	goleak.VerifyTestMain(m)
 }
 
 func must[T any](value T, err error) T {

@@ -3,16 +3,14 @@ package volumes
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
-	"os/exec"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 )
@@ -20,24 +18,15 @@ import (
 // TestMain runs the tests as PID 1 of fresh namespaces, with a /dev and a
 // /var/lib of their own. Under the name of a holder, this binary is one.
 func TestMain(m *testing.M) {
-	var err error
-	switch {
-	case os.Args[0] == holderName:
+	if os.Args[0] == holderName {
 		time.Sleep(time.Hour)
-	case os.Args[0] == "isolated" && os.Getpid() == 1:
-		if err = isolate(); err == nil {
-			os.Exit(m.Run())
-		}
-	default:
-		cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-		cmd.Args[0], cmd.Stdout, cmd.Stderr = "isolated", os.Stdout, os.Stderr
-		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWPID}
-		err = cmd.Run()
+		return
 	}
-	if err != nil {
-		fmt.Println("in fresh namespaces, which need root:", err)
-		os.Exit(1)
+	sandbox.Enter(sandbox.Mounts | sandbox.Processes)
+	if err := isolate(); err != nil {
+		panic(err)
 	}
+	m.Run()
 }
 
 func isolate() error {

@@ -6,9 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"os/exec"
 	"sync"
-	"syscall"
 	"testing"
 
 	_ "github.com/containerd/containerd/v2/cmd/containerd/builtins"
@@ -16,6 +14,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -27,25 +26,20 @@ import (
 // binary, this one is also containerd.
 func TestMain(m *testing.M) {
 	var err error
-	switch {
-	case os.Args[0] == "containerd":
+	switch os.Args[0] {
+	case "containerd":
 		err = command.App().Run(context.Background(), os.Args)
-	case os.Args[0] == "bystander":
+	case "bystander":
 		_, err = os.Stdin.Read(make([]byte, 1))
-	case os.Args[0] == "isolated" && os.Getpid() == 1:
-		if err = enterEmptyRoot(); err == nil {
-			os.Exit(m.Run())
-		}
 	default:
-		cmd := exec.Command("/proc/self/exe", os.Args[1:]...)
-		cmd.Args[0], cmd.Stdout, cmd.Stderr = "isolated", os.Stdout, os.Stderr
-		cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNS | unix.CLONE_NEWNET | unix.CLONE_NEWPID}
 		// The flag names a file outside the new root.
-		cmd.Args = append(cmd.Args, "-test.testlogfile=")
-		err = cmd.Run()
+		sandbox.Enter(sandbox.Mounts|sandbox.Network|sandbox.Processes, "-test.testlogfile=")
+		if err = enterEmptyRoot(); err == nil {
+			m.Run()
+		}
 	}
 	if err != nil {
-		fmt.Println("in fresh namespaces, which need root:", err)
+		fmt.Println(err)
 		os.Exit(1)
 	}
 }

@@ -4,14 +4,11 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -23,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -34,17 +32,8 @@ const hung = time.Minute
 
 // TestMain runs the tests in a network namespace of their own, which is the node's.
 func TestMain(m *testing.M) {
-	if os.Args[0] == "sandboxed" {
-		goleak.VerifyTestMain(m)
-	}
-	cmd := &exec.Cmd{
-		Path: "/proc/self/exe", Args: append([]string{"sandboxed"}, os.Args[1:]...), Stdout: os.Stdout, Stderr: os.Stderr,
-		SysProcAttr: &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET},
-	}
-	if err := cmd.Run(); err != nil {
-		fmt.Fprintln(os.Stderr, "the tests, which need root:", err)
-		os.Exit(1)
-	}
+	sandbox.Enter(sandbox.Network)
+	goleak.VerifyTestMain(m)
 }
 
 func must[T any](value T, err error) T {
