@@ -33,6 +33,7 @@ func newTestModel(t *testing.T, nodes int) *model {
 	for i := range nodes {
 		m.Nodes = append(m.Nodes, &pb.Node{Id: fmt.Sprint(i), Name: fmt.Sprint("node-", i), Status: &pb.NodeStatus{ExternalAddress: "here"}})
 	}
+	m.View() // Bubble Tea draws once before any message.
 	m.Update(tea.WindowSizeMsg{Width: 120, Height: 40})
 	return m
 }

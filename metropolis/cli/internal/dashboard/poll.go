@@ -1,6 +1,7 @@
 package dashboard
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -66,13 +67,10 @@ type report struct {
 	usage    *pb.GetUsageResponse
 }
 
-// selected returns an empty record if there is no node.
-func (m *model) selected() *watched {
-	if w := m.watched[m.node.key]; w != nil {
-		return w
-	}
-	return &watched{}
-}
+// reportOf returns an empty record for a node that has not been asked.
+func (m *model) reportOf(id string) *watched { return cmp.Or(m.watched[id], &watched{}) }
+
+func (m *model) selected() *watched { return m.reportOf(m.node.key) }
 
 // probeVisible asks the nodes on screen that are due, and forgets the others.
 func (m *model) probeVisible() tea.Cmd {

@@ -21,7 +21,7 @@ func (m *model) nodeTable() []cells {
 	}
 	rows := [][]cells{heading}
 	for _, node := range window(m.Nodes, m.node.top, m.nodeRows()) {
-		rows = append(rows, m.nodeRow(node, m.watched[node.GetId()]))
+		rows = append(rows, m.nodeRow(node, m.reportOf(node.GetId())))
 	}
 	lines := make([]cells, 1+m.nodeRows())
 	for column := range heading {
