@@ -106,7 +106,6 @@ func (c *checkup) awaitHealthy(t *testing.T) {
 	t.Helper()
 	cluster.Eventually(t, "a healthy cluster", func() error {
 		for line := range strings.Lines(c.findings(t)) {
-			t.Log(line)
 			if strings.HasPrefix(line, "problem ") && !strings.Contains(line, "disk is too slow") {
 				return errors.New(line)
 			}

@@ -254,6 +254,9 @@ func TestSkew(t *testing.T) {
 		is("the caller far off", func(w world) { w.skew(time.Hour, 1, 2, 3, 4) }, "problem clock : the cluster's clocks are 1h0m0s ahead of this computer's"),
 
 		is("a certificate due for renewal", certificate(-70*time.Second, 50*time.Second)),
+		is("a certificate that never expires", func(w world) {
+			w.n(4).vitals().Certificates = []*pb.CertificateVitals{{Issued: ago(0), Expires: timestamppb.New(time.Date(9999, 12, 31, 0, 0, 0, 0, time.UTC))}}
+		}),
 		is("an overdue certificate", certificate(-95*time.Second, 25*time.Second), "problem certificate n4: its proxy certificate has not been renewed, and expires in 25s"),
 		is("expired certificates", func(w world) { certificate(-time.Hour, -time.Minute)(w); certificate(-time.Hour, time.Second)(w) },
 			"problem certificate n4: its proxy certificate expired 1m0s ago; 1 more"),

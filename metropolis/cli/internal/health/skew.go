@@ -63,7 +63,10 @@ func judgeClocks(s *Survey) (findings []Finding) {
 // judgeCertificates reports the first to expire of those that have used three quarters of their
 // life. Each should have been renewed at half.
 func judgeCertificates(n *Node) []Finding {
-	left := func(c *pb.CertificateVitals) time.Duration { return -n.age(c.GetExpires().AsTime()) }
+	// Not the negative of an age: for one that never expires, that would overflow.
+	left := func(c *pb.CertificateVitals) time.Duration {
+		return c.GetExpires().AsTime().Sub(n.vitals().GetAnswered().AsTime())
+	}
 	overdue := slices.DeleteFunc(slices.Clone(n.vitals().GetCertificates()), func(c *pb.CertificateVitals) bool {
 		return left(c) > max(0, c.GetExpires().AsTime().Sub(c.GetIssued().AsTime())/4)
 	})
