@@ -71,25 +71,12 @@ func CheckName(name string) error {
 	return nil
 }
 
-// KubernetesGroupPrefix begins the group by which Kubernetes' certificates end with their user.
-const KubernetesGroupPrefix = "metropolis:user:"
-
-// KubernetesGroups returns the groups in a user's Kubernetes certificate: that of their role, and
-// one that is theirs alone.
-func KubernetesGroups(user *pb.User) (role, own string) {
-	return map[pb.UserRole]string{
-		pb.UserRole_USER_ROLE_VIEWER:   identity.ViewersGroup,
-		pb.UserRole_USER_ROLE_OPERATOR: identity.OperatorsGroup,
-		pb.UserRole_USER_ROLE_ADMIN:    identity.AdminsGroup,
-	}[user.GetRole()], KubernetesGroupPrefix + user.GetKeyId() + ":" + user.GetName()
-}
-
 // CheckKubernetes says why a Kubernetes certificate with these groups no longer counts.
 func (u Users) CheckKubernetes(groups []string) error {
 	for _, group := range groups {
-		if rest, ok := strings.CutPrefix(group, KubernetesGroupPrefix); ok {
+		if rest, ok := strings.CutPrefix(group, identity.UserGroupPrefix); ok {
 			id, name, _ := strings.Cut(rest, ":")
-			if role, own := KubernetesGroups(u[id]); u[id] == nil || own != group || !slices.Contains(groups, role) {
+			if role, own := identity.UserGroups(u[id]); u[id] == nil || own != group || !slices.Contains(groups, role) {
 				return fmt.Errorf("this key is no longer %q's: ask an admin for a new invitation", name)
 			}
 		}

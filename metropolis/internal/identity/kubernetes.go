@@ -1,5 +1,7 @@
 package identity
 
+import pb "metropolis.local/proto/metropolis/v1"
+
 // Names in Kubernetes certificates. The curator writes them, and the controller grants them rights.
 const (
 	// AdminsGroup holds the cluster's administrators. Unlike system:masters, it can be refused.
@@ -18,6 +20,8 @@ const (
 	WorkerGroupPrefix = "metropolis:worker:"
 	// ControllerGroupPrefix does the same for a controller.
 	ControllerGroupPrefix = "metropolis:controller:"
+	// UserGroupPrefix does the same for a user, with their key's ID and their name.
+	UserGroupPrefix = "metropolis:user:"
 
 	// WorkerAgentUserPrefix and a node's name make the user of a worker's node process.
 	WorkerAgentUserPrefix = "metropolis:agent:"
@@ -28,6 +32,16 @@ const (
 	// FrontProxyUser is an apiserver, when it calls an aggregated API.
 	FrontProxyUser = "metropolis:front-proxy"
 )
+
+// UserGroups returns the groups in a user's Kubernetes certificate: that of their role, and one that
+// is theirs alone.
+func UserGroups(user *pb.User) (role, own string) {
+	return map[pb.UserRole]string{
+		pb.UserRole_USER_ROLE_VIEWER:   ViewersGroup,
+		pb.UserRole_USER_ROLE_OPERATOR: OperatorsGroup,
+		pb.UserRole_USER_ROLE_ADMIN:    AdminsGroup,
+	}[user.GetRole()], UserGroupPrefix + user.GetKeyId() + ":" + user.GetName()
+}
 
 // NetworkNamespace holds what controllers publish for the workers' network
 // policy and load balancers. WorkerAgentsGroup may read it.

@@ -8,7 +8,6 @@ import (
 	"net"
 	"time"
 
-	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/identity"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -53,7 +52,7 @@ func (k *Kubernetes) IssueForNode(node *pb.Node, settings *pb.ClusterSettings, r
 		return nil, fmt.Errorf("a serving certificate needs the node's IP address, not %.80q", request.GetAddress())
 	}
 	if request.GetIdentity() == pb.KubernetesIdentity_KUBERNETES_IDENTITY_DEBUG_ADMIN && request.GetUser() != nil {
-		_, own := access.KubernetesGroups(request.GetUser())
+		_, own := identity.UserGroups(request.GetUser())
 		p.groups = append(p.groups, own)
 	}
 	if p.lifetime == 0 {
@@ -64,7 +63,7 @@ func (k *Kubernetes) IssueForNode(node *pb.Node, settings *pb.ClusterSettings, r
 
 // IssueForUser certifies a key for a user, under their own name, for no longer than a node's.
 func (k *Kubernetes) IssueForUser(user *pb.User, settings *pb.ClusterSettings, publicKey []byte) ([]byte, error) {
-	role, own := access.KubernetesGroups(user)
+	role, own := identity.UserGroups(user)
 	lifetime := min(userLifetime, settings.GetCertificates().GetLifetime().AsDuration())
 	return profile{authority: k.identity, user: user.GetName(), groups: []string{role, own}, lifetime: lifetime}.issue(publicKey)
 }

@@ -11,7 +11,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
 
-	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/storage"
@@ -67,7 +66,7 @@ func writeAuthorizationConfig(path, authorizerKubeconfig string) error {
 		// Pods never wait on it.
 		MatchConditions: []apiserverv1.WebhookMatchCondition{{Expression: fmt.Sprintf(
 			"has(request.groups) && request.groups.exists(g, g.startsWith(%q) || g.startsWith(%q) || g.startsWith(%q) || g == %q)",
-			identity.WorkerGroupPrefix, identity.ControllerGroupPrefix, access.KubernetesGroupPrefix, identity.OperatorsGroup,
+			identity.WorkerGroupPrefix, identity.ControllerGroupPrefix, identity.UserGroupPrefix, identity.OperatorsGroup,
 		)}},
 		// An answer is a map lookup away, and a cache would delay changes of role.
 		CacheAuthorizedRequests:   new(false),
