@@ -16,7 +16,12 @@ import (
 // The roles start anew in each epoch, since what they have cached may never have happened in it.
 func (r *Roleserver) Run(ctx context.Context) error {
 	epochOf := func(backends *pb.Backends) (uint64, bool) { return max(1, backends.GetPosition().GetEpoch()), true }
+	var last uint64
 	return supervisor.While(&r.Uplink.Backends, epochOf, func(ctx context.Context, epoch uint64) error {
+		if last != 0 && last != epoch {
+			supervisor.Log(ctx).Warn("the cluster was restored or recovered, so the roles start anew", zap.Uint64("epoch", epoch))
+		}
+		last = epoch
 		if a := r.Uplink.Assignment.Get(); before(epoch, a) && a.GetWatched().GetNode().GetSeat() != nil {
 			supervisor.Log(ctx).Warn("the cluster was rebuilt without this member, so its etcd and controller have stopped", zap.Uint64("epoch", epoch))
 		}

@@ -100,7 +100,9 @@ func (s *recoverStory) meetNewEpoch(t *testing.T) {
 	s.Metroctl(t, "local heal node-1")
 	s.awaitUnseated(t)
 	for _, name := range []string{"node-2", "node-3"} {
-		contains(t, s.Metroctl(t, "node logs", name, "roleserver"), "rebuilt without this member")
+		cluster.Eventually(t, name+" to say why", func() error {
+			return cluster.Contains(s.Metroctl(t, "node logs", name, "roleserver"), "the cluster was restored or recovered")
+		})
 	}
 	s.absent.AwaitMembers(t, "node-1")
 	s.checkNothingLost(t)

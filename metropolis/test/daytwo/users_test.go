@@ -64,7 +64,7 @@ type team struct {
 
 func TestUsers(t *testing.T) {
 	c := cluster.New(t)
-	c.Up(t, "--name team --nodes 2")
+	c.Up(t, "--nodes 2")
 	s := team{c, teammate{c, "ann"}, teammate{c, "olga"}, teammate{c, "vic"}}
 	step(t, "each invitation makes one user", s.invite)
 	step(t, "a viewer reads all but Secrets", s.view)
@@ -87,11 +87,11 @@ func (s team) invite(t *testing.T) {
 	}
 	contains(t, s.Refusal(t, "context import --name second", invitation), "was used")
 
-	s.Metroctl(t, "context use team")
+	s.Metroctl(t, "context use local")
 	s.Metroctl(t, "context import --name ann", cluster.File(t, "ann.txt", "\ufeff"+s.Metroctl(t, "user add ann --role admin")+"\r\n"))
 	s.Metroctl(t, "context import --name first", s.ann.does(t, "user add vic --role viewer"))
 	s.Metroctl(t, "context import --name vic", cluster.File(t, "vic.json", s.Metroctl(t, "context export first")))
-	s.Metroctl(t, "context use team")
+	s.Metroctl(t, "context use local")
 	contains(t, strings.Join(strings.Fields(s.Metroctl(t, "user list")), " "), "ann admin", "olga operator", "owner admin", "vic viewer")
 }
 
