@@ -37,6 +37,11 @@ func newScrubber() scrubber {
 		// Nothing tells where a password or a probe's command ends.
 		on(`(?i)((?:password|passwd|authorization)[\\"]*[:=] ?).+`, "passw", "authorization"),
 		on(`(?i)((?:cmd|command)=)\[.+`, "cmd=", "command="),
+		// The kubelet quotes a container's output: in a failed hook's error, in an event that it could
+		// not send, and in a value of many lines, which it indents.
+		on(`(command )'.+`, "command '"),
+		on(`(&Event\{.*?,Message:).+`, "&event{"),
+		on(`(kubelet: \t).+`, "kubelet: \t"),
 		on(`(?i)((?:token|secret|credential|signature|[-_]key|apikey)s?(?:=|\\*": ?))(?:"(?:[^"\\]|\\.)*"|\S+)`, "token", "secret", "credential", "signature", "key"),
 	}}
 }
