@@ -240,6 +240,18 @@ func dial(address string) *net.TCPConn {
 	return conn.(*net.TCPConn)
 }
 
+// visit makes a connection, and one exchange on it.
+func visit(address string) error {
+	conn, err := net.Dial("tcp", address)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(hung))
+	_, err = exchange(conn, "who?")
+	return err
+}
+
 func (r *rig) dial() *net.TCPConn {
 	conn := dial(r.address)
 	r.t.Cleanup(func() { _ = conn.Close() })

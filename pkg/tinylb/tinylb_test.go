@@ -184,12 +184,10 @@ func TestChurnWithASilentBackend(t *testing.T) {
 	for range 100 {
 		clients.Go(func() {
 			for {
-				conn := dial(r.address)
-				// Being reset is fair, since the backend may be removed under the client.
-				if _, err := exchange(conn, "who?"); err != nil && !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, syscall.EPIPE) {
+				// Being reset is fair, since the backend may be removed under the client, even before Dial has returned.
+				if err := visit(r.address); err != nil && !errors.Is(err, syscall.ECONNRESET) && !errors.Is(err, syscall.EPIPE) {
 					t.Errorf("a client was not served: %v", err)
 				}
-				_ = conn.Close()
 				select {
 				case finished <- struct{}{}:
 				case <-done:

@@ -38,8 +38,10 @@ func (c *cluster) callEverything(conn *grpc.ClientConn) map[string]error {
 
 func TestWhoMayCallWhat(t *testing.T) {
 	t.Parallel()
+	// Enrolment's other methods refuse whoever lacks their secret.
+	const register, claim = "Enrolment/Register", "Enrolment/ClaimCluster"
 	ofAnyNode := []string{
-		"Enrolment/", "Curator/WatchNode", "Curator/WatchBackends", "Curator/WatchPeers", "Curator/WatchUsers", "Curator/RecordEvent",
+		register, claim, "Curator/WatchNode", "Curator/WatchBackends", "Curator/WatchPeers", "Curator/WatchUsers", "Curator/RecordEvent",
 		"Curator/Heartbeat", "Curator/UpdateStatus", "Curator/IssueKubernetesCertificate", "Curator/ReplaceSeat",
 	}
 	ownerOf := func(authorities *pki.Cluster) *identity.Credentials {
@@ -50,32 +52,33 @@ func TestWhoMayCallWhat(t *testing.T) {
 		dial func(*cluster) *grpc.ClientConn
 		may  []string // prefixes of methods
 	}{
-		"nobody":    {func(c *cluster) *grpc.ClientConn { return c.dial() }, []string{"Enrolment/ClaimCluster"}},
-		"the owner": {func(c *cluster) *grpc.ClientConn { return c.as(c.owner) }, []string{"Enrolment/", "Management/"}},
+		"nobody":    {func(c *cluster) *grpc.ClientConn { return c.dial() }, []string{claim}},
+		"the owner": {func(c *cluster) *grpc.ClientConn { return c.as(c.owner) }, []string{register, claim, "Management/"}},
 		"a worker":  {func(c *cluster) *grpc.ClientConn { return c.as(c.enrol("worker", "kw").credentials) }, ofAnyNode},
 		"a controller": {
 			func(c *cluster) *grpc.ClientConn { return c.as(c.first.credentials) },
 			append([]string{"Curator/WatchRoster", "Curator/IssuePeerCertificate", "Curator/GetKubernetesKeys"}, ofAnyNode...),
 		},
 		"a curator": {
-			func(c *cluster) *grpc.ClientConn { return c.as(must(c.pki.NewCurator(c.first.id))) }, []string{"Enrolment/", "Curator/"},
+			func(c *cluster) *grpc.ClientConn { return c.as(must(c.pki.NewCurator(c.first.id))) }, []string{register, claim, "Curator/"},
 		},
 		"a curator without a seat": {
-			func(c *cluster) *grpc.ClientConn { return c.as(must(c.pki.NewCurator(c.enrol("former", "").id))) }, []string{"Enrolment/"},
+			func(c *cluster) *grpc.ClientConn { return c.as(must(c.pki.NewCurator(c.enrol("former", "").id))) }, []string{register, claim},
 		},
 		"a deleted node": {func(c *cluster) *grpc.ClientConn {
 			n := c.enrol("deleted", "kw")
 			check(c.t, n.heartbeat())
 			check(c.t, n.delete())
 			return c.as(n.credentials)
-		}, []string{"Enrolment/"}},
-		"a user without a record": {func(c *cluster) *grpc.ClientConn { return c.as(ownerOf(c.pki)) }, []string{"Enrolment/"}},
+		}, []string{register, claim}},
+		"a user without a record": {func(c *cluster) *grpc.ClientConn { return c.as(ownerOf(c.pki)) }, []string{register, claim}},
 		"another cluster's owner": {
-			func(c *cluster) *grpc.ClientConn { return c.as(ownerOf(must(pki.OpenCluster(must(pki.NewCluster()))))) }, []string{"Enrolment/"},
+			func(c *cluster) *grpc.ClientConn { return c.as(ownerOf(must(pki.OpenCluster(must(pki.NewCluster()))))) }, []string{register, claim},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c := newCluster(t)
+			c.giveRecoveryKey()
 			for method, err := range c.callEverything(caller.dial(c)) {
 				want := []codes.Code{codes.Unauthenticated, codes.PermissionDenied}
 				if slices.ContainsFunc(caller.may, func(prefix string) bool { return strings.HasPrefix(method, prefix) }) {

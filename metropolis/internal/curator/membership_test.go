@@ -83,6 +83,8 @@ func TestRacingRemovalsLeaveAMember(t *testing.T) {
 		c.front = c.first
 	}
 	refused(t, errors.Join(errs[:]...), codes.FailedPrecondition, "last ConsensusMember")
+	// etcd drops writes during a handover, and resume makes one.
+	await(t, "the member that stays leads etcd", func() bool { return c.front.etcd.Server.Leader() == c.front.etcd.Server.MemberID() })
 	resume()
 	c.awaitSeats(c.front.name)
 }

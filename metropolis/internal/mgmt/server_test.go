@@ -139,6 +139,7 @@ func TestStatusNeedsAUserWhoStillCounts(t *testing.T) {
 
 func TestUpdateAddressesIsToldItsCaller(t *testing.T) {
 	f := newFixture()
+	f.Status = named("rack7")
 	f.UpdateAddresses = func(caller identity.Caller, req *pb.UpdateAddressesRequest) error {
 		if req.GetAddresses()[caller.ID] == "" {
 			return status.Error(codes.PermissionDenied, "not yours")

@@ -45,7 +45,9 @@ func TestBuiltinsAreAppliedOverARebinding(t *testing.T) {
 				"details": {"causes": [{"reason": "FieldValueInvalid", "field": "roleRef"}]}}`)
 			return
 		}
-		_, _ = io.Copy(w, r.Body)
+		// An HTTP/1 server closes the request's body once the answer has begun.
+		object, _ := io.ReadAll(r.Body)
+		_, _ = w.Write(object)
 	})
 	start(t, a.keepBuiltins)
 
