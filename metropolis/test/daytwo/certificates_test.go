@@ -17,7 +17,7 @@ import (
 var certificatesFor = flag.Duration("certificates-for", 0, "run TestCertificates' pod for at least this long, and not only until its node's first certificates have expired")
 
 // certificateFault is how either end of a connection reports a certificate that is too old.
-var certificateFault = regexp.MustCompile(`.*(certificate has expired|expired certificate|bad certificate|Unauthorized|provide credentials).*`)
+var certificateFault = regexp.MustCompile(`.*(certificate has expired|expired certificate|bad certificate|\bUnauthorized\b|provide credentials).*`)
 
 // shortLived is a node whose Kubernetes certificates last two minutes, and its pod.
 type shortLived struct {

@@ -136,10 +136,11 @@ func (u *upkeep) stuck() error {
 	return errors.Join(errs...)
 }
 
+// fill uses small objects. A write beside large ones copies them, and would fill etcd with free pages.
 func (u *upkeep) fill(t *testing.T) {
 	var n int
 	cluster.Eventually(t, "etcd to stay full", func() error {
-		for n++; u.store(t, "ballast-"+strconv.Itoa(n), 1e6) == nil; n++ {
+		for n++; u.store(t, "ballast-"+strconv.Itoa(n), 100<<10) == nil; n++ {
 		}
 		return u.stuck()
 	})

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"os"
 	"strconv"
 	"syscall"
 	"time"
@@ -121,13 +123,14 @@ func (p *apiProxy) newProbe(b tinylb.Backend, config *tls.Config) tinylb.Probe {
 		HTTP2:             &http.HTTP2Config{SendPingTimeout: connectTimeout / 2, PingTimeout: connectTimeout},
 	}
 	url := "https://" + b.Address + "/readyz"
+	var used []byte
 	check := func(ctx context.Context) error {
-		err := get(ctx, transport, url)
-		if errors.Is(err, statusError(http.StatusUnauthorized)) {
-			// The connection has outlived the certificate that it was made with.
+		// A connection keeps the certificate that it was made with, and would outlive it.
+		if pair, _ := os.ReadFile(p.identity.Pair); !bytes.Equal(pair, used) { // An error shows in the handshake.
 			transport.CloseIdleConnections()
-			err = get(ctx, transport, url)
+			used = pair
 		}
+		err := get(ctx, transport, url)
 		if err == nil {
 			p.answered.Set(struct{}{})
 		}

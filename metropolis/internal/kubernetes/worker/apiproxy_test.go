@@ -94,6 +94,11 @@ func TestProbeKeepsItsConnectionAndFollowsRenewals(t *testing.T) {
 	if n := api.connections.Load() - before; n != 1 {
 		t.Errorf("five probes made %d connections, want 1", n)
 	}
+	writePair(t, api.identity.Pair, "renewed")
+	must(t, probe.Check(t.Context()))
+	if n := api.connections.Load() - before; n != 2 {
+		t.Error("the probe kept a connection whose certificate will expire")
+	}
 }
 
 func TestTheServiceLeadsThroughTheProxy(t *testing.T) {
