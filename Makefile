@@ -3,6 +3,8 @@
 
 PREFIX ?= /usr/local
 override VERSION := $(or $(shell VERSION='$(VERSION)' build/version),$(error no usable version))
+# A machine's clock never starts before this. The commit's time keeps builds repeatable.
+export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || stat -c %Y go.mod)
 
 GO       := build/goenv go
 METROCTL := out/bin/metroctl
@@ -11,7 +13,7 @@ MODULES  := . proto metropolis/client
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
 
-.PHONY: build image up test test-unit test-cluster test-vm conformance generate lint install clean deps help
+.PHONY: build image bundle up test test-unit test-cluster test-vm conformance generate lint install clean deps help
 .PHONY: metroctl programs rootfs kubectl conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -22,6 +24,9 @@ image: deps build out/kernel/boot out/kernel/node ## Build out/metropolis.img, t
 	$(GO) build -ldflags '-s -w' -o out/programs/ ./cmd/initramfs
 	$(GO) build -o out/tools/ ./metropolis/internal/disk/mkimage
 	build/image $(VERSION)
+
+bundle: image ## Build out/metropolis.bundle, which updates a cluster
+	out/tools/mkbundle pack out/release.json out/image out/metropolis.bundle
 
 up: deps build ## Start a local cluster with a demo pod; ARGS= goes to metroctl local up
 	$(METROCTL) local up $(ARGS)
@@ -65,7 +70,7 @@ lint: out/tools/buf out/tools/golangci-lint ## Check the Go and the protos
 install: build ## Copy metroctl, the root file system and any image to PREFIX, with sudo if it needs that
 	prefix="$(DESTDIR)$(PREFIX)"; \
 	{ mkdir -p "$$prefix/bin" 2>/dev/null && test -w "$$prefix/bin"; } && as= || as=build/as-root; \
-	$$as out/tools/rootfs -version $(VERSION) -out "$$prefix/lib/metropolis/rootfs" && \
+	$$as out/tools/rootfs -out "$$prefix/lib/metropolis/rootfs" && \
 	$$as install -D $(METROCTL) "$$prefix/bin/metroctl" && \
 	{ test ! -e out/metropolis.img || $$as install -m 644 out/metropolis.img "$$prefix/lib/metropolis/"; }
 
@@ -83,11 +88,12 @@ metroctl:
 	$(GO) build -ldflags "$$(build/ldflags $(VERSION))" -o $(METROCTL) ./cmd/metroctl
 
 rootfs: programs
-	$(GO) build -o out/tools/ ./build/rootfs
-	out/tools/rootfs -version $(VERSION)
+	$(GO) build -o out/tools/ ./build/rootfs ./metropolis/internal/bundle/mkbundle
+	out/tools/mkbundle release out/programs/metropolis $(VERSION) $(SOURCE_DATE_EPOCH) >out/release.json
+	out/tools/rootfs
 
 programs: out/programs/pause
-	$(GO) build -ldflags "$$(build/ldflags $(VERSION))" -o out/programs/ ./cmd/metropolis
+	$(GO) build -ldflags "$$(build/ldflags)" -o out/programs/ ./cmd/metropolis
 	$(GO) build -ldflags '-s -w' -o out/programs/ $(POD_PROGRAMS)
 	build/goenv env CGO_ENABLED=1 go build -tags 'seccomp netgo osusergo' \
 		-ldflags '-s -w -linkmode external -extldflags -static' -o out/programs/ github.com/opencontainers/runc

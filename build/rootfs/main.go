@@ -18,12 +18,16 @@ import (
 func main() {
 	programs := flag.String("programs", "out/programs", "`directory` that holds the compiled programs")
 	out := flag.String("out", "out/lib/metropolis/rootfs", "`directory` to create or update")
-	version := flag.String("version", "dev", "version to record in /etc/os-release")
+	release := flag.String("release", "out/release.json", "`file` that describes the build")
 	kernel := flag.String("kernel", "", "for a machine's root: `directory` that holds the drivers, in boot/ and node/")
 	archive := flag.String("initramfs", "out/image/initramfs", "with -kernel: `file` to write the initramfs to")
 	flag.Parse()
 
-	root, err := nodeRoot(*programs, *version)
+	var root tree
+	described, err := os.ReadFile(*release)
+	if err == nil {
+		root, err = nodeRoot(*programs, described)
+	}
 	if err == nil && *kernel != "" {
 		err = errors.Join(root.addMachine(*kernel), writeInitramfs(*archive, *programs, *kernel))
 	}

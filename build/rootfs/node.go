@@ -3,13 +3,19 @@
 package main
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"path/filepath"
 )
 
 // nodeRoot lists everything on a node's root file system.
-func nodeRoot(programs, version string) (tree, error) {
+func nodeRoot(programs string, release []byte) (tree, error) {
+	var described struct{ Version string }
+	if err := json.Unmarshal(release, &described); err != nil {
+		return nil, fmt.Errorf("the release: %w", err)
+	}
+	version := described.Version
 	t := newRoot()
 	t.dirs(
 		"proc", "sys", "dev", "run", "tmp", "state", "var",
@@ -21,7 +27,9 @@ func nodeRoot(programs, version string) (tree, error) {
 	for _, name := range []string{"hosts", "machine-id", "resolv.conf"} {
 		t.link("etc/"+name, "/run/metropolis/"+name)
 	}
-	t.text("etc/os-release", fmt.Sprintf("ID=metropolis\nNAME=Metropolis\nVERSION=%q\nPRETTY_NAME=%q\n", version, "Metropolis "+version))
+	t.text("usr/lib/metropolis-release", string(release))
+	t.link("etc/os-release", "../usr/lib/os-release")
+	t.text("usr/lib/os-release", fmt.Sprintf("ID=metropolis\nNAME=Metropolis\nVERSION=%q\nPRETTY_NAME=%q\n", version, "Metropolis "+version))
 
 	built := func(dir, name string) error {
 		return t.copy(dir+"/"+name, filepath.Join(programs, name), 0o755)
@@ -42,6 +50,7 @@ func nodeRoot(programs, version string) (tree, error) {
 		t.hostProgram("mount", "/bin/mount"),
 		t.hostProgram("mount", "/bin/umount"),
 		t.hostProgram("nftables", "/usr/sbin/nft"),
+		t.hostProgram("squashfs-tools", "/usr/bin/unsquashfs"),
 		t.hostFile("netbase", "/etc/protocols"),
 		t.hostFile("netbase", "/etc/services"),
 		t.hostAuthorities(),

@@ -36,7 +36,7 @@ func testRoot(t *testing.T) tree {
 	for _, program := range strings.Fields("metropolis containerd-shim-runc-v2 runc host-local loopback portmap ptp pause") {
 		check(t, os.WriteFile(filepath.Join(programs, program), []byte(program), 0o600))
 	}
-	root, err := nodeRoot(programs, "v1")
+	root, err := nodeRoot(programs, []byte(`{"version": "v1"}`))
 	check(t, err)
 	return root
 }

@@ -23,7 +23,9 @@ func main() {
 		os.Exit(1)
 	}
 	// An exit would panic the kernel, and scroll the cause off the screen.
-	for err := boot(); ; time.Sleep(time.Minute) {
+	err := boot()
+	fallBackAfter(5 * time.Second)
+	for ; ; time.Sleep(time.Minute) {
 		say("boot failed: %v", err)
 	}
 }
@@ -39,6 +41,7 @@ func boot() error {
 	); err != nil {
 		return err
 	}
+	fallBackAfter(trialPatience)
 	root, err := awaitRoot()
 	if err != nil {
 		return err

@@ -30,6 +30,7 @@ func newClusterCommand(env *environment) *cobra.Command {
 		newSnapshotsCommand(env),
 		newRestoreCommand(env),
 		newRecoverClusterCommand(env),
+		newUpdateCommand(env),
 	)
 }
 

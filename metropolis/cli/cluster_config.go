@@ -7,6 +7,9 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/reflect/protopath"
+	"google.golang.org/protobuf/reflect/protorange"
+	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"metropolis.local/metropolis/internal/config"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -69,8 +72,20 @@ func (s *session) storeSettings(ctx context.Context, path string) (generation ui
 	if settings.GetApi().GetAddress() == "" {
 		settings.Api.Address = cluster.GetSettings().GetApi().GetAddress()
 	}
+	if hasUnknown(cluster.GetSettings().ProtoReflect()) {
+		return 0, errors.New("the cluster has settings that this metroctl does not know, and would erase: use the metroctl of the cluster's release")
+	}
 	reply, err := call(ctx, s, s.api.UpdateSettings, &pb.UpdateSettingsRequest{Settings: settings})
 	return reply.GetSettingsGeneration(), err
+}
+
+// hasUnknown reports whether a later release has put a field anywhere in m.
+func hasUnknown(m protoreflect.Message) (found bool) {
+	_ = protorange.Range(m, func(values protopath.Values) error { // It fails only if this does.
+		found = found || values.Index(-1).Step.Kind() == protopath.UnknownAccessStep
+		return nil
+	})
+	return found
 }
 
 func (s *session) awaitSettings(ctx context.Context, generation uint64) error {

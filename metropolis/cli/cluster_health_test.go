@@ -77,7 +77,7 @@ func TestHealth(t *testing.T) {
 	fails(t, "cluster health").says("not healthy").prints(`
 		PROBLEM node-3 (version)
 		  it runs version v2\x1b[31m\u009b\u202e\nPROBLEM, and 2 of the nodes run v1
-		  Next: bring all nodes to one version; ` + "`metroctl node describe --columns name,version`" + ` lists them
+		  Next: ` + "`metroctl cluster update BUNDLE`" + ` brings all nodes to one version
 		PROBLEM node-2 (pod network)
 		  no pod traffic passes between it and node-1, node-3
 		  Next: open UDP port 7838 between them; ` + "`metroctl node logs node-2 podnet`")

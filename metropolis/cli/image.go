@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"strings"
 
@@ -13,8 +12,6 @@ import (
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
-
-const imageChunkBytes = 128 << 10
 
 func newImageCommand(env *environment) *cobra.Command {
 	var name string
@@ -47,7 +44,7 @@ func (s *session) loadImages(ctx context.Context, path, name string, nodes []str
 	var loaded []string
 	for target := range targets.pending() {
 		var names []string
-		if names, target.err = s.loadImage(ctx, target.node, path, name, info.Size()); target.err == nil {
+		if names, target.err = s.loadImage(ctx, target.node, path, name); target.err == nil {
 			loaded = names
 		}
 	}
@@ -74,7 +71,7 @@ func (s *session) selectWorkers(ctx context.Context, names []string) (outcomes, 
 	return workers, err
 }
 
-func (s *session) loadImage(ctx context.Context, target *pb.Node, path, name string, size int64) ([]string, error) {
+func (s *session) loadImage(ctx context.Context, target *pb.Node, path, name string) ([]string, error) {
 	if target.GetHealth() == pb.Health_HEALTH_HEARTBEAT_TIMEOUT {
 		return nil, errors.New("its heartbeats have stopped; load the file again when it is back")
 	}
@@ -92,20 +89,13 @@ func (s *session) loadImage(ctx context.Context, target *pb.Node, path, name str
 	if err != nil {
 		return nil, err
 	}
-	defer s.env.clearProgress()
-	for sent := int64(0); ; {
-		chunk := make([]byte, imageChunkBytes)
-		n, err := archive.Read(chunk)
-		if err != nil && !errors.Is(err, io.EOF) {
-			return nil, err
-		}
-		// If the node has ended the call, CloseAndRecv says why.
-		if stream.Send(&pb.LoadImageRequest{Name: name, Data: chunk[:n]}) != nil || n == 0 {
-			break
-		}
-		sent += int64(n)
-		s.env.progressf("Sending to %s: %d of %d MiB", target.GetName(), sent>>20, size>>20)
+	err = s.env.upload(archive, "Sending to "+target.GetName(), func(data []byte) error {
+		return stream.Send(&pb.LoadImageRequest{Name: name, Data: data})
+	})
+	if err != nil {
+		return nil, err
 	}
+	defer s.env.clearProgress()
 	s.env.progressf("Unpacking on %s", target.GetName())
 	reply, err := stream.CloseAndRecv()
 	return reply.GetNames(), err

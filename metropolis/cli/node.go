@@ -27,6 +27,7 @@ func newNodeCommand(env *environment) *cobra.Command {
 		newRebootCommand(env),
 		newPowerOffCommand(env),
 		newResetCommand(env),
+		newRollbackCommand(env),
 	)
 }
 

@@ -8,7 +8,7 @@ import (
 
 	"k8s.io/client-go/kubernetes"
 
-	"metropolis.local/metropolis/cli/internal/drain"
+	"metropolis.local/metropolis/internal/kubernetes/drain"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

@@ -15,6 +15,7 @@
 //	   ├─ metrics       for Prometheus; needs no quorum either
 //	   ├─ status        heartbeats and status reports
 //	   ├─ podnet        the WireGuard mesh
+//	   ├─ update        writes and tries the other slot, and judges one that is on trial
 //	   └─ roleserver    consensus, controller and worker
 //
 // Services start from the top, and stop from the bottom.
@@ -31,6 +32,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/bundle"
 	"metropolis.local/metropolis/internal/consensus"
 	"metropolis.local/metropolis/internal/enrol"
 	"metropolis.local/metropolis/internal/identity"
@@ -42,6 +44,7 @@ import (
 	"metropolis.local/metropolis/internal/roleserver"
 	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/update"
 	"metropolis.local/metropolis/internal/uplink"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
@@ -74,10 +77,7 @@ func Main() int {
 	if err := n.run(ctx); err != nil {
 		return machine.FailBoot(err)
 	}
-	if err := n.machine.Restart(); err != nil {
-		return machine.FailBoot(err)
-	}
-	return 0
+	return n.machine.ExitStatus()
 }
 
 type node struct {
@@ -89,6 +89,7 @@ type node struct {
 	uplink      *uplink.Uplink
 	gauge       consensus.Gauge
 	rebuilder   *rebuild.Server
+	updater     *update.Updater
 
 	// The console and power start first, and learn of these when they come.
 	enrolled event.Value[*uplink.Uplink]
@@ -118,6 +119,10 @@ func (n *node) boot(ctx context.Context) error {
 	if n.uplink, err = uplink.Open(n.credentials, n.enrolment.Seeds, &n.machine.Address, supervisor.Log(ctx)); err != nil {
 		return supervisor.Fatal(err)
 	}
+	n.updater = &update.Updater{Credentials: n.credentials, Uplink: n.uplink, Machine: n.machine, Bundles: bundle.Store{Dir: bundle.Dir}}
+	if n.updater.Slots, err = machine.Slots(); err != nil {
+		return supervisor.Fatal(err)
+	}
 	n.enrolled.Set(n.uplink)
 	if err := supervisor.Start(ctx, "watch", n.uplink.Watch).Ready(ctx); err != nil {
 		return err
@@ -129,6 +134,9 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "metrics", n.metrics)
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
+	if err := supervisor.Start(ctx, "update", n.updater.Run).Ready(ctx); err != nil {
+		return err
+	}
 
 	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Tree: n.tree, Halting: &n.halting}
 	n.roles.Set(supervisor.Start(ctx, "roleserver", n.afterEachLeap(n.unlessStopped(roles.Run))))
@@ -171,6 +179,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		UpdateAddresses: n.uplink.UpdateAddresses,
 		LoadImage:       roleserver.LoadImage,
 		Etcd:            n.gauge.Read,
+		Rollback:        n.updater.Rollback,
 
 		PreviousOutputFile: machine.PreviousOutputFile,
 	}

@@ -94,6 +94,7 @@ func clusterFile(s *pb.ClusterSettings) mapping {
 			}),
 		},
 		"snapshots":    snapshotsShape(s.Snapshots),
+		"updates":      mapping{"keys": texts(&s.Updates.Keys)},
 		"builtins":     builtinsShape(s.Builtins),
 		"loadBalancer": mapping{"pools": texts(&s.LoadBalancer.Pools)},
 		"registries":   registriesShape(&s.Registries),
@@ -126,6 +127,7 @@ func Render(s *pb.ClusterSettings) ([]byte, error) {
 			{Key: "interval", Value: formatDuration(s.GetSnapshots().GetInterval().AsDuration())},
 			{Key: "keep", Value: s.GetSnapshots().GetKeep()},
 		}},
+		{Key: "updates", Value: keys{{Key: "keys", Value: s.GetUpdates().GetKeys()}}},
 	}, renderWorkloads(s)...), yaml.IndentSequence(true))
 }
 

@@ -97,6 +97,7 @@ func addSections(s *pb.ClusterSettings) {
 		LoadBalancer: &pb.ClusterSettings_LoadBalancer{},
 		Proxy:        &pb.ClusterSettings_Proxy{Login: &pb.ClusterSettings_Login{}},
 		ExtraArgs:    &pb.ClusterSettings_ExtraArgs{},
+		Updates:      &pb.ClusterSettings_Updates{},
 	})
 }
 
@@ -107,7 +108,7 @@ func dropEmptySections(s *pb.ClusterSettings) {
 	}
 	s.Proxy.Login = unlessEmpty(s.Proxy.Login)
 	s.Builtins, s.LoadBalancer = unlessEmpty(s.Builtins), unlessEmpty(s.LoadBalancer)
-	s.Proxy, s.ExtraArgs = unlessEmpty(s.Proxy), unlessEmpty(s.ExtraArgs)
+	s.Proxy, s.ExtraArgs, s.Updates = unlessEmpty(s.Proxy), unlessEmpty(s.ExtraArgs), unlessEmpty(s.Updates)
 }
 
 func unlessEmpty[M proto.Message](m M) (none M) {

@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 
+	"metropolis.local/metropolis/internal/bundle"
 	"metropolis.local/metropolis/internal/curator"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/metrics"
@@ -96,7 +97,7 @@ func (m *Member) serve(ctx context.Context) error {
 
 	c := &curator.Curator{NodeID: m.Credentials.ID(), Etcd: client, Listen: ports.On("", ports.Curator)}
 	c.Levers = &curator.Levers{RaiseQuota: m.raisedQuota.Set, Condemn: func(why string) { m.condemn(ctx, why) }}
-	c.Snapshots = snapshots.Store{Dir: snapshots.Dir}
+	c.Snapshots, c.Bundles = snapshots.Store{Dir: snapshots.Dir}, bundle.Store{Dir: bundle.Dir}
 	if err := supervisor.Start(ctx, "curator", c.Run).Ready(ctx); err != nil {
 		return err
 	}

@@ -93,7 +93,7 @@ func (m *Member) takeSeat(ctx context.Context) (*storedv1.Membership, error) {
 // Erase is the service of a node that has no seat. etcd's data holds every secret of the cluster,
 // and must not stay on a node that is no longer trusted with them.
 func Erase(ctx context.Context) error {
-	return errors.Join(eraseData(ctx, 0), storage.Erase(foundingFile), storage.Erase(membershipFile), storage.RemoveTree(runDir))
+	return errors.Join(eraseData(ctx, 0), DropCopy(), storage.Erase(foundingFile), storage.Erase(membershipFile), storage.RemoveTree(runDir))
 }
 
 // EraseAside removes the snapshots, and damaged data that was set aside, for a node that will get no

@@ -42,7 +42,7 @@ func TestWhoMayCallWhat(t *testing.T) {
 	const register, claim = "Enrolment/Register", "Enrolment/ClaimCluster"
 	ofAnyNode := []string{
 		register, claim, "Curator/WatchNode", "Curator/WatchBackends", "Curator/WatchPeers", "Curator/WatchUsers", "Curator/RecordEvent",
-		"Curator/Heartbeat", "Curator/UpdateStatus", "Curator/IssueKubernetesCertificate", "Curator/ReplaceSeat",
+		"Curator/Heartbeat", "Curator/UpdateStatus", "Curator/IssueKubernetesCertificate", "Curator/ReplaceSeat", "Curator/FetchBundle",
 	}
 	ownerOf := func(authorities *pki.Cluster) *identity.Credentials {
 		m := newMachine()

@@ -128,6 +128,7 @@ func (s *server) keepSnapshots(ctx context.Context, plan snapshotPlan) error {
 		KeyID:    recipient.KeyID(),
 		Epoch:    plan.epoch,
 		Take:     s.writeBackup,
+		Requests: s.snapshotRequests,
 		DatabaseBytes: func(ctx context.Context) (int64, error) {
 			member, err := s.etcd.Status(ctx, s.etcd.Endpoints()[0])
 			if err != nil {

@@ -2,7 +2,7 @@
 //
 //	operator ─ Management ─┐                ┌─ WatchNode, WatchBackends, ... ─► nodes
 //	stranger ─ Enrolment ──┼─► etcd ─► cache┤
-//	node ──── UpdateStatus ┘     ▲          └─► leader: etcd membership, rollouts
+//	node ──── UpdateStatus ┘     ▲          └─► leader: etcd membership, rollouts, updates
 //	                             └──────── fenced writes ──┘
 //
 // A curator runs beside each voting member of etcd, and any of them answers any call. Before it
@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/health/grpc_health_v1"
 
 	"metropolis.local/metropolis/internal/access"
+	"metropolis.local/metropolis/internal/bundle"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/pki"
@@ -41,6 +42,8 @@ type Curator struct {
 	Levers *Levers
 	// Snapshots is where scheduled backups go. With no directory, none is taken.
 	Snapshots snapshots.Store
+	// Bundles is where this node keeps the bundle of an update.
+	Bundles bundle.Store
 }
 
 // server is one run of a curator.
@@ -59,7 +62,10 @@ type server struct {
 	clusterPKI    *pki.Cluster
 	kubernetesPKI *pki.Kubernetes
 	credentials   *identity.Credentials
-	snapshots     snapshots.Store
+	bundles       bundle.Store
+
+	snapshots        snapshots.Store
+	snapshotRequests snapshots.Requests
 }
 
 // Run serves until ctx ends. It is healthy once it takes calls.
@@ -91,6 +97,7 @@ func (c *Curator) Run(ctx context.Context) error {
 
 func (c *Curator) newServer(ctx context.Context) *server {
 	s := &server{nodeID: c.NodeID, etcd: c.Etcd, store: newStore(c.Etcd), heartbeats: newHeartbeats(), snapshots: c.Snapshots}
+	s.bundles, s.snapshotRequests = c.Bundles, make(snapshots.Requests)
 	s.eventLog, s.storingEvent = supervisor.Log(ctx), make(chan struct{}, 1)
 	return s
 }

@@ -50,6 +50,7 @@ func (s *server) lead(ctx context.Context, _ struct{}) error {
 		supervisor.Start(ctx, "recall", s.recall)
 		supervisor.Start(ctx, "chronicle", s.chronicle)
 		supervisor.Start(ctx, "rollout", s.rollOut(term))
+		supervisor.Start(ctx, "update", (&updater{server: s, term: term}).run)
 		s.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_ELECTION, NodeId: s.nodeID, Message: "its curator is the leader"})
 		<-ctx.Done()
 	}

@@ -20,6 +20,7 @@ type records struct {
 	changed, edited int64
 
 	cluster    *storedv1.Cluster
+	update     *pb.Update // the latest, or nil
 	nodes      map[string]*pb.Node
 	statuses   map[string]*pb.NodeStatus
 	tombstones map[string]*storedv1.Tombstone
@@ -58,6 +59,11 @@ func (r *records) apply(kv *mvccpb.KeyValue, deleted bool) error {
 		if err = proto.Unmarshal(kv.Value, r.cluster); err == nil && r.cluster.GetFormat() > format {
 			err = fmt.Errorf("a newer release wrote it in format %d, and this one reads up to %d", r.cluster.GetFormat(), format)
 		}
+	case key == updateKey && deleted:
+		r.update = nil
+	case key == updateKey:
+		r.update = &pb.Update{}
+		err = proto.Unmarshal(kv.Value, r.update)
 	case kind == nodeKey:
 		err = decode(r.nodes, id, &pb.Node{}, kv.Value, deleted)
 	case kind == statusKey:

@@ -35,6 +35,7 @@ func Refound(ctx context.Context, etcd *clientv3.Client, order *storedv1.Rebuild
 		return nil, err
 	}
 	f.batch.delete(leaderKey)
+	f.batch.delete(updateKey) // Its bundle and its turns belong to the old members.
 	f.batch.touch(editedKey)
 	f.batch.touch(changedKey)
 	if _, err := etcd.Txn(ctx).Then(f.batch.ops...).Commit(); err != nil {

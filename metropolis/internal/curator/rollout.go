@@ -94,7 +94,7 @@ func (r *records) advance(health func(id string) pb.Health) (*pb.Rollout, *store
 		return progress, nil
 	case len(waiting) > 0:
 		id := waiting[0].GetId()
-		if progress.Node = waiting[0].GetName(); health(id) != pb.Health_HEALTH_HEALTHY {
+		if progress.Node = waiting[0].GetName(); health(id) != pb.Health_HEALTH_HEALTHY || r.rebootsForUpdate() {
 			return progress, nil
 		}
 		proto.Merge(next.Rollout, &storedv1.Rollout{Reached: map[string]uint64{id: rollout.GetGeneration()}})
@@ -105,6 +105,11 @@ func (r *records) advance(health func(id string) pb.Health) (*pb.Rollout, *store
 		next.Rollout = nil
 	}
 	return progress, next
+}
+
+// rebootsForUpdate reports whether an update has a node down. New settings must not take a second.
+func (r *records) rebootsForUpdate() bool {
+	return slices.ContainsFunc(r.update.GetTurns(), func(turn *pb.Turn) bool { return turn.GetStep() == pb.TurnStep_TURN_STEP_BOOT })
 }
 
 // runsServed reports whether a node has said that it runs the settings that it is served.

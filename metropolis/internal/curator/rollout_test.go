@@ -117,3 +117,16 @@ func TestRolloutBreaksOneNodeAtMost(t *testing.T) {
 		}
 	}
 }
+
+func TestRolloutWaitsForANodeThatAnUpdateReboots(t *testing.T) {
+	r := newRecords()
+	r.cluster = &storedv1.Cluster{Settings: withPassword("old")}
+	r.nodes["a"] = &pb.Node{Id: "a", Name: "a", State: pb.NodeState_NODE_STATE_UP}
+	r.cluster = must(r.withWish(withPassword("new")))
+	for step, goesOn := range map[pb.TurnStep]bool{pb.TurnStep_TURN_STEP_BOOT: false, pb.TurnStep_TURN_STEP_UNCORDON: true} {
+		r.update = &pb.Update{Turns: []*pb.Turn{{NodeId: "b", Step: step}}}
+		if _, next := r.advance(func(string) pb.Health { return pb.Health_HEALTH_HEALTHY }); (next != nil) != goesOn {
+			t.Errorf("at %s, the next record is %v", step, next)
+		}
+	}
+}

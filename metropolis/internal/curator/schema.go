@@ -24,6 +24,7 @@ const (
 
 	recordsPrefix = "/curator/records/"
 	clusterKey    = recordsPrefix + "cluster"     // storedv1.Cluster
+	updateKey     = recordsPrefix + "update"      // pb.Update
 	nodeKey       = recordsPrefix + "nodes/"      // pb.Node, without its status
 	statusKey     = recordsPrefix + "statuses/"   // pb.NodeStatus
 	tombstoneKey  = recordsPrefix + "tombstones/" // storedv1.Tombstone

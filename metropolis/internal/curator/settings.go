@@ -46,7 +46,7 @@ func (s *server) UpdateSettings(ctx context.Context, request *pb.UpdateSettingsR
 
 // withWish returns the cluster's record with a rollout of settings, or as it is if they are no news.
 func (r *records) withWish(settings *pb.ClusterSettings) (*storedv1.Cluster, error) {
-	generation, wished := r.wished()
+	_, wished := r.wished()
 	settings, err := config.RestorePasswords(settings, r.cluster.GetSettings(), wished)
 	if err == nil {
 		err = config.Validate(settings)
@@ -58,10 +58,14 @@ func (r *records) withWish(settings *pb.ClusterSettings) (*storedv1.Cluster, err
 	if err := config.CheckChange(r.cluster.GetSettings(), settings); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
-	if proto.Equal(settings, wished) {
+	if settings.KubernetesMinor = wished.GetKubernetesMinor(); proto.Equal(settings, wished) {
 		return r.cluster, nil
 	}
+	return r.withRollout(settings), nil
+}
 
+func (r *records) withRollout(settings *pb.ClusterSettings) *storedv1.Cluster {
+	generation, _ := r.wished()
 	reached := maps.Clone(r.cluster.GetRollout().GetReached())
 	next := &storedv1.Rollout{Generation: generation + 1, Reached: reached, Settings: map[uint64]*pb.ClusterSettings{generation + 1: settings}}
 	for _, inUse := range reached {
@@ -69,7 +73,7 @@ func (r *records) withWish(settings *pb.ClusterSettings) (*storedv1.Cluster, err
 	}
 	cluster := proto.CloneOf(r.cluster)
 	cluster.Rollout = next
-	return cluster, nil
+	return cluster
 }
 
 // describeSettings returns the part of GetCluster's response that is about the settings.

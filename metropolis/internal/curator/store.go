@@ -97,7 +97,7 @@ func (s *store) apply(events []*clientv3.Event) error {
 			touched = append(touched, id)
 		} else if kind == userKey {
 			usersTouched = true
-		} else if string(e.Kv.Key) == clusterKey {
+		} else if key := string(e.Kv.Key); key == clusterKey || key == updateKey {
 			touched = append(touched, s.outdated(s.records)...)
 		}
 	}

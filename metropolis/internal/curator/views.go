@@ -77,13 +77,13 @@ func (v *views) publishNode(r *records, id string) {
 	if node.GetRoles().GetKubernetesWorker() == nil {
 		settings = config.HidePasswords(settings)
 	}
-	view.Set(&pb.WatchNodeResponse{Position: r.position(), Node: r.describe(node), Settings: settings, SettingsGeneration: generation})
+	view.Set(&pb.WatchNodeResponse{Position: r.position(), Node: r.describe(node), Settings: settings, SettingsGeneration: generation, Update: r.order(id)})
 }
 
-// outdated returns the nodes whose views hold other settings than r serves them.
+// outdated returns the nodes whose views hold other settings, or another order, than r gives them.
 func (v *views) outdated(r *records) (ids []string) {
 	for id, view := range v.nodes {
-		if generation, _ := r.served(id); generation != view.Get().GetSettingsGeneration() {
+		if generation, _ := r.served(id); generation != view.Get().GetSettingsGeneration() || !proto.Equal(r.order(id), view.Get().GetUpdate()) {
 			ids = append(ids, id)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/uplink"
+	"metropolis.local/metropolis/internal/version"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -31,6 +32,7 @@ func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Id
 	if err := cmp.Or(config.Validate(settings), config.CheckNodeNetwork(settings, a.address.Masked())); err != nil {
 		return err
 	}
+	settings.KubernetesMinor = version.Minor(version.Running().GetKubernetes())
 	stored, err := pki.NewCluster()
 	if err != nil {
 		return err
@@ -60,7 +62,7 @@ func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Id
 	}
 	founding := &storedv1.Founding{
 		Pki:            stored,
-		Cluster:        &storedv1.Cluster{Settings: settings, Claim: claim, Recovery: recovery},
+		Cluster:        &storedv1.Cluster{Settings: settings, Claim: claim, Recovery: recovery, UpdateKey: version.Running().GetUpdateKey()},
 		Node:           node,
 		OwnerPublicKey: parameters.GetOwnerPublicKey(),
 	}

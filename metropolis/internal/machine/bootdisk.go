@@ -32,21 +32,29 @@ type bootDisk struct {
 	label *storedv1.Label
 }
 
-func openBootDisk() (*bootDisk, error) {
+func bootBlock() (none devices.Block, err error) {
 	var root unix.Stat_t
 	if err := unix.Stat("/", &root); err != nil {
-		return nil, err
+		return none, err
 	}
 	partition, err := os.Readlink(fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(root.Dev), unix.Minor(root.Dev)))
 	if err != nil {
-		return nil, fmt.Errorf("finding the root's disk: %w", err)
+		return none, fmt.Errorf("finding the root's disk: %w", err)
 	}
 	blocks := devices.Blocks()
 	i := slices.IndexFunc(blocks, func(b devices.Block) bool { return b.Name == filepath.Base(filepath.Dir(partition)) })
 	if i < 0 {
-		return nil, fmt.Errorf("the root, %s, is no partition of a disk", filepath.Base(partition))
+		return none, fmt.Errorf("the root, %s, is no partition of a disk", filepath.Base(partition))
 	}
-	b, access := &bootDisk{block: blocks[i]}, os.O_RDWR
+	return blocks[i], nil
+}
+
+func openBootDisk() (*bootDisk, error) {
+	block, err := bootBlock()
+	if err != nil {
+		return nil, err
+	}
+	b, access := &bootDisk{block: block}, os.O_RDWR
 	if b.block.ReadOnly { // it can still be an installer
 		access = os.O_RDONLY
 	}

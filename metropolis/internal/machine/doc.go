@@ -3,7 +3,7 @@
 //
 //	launcher      makes the namespaces; mounts the root, /state and /var
 //	or initramfs  on a machine: mounts the root, and leaves the disk to Init
-//	└─ Init       PID 1: mounts the rest, reaps, keeps the console
+//	└─ Init       PID 1: mounts the rest, reaps, keeps the console, gives up a trial
 //	   └─ node    the node process: Machine.Run, Console and all other services
 //
 // Unless it is OnMetal, a node shares its kernel with a host. Then it changes

@@ -1,11 +1,13 @@
 package machine
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"os/signal"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -35,6 +37,8 @@ const (
 
 	// exitBootFailed is EX_CONFIG, which the Go runtime never exits with.
 	exitBootFailed = 78
+	// exitReboot is EX_TEMPFAIL. With it, the node process asks an Init in namespaces to boot a slot again.
+	exitReboot = 75
 )
 
 // Init is a node's PID 1, and returns its exit status. It keeps the node
@@ -68,7 +72,7 @@ func Init() int {
 		defer close(drained)
 		_, _ = io.Copy(boundedFile{os.Stdout, consoleLimit}, r) // a pipe only ends
 	}()
-	status := p.supervise()
+	status := p.bootUntilStopped()
 	p.stopStrays()
 	_ = w.Close() // the last writer, now that all others are dead
 	<-drained
@@ -81,9 +85,8 @@ func RequireInit() error {
 	if os.Getppid() != 1 || checkRoot() != nil {
 		return refusal
 	}
-	self, selfErr := os.Stat("/proc/self/exe")
-	parent, parentErr := os.Stat("/proc/1/exe")
-	if selfErr != nil || parentErr != nil || !os.SameFile(self, parent) {
+	// By name, since in namespaces Init may be from another release.
+	if parent, _ := os.Readlink("/proc/1/exe"); parent != Executable {
 		return refusal
 	}
 	return nil
@@ -108,21 +111,49 @@ func checkRoot() error {
 type pid1 struct {
 	stop, exited chan os.Signal
 	console      io.Writer
+
+	usrMounted    bool // a slot's covers the launcher's
+	trialDeadline *time.Timer
+	trialLost     atomic.Bool
 }
 
-// supervise runs the node process again and again, and returns Init's status.
+// bootUntilStopped is the life of a node in namespaces, and returns Init's status.
+func (p *pid1) bootUntilStopped() int {
+	for {
+		if err := p.bootSlot(); err != nil {
+			if p.giveUpTrial(err.Error()) {
+				continue
+			}
+			p.say("%s%s", BootFailedPrefix, printable(err.Error()))
+			return exitBootFailed
+		}
+		if status := p.supervise(); status != exitReboot {
+			return status
+		}
+	}
+}
+
+// supervise runs the node process again and again, and returns Init's status or exitReboot.
 func (p *pid1) supervise() int {
-	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
+	for backoff, crashes := minBackoff, 1; ; backoff, crashes = min(2*backoff, maxBackoff), crashes+1 {
 		began := time.Now()
 		status, stopped, output, err := p.runNode()
 		cause := fmt.Sprint(err)
 		switch {
 		case stopped:
 			return 0
+		case status.ExitStatus() == exitReboot, p.trialLost.Load():
+			return exitReboot
 		case status.ExitStatus() == exitBootFailed:
+			if p.giveUpTrial(lastLine(output)) {
+				return exitReboot
+			}
 			return exitBootFailed
 		case err == nil:
 			cause = describe(status)
+		}
+		if crashes >= trialCrashes && p.giveUpTrial("its node process keeps crashing: "+cause) {
+			return exitReboot
 		}
 		if err := storage.WriteDerived(PreviousOutputFile, fmt.Appendln(output, CrashedPrefix+cause)); err != nil {
 			p.say("keeping the node process's output: %v", err)
@@ -143,7 +174,7 @@ func (p *pid1) runNode() (status unix.WaitStatus, stopped bool, last []byte, err
 	if err != nil {
 		return 0, false, nil, err
 	}
-	pid, err := syscall.ForkExec("/proc/self/exe", []string{"metropolis-node"}, &syscall.ProcAttr{
+	pid, err := syscall.ForkExec(Executable, []string{"metropolis-node"}, &syscall.ProcAttr{
 		Env:   []string{"PATH=/usr/bin"},
 		Files: []uintptr{os.Stdin.Fd(), out.writer.Fd(), out.writer.Fd()},
 	})
@@ -223,6 +254,11 @@ func reap() (exits map[int]unix.WaitStatus, more bool) {
 		}
 		exits[pid] = status
 	}
+}
+
+func lastLine(output []byte) string {
+	output = bytes.TrimSpace(output)
+	return string(output[bytes.LastIndexByte(output, '\n')+1:])
 }
 
 func describe(status unix.WaitStatus) string {

@@ -88,7 +88,7 @@ func (m *Machine) Run(ctx context.Context) error {
 	var timeServers event.Value[[]string]
 	if OnMetal() {
 		c := &clock.Clock{
-			Built: version.Built(), File: storage.StateDir + "/clock", Servers: &timeServers,
+			Built: version.Running().GetBuilt().AsTime(), File: storage.StateDir + "/clock", Servers: &timeServers,
 			Step: clock.Step, Slew: clock.Slew, Leaps: &m.Leaps,
 		}
 		supervisor.Start(ctx, "clock", c.Run)

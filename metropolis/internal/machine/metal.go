@@ -58,6 +58,7 @@ func (m *metal) live() {
 		_ = RequestPower(PowerOff)
 		return
 	} else if err != nil {
+		m.giveUpTrial(err.Error())
 		for stopped := false; !stopped; stopped = m.pause(retryBoot) {
 			m.say("%s%s", BootFailedPrefix, printable(err.Error()))
 		}
@@ -67,6 +68,7 @@ func (m *metal) live() {
 	for {
 		if err := m.takeParameters(); err != nil {
 			m.say("%s%s", BootFailedPrefix, printable(err.Error()))
+			m.giveUpTrial(err.Error())
 		} else if m.supervise() != exitBootFailed {
 			return
 		}
@@ -78,7 +80,7 @@ func (m *metal) live() {
 
 // boot makes ready all that the node process expects.
 func (m *metal) boot() error {
-	for _, step := range []func() error{mountMetal, makeDevices, mountCgroupV2, reserve, tuneKernel} {
+	for _, step := range []func() error{mountMetal, m.noteSlot, makeDevices, mountCgroupV2, reserve, tuneKernel} {
 		if err := step(); err != nil {
 			return err
 		}

@@ -142,7 +142,13 @@ func prepareVar() error {
 	if err := os.Symlink("/run", "/var/run"); err != nil && !errors.Is(err, fs.ErrExist) {
 		return err
 	}
-	for _, dir := range []string{"/etc/cni", "/opt/cni/bin", "/usr/libexec/kubernetes", "/mnt", "/root"} {
+	return makeWritable("/etc/cni", "/opt/cni/bin", writableUsr, "/mnt", "/root")
+}
+
+const writableUsr = "/usr/libexec/kubernetes"
+
+func makeWritable(dirs ...string) error {
+	for _, dir := range dirs {
 		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
 			continue
 		}

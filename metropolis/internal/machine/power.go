@@ -40,7 +40,7 @@ func conflict(going, wish Power) error {
 }
 
 // Halt brings the node process its SIGTERM, and sees to action after that. In namespaces, powering
-// off ends the node's init, and a reboot is left to Restart.
+// off ends the node's init, and a reboot is left to ExitStatus.
 func Halt(action Power) error {
 	if err := RequireInit(); err != nil {
 		return err
@@ -54,13 +54,12 @@ func Halt(action Power) error {
 	return unix.Kill(os.Getpid(), unix.SIGTERM)
 }
 
-// Restart is for the end of the node process. If a node in namespaces was to reboot, the process
-// starts again in place. Otherwise Restart returns nil.
-func (m *Machine) Restart() error {
-	if m.Going.Get() != Reboot || OnMetal() {
-		return nil
+// ExitStatus is for the end of the node process. It tells Init if a node in namespaces was to reboot.
+func (m *Machine) ExitStatus() int {
+	if m.Going.Get() == Reboot && !OnMetal() {
+		return exitReboot
 	}
-	return unix.Exec("/proc/self/exe", os.Args, os.Environ())
+	return 0
 }
 
 // watchButton is the service that powers off when the power button is pressed. ACPI's own

@@ -52,6 +52,8 @@ type Server struct {
 	// UpdateAddresses checks what the caller may say, and applies it. Its error
 	// goes to the caller as it is.
 	UpdateAddresses func(identity.Caller, *pb.UpdateAddressesRequest) error
+	// Rollback reboots into the other slot, or says why it cannot. It calls going just before it acts.
+	Rollback func(dryRun bool, going func()) (*pb.RollbackResponse, error)
 	// LoadImage stores an archive's images, and returns their names. One that has no name gets name.
 	LoadImage func(ctx context.Context, archive io.Reader, name string) ([]string, error)
 }

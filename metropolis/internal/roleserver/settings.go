@@ -34,7 +34,7 @@ type concern string
 func concernOf(a *storedv1.Assignment, drop func(*pb.ClusterSettings)) concern {
 	s := &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{}, ExtraArgs: &pb.ClusterSettings_ExtraArgs{}, Api: &pb.ClusterSettings_API{}}
 	proto.Merge(s, a.GetWatched().GetSettings())
-	s.Certificates, s.Etcd, s.Snapshots = nil, nil, nil
+	s.Certificates, s.Etcd, s.Snapshots, s.Updates = nil, nil, nil, nil
 	drop(s)
 	data, _ := proto.MarshalOptions{Deterministic: true}.Marshal(s) // It came off the wire, so it encodes.
 	return concern(data)
@@ -50,6 +50,7 @@ func controllerConcern(a *storedv1.Assignment) concern {
 func workerConcern(a *storedv1.Assignment) concern {
 	return concernOf(a, func(s *pb.ClusterSettings) {
 		s.Api.Names, s.ExtraArgs.Apiserver, s.ExtraArgs.ControllerManager, s.ExtraArgs.Scheduler = nil, nil, nil, nil
+		s.KubernetesMinor = ""
 	})
 }
 

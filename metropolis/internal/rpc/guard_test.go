@@ -116,7 +116,7 @@ func TestEveryMethodAsEveryCaller(t *testing.T) {
 		{"a curator", must(cluster.NewCurator("node")), allow, codes.PermissionDenied, []string{"Curator/", "NodeManagement/UpdateAddresses"}},
 		{"a node", node, allow, codes.PermissionDenied, []string{
 			"Curator/Watch", "Curator/Issue", "Curator/Heartbeat", "Curator/UpdateStatus", "Curator/GetKubernetesKeys", "Curator/RecordEvent",
-			"Curator/ReplaceSeat", "NodeManagement/UpdateAddresses",
+			"Curator/ReplaceSeat", "Curator/FetchBundle", "NodeManagement/UpdateAddresses",
 		}},
 	}
 	if len(api()) == 0 {

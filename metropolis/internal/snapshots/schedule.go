@@ -30,6 +30,8 @@ type Schedule struct {
 	Take func(context.Context, io.Writer) (*pb.Backup, error)
 	// DatabaseBytes returns the size of etcd's database on this disk.
 	DatabaseBytes func(context.Context) (int64, error)
+	// Requests may be nil. With Keep at zero, none is answered.
+	Requests Requests
 }
 
 // Run takes snapshots until ctx ends. A restart does not move the time of the next.
@@ -59,6 +61,9 @@ func (s *Schedule) Run(ctx context.Context) error {
 				return err
 			}
 			due = time.After(s.Interval)
+		case result := <-s.Requests:
+			_, err := s.take(ctx, r)
+			result <- err
 		case <-time.After(trimInterval):
 		case <-ctx.Done():
 			return ctx.Err()

@@ -29,6 +29,8 @@ func (u *Uplink) Status() *pb.NodeStatus {
 		WireguardPublicKey: u.wireGuardKey,
 		BootId:             u.bootID,
 		Settings:           u.Applied.Get(),
+		Release:            version.Running(),
+		Slot:               u.Slot.Get(),
 	}
 }
 
@@ -37,7 +39,7 @@ func (u *Uplink) Status() *pb.NodeStatus {
 func (u *Uplink) report(ctx context.Context) error {
 	supervisor.Healthy(ctx)
 	for {
-		moved, ran, applied, heard := u.address.Changed(), u.Running.Changed(), u.Applied.Changed(), u.Assignment.Changed()
+		moved, ran, applied, tried, heard := u.address.Changed(), u.Running.Changed(), u.Applied.Changed(), u.Slot.Changed(), u.Assignment.Changed()
 		if status := u.Status(); !proto.Equal(status, u.Assignment.Get().GetWatched().GetNode().GetStatus()) {
 			if _, err := u.Curator.UpdateStatus(ctx, &pb.UpdateStatusRequest{Status: status}); err != nil {
 				return fmt.Errorf("report the status: %w", err)
@@ -47,6 +49,7 @@ func (u *Uplink) report(ctx context.Context) error {
 		case <-moved:
 		case <-ran:
 		case <-applied:
+		case <-tried:
 		case <-heard:
 		case <-ctx.Done():
 			return ctx.Err()

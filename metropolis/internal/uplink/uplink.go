@@ -47,6 +47,8 @@ type Uplink struct {
 	Running event.Value[*pb.Roles]
 	// Applied is for the roleserver to set too.
 	Applied event.Value[*pb.SettingsStatus]
+	// Slot is for the updater to set.
+	Slot event.Value[*pb.SlotStatus]
 
 	credentials  *identity.Credentials
 	seeds        []string

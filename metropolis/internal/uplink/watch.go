@@ -77,7 +77,7 @@ func Confirmed(a *storedv1.Assignment) bool {
 func lasting(a *storedv1.Assignment) *storedv1.Assignment {
 	a = proto.CloneOf(a)
 	if node := a.GetWatched().GetNode(); node != nil {
-		node.Status = nil
+		node.Status, a.Watched.Update = nil, nil
 	}
 	if position := a.GetWatched().GetPosition(); position != nil {
 		position.Revision = 0

@@ -1,22 +1,57 @@
-// Package version tells which build of Metropolis is running.
+// Package version tells which release of Metropolis is running, and which may follow which.
 package version
 
 import (
-	"strconv"
-	"time"
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"os"
+	"sync"
+
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// These are set by the linker.
-var (
-	version = "unversioned"
-	built   = "0" // in Unix seconds
-)
+// File describes the release of a node's root file system.
+const File = "/usr/lib/metropolis-release"
+
+// StorageFormat must rise with the format of the durable files, of the curator's records or of the disk.
+const StorageFormat = 1
+
+// version is set by the linker, for programs that run outside a node.
+var version string
 
 // String returns the version that the build was given, which is normally git's.
-func String() string { return version }
+func String() string {
+	if version != "" {
+		return version
+	}
+	return cmp.Or(Running().GetVersion(), "unversioned")
+}
 
-// Built returns the time of the source's last commit, or the start of 1970 if that is unknown.
-func Built() time.Time {
-	seconds, _ := strconv.ParseInt(built, 10, 64) // zero on error
-	return time.Unix(seconds, 0)
+// Running returns the release of this node. Outside one it is empty.
+var Running = sync.OnceValue(func() *pb.Release {
+	release := &pb.Release{}
+	if data, err := os.ReadFile(File); err == nil {
+		_ = Decode(data, release) // The build wrote it, and the root is read-only.
+	}
+	return release
+})
+
+// Encode returns m in JSON. Unlike protojson alone, it always gives the same bytes.
+func Encode(m proto.Message) ([]byte, error) {
+	data, err := protojson.MarshalOptions{UseProtoNames: true}.Marshal(m)
+	if err != nil {
+		return nil, err
+	}
+	var indented bytes.Buffer
+	err = json.Indent(&indented, append(data, '\n'), "", "  ")
+	return indented.Bytes(), err
+}
+
+// Decode reads what Encode wrote, in this release or a later one.
+func Decode(data []byte, m proto.Message) error {
+	return protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, m)
 }

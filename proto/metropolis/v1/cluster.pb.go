@@ -106,20 +106,24 @@ func (KubernetesIdentity) EnumDescriptor() ([]byte, []int) {
 
 // ClusterSettings is the cluster file, with every default filled in.
 type ClusterSettings struct {
-	state         protoimpl.MessageState        `protogen:"open.v1"`
-	Name          string                        `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Network       *ClusterSettings_Network      `protobuf:"bytes,2,opt,name=network,proto3" json:"network,omitempty"`
-	Api           *ClusterSettings_API          `protobuf:"bytes,3,opt,name=api,proto3" json:"api,omitempty"`
-	Certificates  *ClusterSettings_Certificates `protobuf:"bytes,4,opt,name=certificates,proto3" json:"certificates,omitempty"`
-	Etcd          *ClusterSettings_Etcd         `protobuf:"bytes,5,opt,name=etcd,proto3" json:"etcd,omitempty"`
-	Builtins      *ClusterSettings_Builtins     `protobuf:"bytes,6,opt,name=builtins,proto3" json:"builtins,omitempty"`
-	LoadBalancer  *ClusterSettings_LoadBalancer `protobuf:"bytes,7,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
-	Registries    []*ClusterSettings_Registry   `protobuf:"bytes,8,rep,name=registries,proto3" json:"registries,omitempty"`
-	Proxy         *ClusterSettings_Proxy        `protobuf:"bytes,9,opt,name=proxy,proto3" json:"proxy,omitempty"`
-	ExtraArgs     *ClusterSettings_ExtraArgs    `protobuf:"bytes,10,opt,name=extra_args,json=extraArgs,proto3" json:"extra_args,omitempty"`
-	Snapshots     *ClusterSettings_Snapshots    `protobuf:"bytes,11,opt,name=snapshots,proto3" json:"snapshots,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state        protoimpl.MessageState        `protogen:"open.v1"`
+	Name         string                        `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Network      *ClusterSettings_Network      `protobuf:"bytes,2,opt,name=network,proto3" json:"network,omitempty"`
+	Api          *ClusterSettings_API          `protobuf:"bytes,3,opt,name=api,proto3" json:"api,omitempty"`
+	Certificates *ClusterSettings_Certificates `protobuf:"bytes,4,opt,name=certificates,proto3" json:"certificates,omitempty"`
+	Etcd         *ClusterSettings_Etcd         `protobuf:"bytes,5,opt,name=etcd,proto3" json:"etcd,omitempty"`
+	Builtins     *ClusterSettings_Builtins     `protobuf:"bytes,6,opt,name=builtins,proto3" json:"builtins,omitempty"`
+	LoadBalancer *ClusterSettings_LoadBalancer `protobuf:"bytes,7,opt,name=load_balancer,json=loadBalancer,proto3" json:"load_balancer,omitempty"`
+	Registries   []*ClusterSettings_Registry   `protobuf:"bytes,8,rep,name=registries,proto3" json:"registries,omitempty"`
+	Proxy        *ClusterSettings_Proxy        `protobuf:"bytes,9,opt,name=proxy,proto3" json:"proxy,omitempty"`
+	ExtraArgs    *ClusterSettings_ExtraArgs    `protobuf:"bytes,10,opt,name=extra_args,json=extraArgs,proto3" json:"extra_args,omitempty"`
+	Snapshots    *ClusterSettings_Snapshots    `protobuf:"bytes,11,opt,name=snapshots,proto3" json:"snapshots,omitempty"`
+	Updates      *ClusterSettings_Updates      `protobuf:"bytes,12,opt,name=updates,proto3" json:"updates,omitempty"`
+	// The minor version, like "1.37", that controllers behave as. It is not in the cluster file: an
+	// update raises it once every controller can follow.
+	KubernetesMinor string `protobuf:"bytes,13,opt,name=kubernetes_minor,json=kubernetesMinor,proto3" json:"kubernetes_minor,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *ClusterSettings) Reset() {
@@ -227,6 +231,20 @@ func (x *ClusterSettings) GetSnapshots() *ClusterSettings_Snapshots {
 		return x.Snapshots
 	}
 	return nil
+}
+
+func (x *ClusterSettings) GetUpdates() *ClusterSettings_Updates {
+	if x != nil {
+		return x.Updates
+	}
+	return nil
+}
+
+func (x *ClusterSettings) GetKubernetesMinor() string {
+	if x != nil {
+		return x.KubernetesMinor
+	}
+	return ""
 }
 
 // Position orders what curators say: by epoch, then by revision.
@@ -1132,11 +1150,56 @@ func (x *ClusterSettings_ExtraArgs) GetKubeProxy() []string {
 	return nil
 }
 
+type ClusterSettings_Updates struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Public keys that may sign bundles, beside that of the cluster's first image.
+	Keys          []string `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_Updates) Reset() {
+	*x = ClusterSettings_Updates{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_Updates) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_Updates) ProtoMessage() {}
+
+func (x *ClusterSettings_Updates) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_Updates.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_Updates) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 11}
+}
+
+func (x *ClusterSettings_Updates) GetKeys() []string {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
 var File_metropolis_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xe2\x0e\n" +
+	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xee\x0f\n" +
 	"\x0fClusterSettings\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12@\n" +
 	"\anetwork\x18\x02 \x01(\v2&.metropolis.v1.ClusterSettings.NetworkR\anetwork\x124\n" +
@@ -1152,7 +1215,9 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"extra_args\x18\n" +
 	" \x01(\v2(.metropolis.v1.ClusterSettings.ExtraArgsR\textraArgs\x12F\n" +
-	"\tsnapshots\x18\v \x01(\v2(.metropolis.v1.ClusterSettings.SnapshotsR\tsnapshots\x1a_\n" +
+	"\tsnapshots\x18\v \x01(\v2(.metropolis.v1.ClusterSettings.SnapshotsR\tsnapshots\x12@\n" +
+	"\aupdates\x18\f \x01(\v2&.metropolis.v1.ClusterSettings.UpdatesR\aupdates\x12)\n" +
+	"\x10kubernetes_minor\x18\r \x01(\tR\x0fkubernetesMinor\x1a_\n" +
 	"\aNetwork\x12\x19\n" +
 	"\bpod_cidr\x18\x01 \x01(\tR\apodCidr\x12!\n" +
 	"\fservice_cidr\x18\x02 \x01(\tR\vserviceCidr\x12\x16\n" +
@@ -1196,7 +1261,9 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\tscheduler\x18\x03 \x03(\tR\tscheduler\x12\x18\n" +
 	"\akubelet\x18\x04 \x03(\tR\akubelet\x12\x1d\n" +
 	"\n" +
-	"kube_proxy\x18\x05 \x03(\tR\tkubeProxy\"<\n" +
+	"kube_proxy\x18\x05 \x03(\tR\tkubeProxy\x1a\x1d\n" +
+	"\aUpdates\x12\x12\n" +
+	"\x04keys\x18\x01 \x03(\tR\x04keys\"<\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\"q\n" +
@@ -1241,7 +1308,7 @@ func file_metropolis_v1_cluster_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_cluster_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(KubernetesIdentity)(0),              // 0: metropolis.v1.KubernetesIdentity
 	(*ClusterSettings)(nil),              // 1: metropolis.v1.ClusterSettings
@@ -1260,7 +1327,8 @@ var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(*ClusterSettings_Registry)(nil),     // 14: metropolis.v1.ClusterSettings.Registry
 	(*ClusterSettings_Proxy)(nil),        // 15: metropolis.v1.ClusterSettings.Proxy
 	(*ClusterSettings_ExtraArgs)(nil),    // 16: metropolis.v1.ClusterSettings.ExtraArgs
-	(*durationpb.Duration)(nil),          // 17: google.protobuf.Duration
+	(*ClusterSettings_Updates)(nil),      // 17: metropolis.v1.ClusterSettings.Updates
+	(*durationpb.Duration)(nil),          // 18: google.protobuf.Duration
 }
 var file_metropolis_v1_cluster_proto_depIdxs = []int32{
 	6,  // 0: metropolis.v1.ClusterSettings.network:type_name -> metropolis.v1.ClusterSettings.Network
@@ -1273,17 +1341,18 @@ var file_metropolis_v1_cluster_proto_depIdxs = []int32{
 	15, // 7: metropolis.v1.ClusterSettings.proxy:type_name -> metropolis.v1.ClusterSettings.Proxy
 	16, // 8: metropolis.v1.ClusterSettings.extra_args:type_name -> metropolis.v1.ClusterSettings.ExtraArgs
 	10, // 9: metropolis.v1.ClusterSettings.snapshots:type_name -> metropolis.v1.ClusterSettings.Snapshots
-	2,  // 10: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
-	4,  // 11: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
-	17, // 12: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
-	17, // 13: metropolis.v1.ClusterSettings.Snapshots.interval:type_name -> google.protobuf.Duration
-	13, // 14: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
-	13, // 15: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	17, // 10: metropolis.v1.ClusterSettings.updates:type_name -> metropolis.v1.ClusterSettings.Updates
+	2,  // 11: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
+	4,  // 12: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
+	18, // 13: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
+	18, // 14: metropolis.v1.ClusterSettings.Snapshots.interval:type_name -> google.protobuf.Duration
+	13, // 15: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
+	13, // 16: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_cluster_proto_init() }
@@ -1297,7 +1366,7 @@ func file_metropolis_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_cluster_proto_rawDesc), len(file_metropolis_v1_cluster_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

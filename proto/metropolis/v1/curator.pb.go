@@ -103,6 +103,7 @@ type WatchNodeResponse struct {
 	// This node's own, which differ from others' during a rollout.
 	Settings           *ClusterSettings `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
 	SettingsGeneration uint64           `protobuf:"varint,4,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
+	Update             *UpdateOrder     `protobuf:"bytes,5,opt,name=update,proto3" json:"update,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
 }
@@ -163,6 +164,13 @@ func (x *WatchNodeResponse) GetSettingsGeneration() uint64 {
 		return x.SettingsGeneration
 	}
 	return 0
+}
+
+func (x *WatchNodeResponse) GetUpdate() *UpdateOrder {
+	if x != nil {
+		return x.Update
+	}
+	return nil
 }
 
 type WatchBackendsRequest struct {
@@ -1128,14 +1136,15 @@ var File_metropolis_v1_curator_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\r\n" +
+	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\r\n" +
 	"\vNodeDeleted\"\x12\n" +
-	"\x10WatchNodeRequest\"\xde\x01\n" +
+	"\x10WatchNodeRequest\"\x92\x02\n" +
 	"\x11WatchNodeResponse\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x12'\n" +
 	"\x04node\x18\x02 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x12:\n" +
 	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x12/\n" +
-	"\x13settings_generation\x18\x04 \x01(\x04R\x12settingsGeneration\"\x16\n" +
+	"\x13settings_generation\x18\x04 \x01(\x04R\x12settingsGeneration\x122\n" +
+	"\x06update\x18\x05 \x01(\v2\x1a.metropolis.v1.UpdateOrderR\x06update\"\x16\n" +
 	"\x14WatchBackendsRequest\"L\n" +
 	"\x15WatchBackendsResponse\x123\n" +
 	"\bbackends\x18\x01 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\"\x86\x01\n" +
@@ -1190,7 +1199,7 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x04ages\x18\x01 \x03(\v2..metropolis.v1.GetHeartbeatsResponse.AgesEntryR\x04ages\x1aR\n" +
 	"\tAgesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x012\xf1\v\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x012\xd0\f\n" +
 	"\aCurator\x12W\n" +
 	"\tWatchNode\x12\x1f.metropolis.v1.WatchNodeRequest\x1a .metropolis.v1.WatchNodeResponse\"\x05ҧ\x19\x01\x020\x01\x12c\n" +
 	"\rWatchBackends\x12#.metropolis.v1.WatchBackendsRequest\x1a$.metropolis.v1.WatchBackendsResponse\"\x05ҧ\x19\x01\x020\x01\x12Z\n" +
@@ -1207,7 +1216,8 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x0fGetMemberUpkeep\x12%.metropolis.v1.GetMemberUpkeepRequest\x1a&.metropolis.v1.GetMemberUpkeepResponse\"\x05ҧ\x19\x01\x03\x12^\n" +
 	"\fRepairMember\x12\".metropolis.v1.RepairMemberRequest\x1a#.metropolis.v1.RepairMemberResponse\"\x05ҧ\x19\x01\x03\x12\x88\x01\n" +
 	"\x1aIssueKubernetesCertificate\x120.metropolis.v1.IssueKubernetesCertificateRequest\x1a1.metropolis.v1.IssueKubernetesCertificateResponse\"\x05ҧ\x19\x01\x02\x12m\n" +
-	"\x11GetKubernetesKeys\x12'.metropolis.v1.GetKubernetesKeysRequest\x1a(.metropolis.v1.GetKubernetesKeysResponse\"\x05ҧ\x19\x01\x02\x12a\n" +
+	"\x11GetKubernetesKeys\x12'.metropolis.v1.GetKubernetesKeysRequest\x1a(.metropolis.v1.GetKubernetesKeysResponse\"\x05ҧ\x19\x01\x02\x12]\n" +
+	"\vFetchBundle\x12!.metropolis.v1.FetchBundleRequest\x1a\".metropolis.v1.FetchBundleResponse\"\x05ҧ\x19\x01\x020\x01\x12a\n" +
 	"\rGetHeartbeats\x12#.metropolis.v1.GetHeartbeatsRequest\x1a$.metropolis.v1.GetHeartbeatsResponse\"\x05ҧ\x19\x01\x03B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
 var (
@@ -1252,76 +1262,82 @@ var file_metropolis_v1_curator_proto_goTypes = []any{
 	(*Position)(nil),                           // 25: metropolis.v1.Position
 	(*Node)(nil),                               // 26: metropolis.v1.Node
 	(*ClusterSettings)(nil),                    // 27: metropolis.v1.ClusterSettings
-	(*Backends)(nil),                           // 28: metropolis.v1.Backends
-	(*Roles)(nil),                              // 29: metropolis.v1.Roles
-	(*NodeStatus)(nil),                         // 30: metropolis.v1.NodeStatus
-	(KubernetesIdentity)(0),                    // 31: metropolis.v1.KubernetesIdentity
-	(*User)(nil),                               // 32: metropolis.v1.User
-	(*KubernetesAuthorities)(nil),              // 33: metropolis.v1.KubernetesAuthorities
-	(*durationpb.Duration)(nil),                // 34: google.protobuf.Duration
-	(*WatchUsersRequest)(nil),                  // 35: metropolis.v1.WatchUsersRequest
-	(*RecordEventRequest)(nil),                 // 36: metropolis.v1.RecordEventRequest
-	(*ReplaceSeatRequest)(nil),                 // 37: metropolis.v1.ReplaceSeatRequest
-	(*GetMemberUpkeepRequest)(nil),             // 38: metropolis.v1.GetMemberUpkeepRequest
-	(*RepairMemberRequest)(nil),                // 39: metropolis.v1.RepairMemberRequest
-	(*WatchUsersResponse)(nil),                 // 40: metropolis.v1.WatchUsersResponse
-	(*RecordEventResponse)(nil),                // 41: metropolis.v1.RecordEventResponse
-	(*ReplaceSeatResponse)(nil),                // 42: metropolis.v1.ReplaceSeatResponse
-	(*GetMemberUpkeepResponse)(nil),            // 43: metropolis.v1.GetMemberUpkeepResponse
-	(*RepairMemberResponse)(nil),               // 44: metropolis.v1.RepairMemberResponse
+	(*UpdateOrder)(nil),                        // 28: metropolis.v1.UpdateOrder
+	(*Backends)(nil),                           // 29: metropolis.v1.Backends
+	(*Roles)(nil),                              // 30: metropolis.v1.Roles
+	(*NodeStatus)(nil),                         // 31: metropolis.v1.NodeStatus
+	(KubernetesIdentity)(0),                    // 32: metropolis.v1.KubernetesIdentity
+	(*User)(nil),                               // 33: metropolis.v1.User
+	(*KubernetesAuthorities)(nil),              // 34: metropolis.v1.KubernetesAuthorities
+	(*durationpb.Duration)(nil),                // 35: google.protobuf.Duration
+	(*WatchUsersRequest)(nil),                  // 36: metropolis.v1.WatchUsersRequest
+	(*RecordEventRequest)(nil),                 // 37: metropolis.v1.RecordEventRequest
+	(*ReplaceSeatRequest)(nil),                 // 38: metropolis.v1.ReplaceSeatRequest
+	(*GetMemberUpkeepRequest)(nil),             // 39: metropolis.v1.GetMemberUpkeepRequest
+	(*RepairMemberRequest)(nil),                // 40: metropolis.v1.RepairMemberRequest
+	(*FetchBundleRequest)(nil),                 // 41: metropolis.v1.FetchBundleRequest
+	(*WatchUsersResponse)(nil),                 // 42: metropolis.v1.WatchUsersResponse
+	(*RecordEventResponse)(nil),                // 43: metropolis.v1.RecordEventResponse
+	(*ReplaceSeatResponse)(nil),                // 44: metropolis.v1.ReplaceSeatResponse
+	(*GetMemberUpkeepResponse)(nil),            // 45: metropolis.v1.GetMemberUpkeepResponse
+	(*RepairMemberResponse)(nil),               // 46: metropolis.v1.RepairMemberResponse
+	(*FetchBundleResponse)(nil),                // 47: metropolis.v1.FetchBundleResponse
 }
 var file_metropolis_v1_curator_proto_depIdxs = []int32{
 	25, // 0: metropolis.v1.WatchNodeResponse.position:type_name -> metropolis.v1.Position
 	26, // 1: metropolis.v1.WatchNodeResponse.node:type_name -> metropolis.v1.Node
 	27, // 2: metropolis.v1.WatchNodeResponse.settings:type_name -> metropolis.v1.ClusterSettings
-	28, // 3: metropolis.v1.WatchBackendsResponse.backends:type_name -> metropolis.v1.Backends
-	25, // 4: metropolis.v1.WatchPeersResponse.position:type_name -> metropolis.v1.Position
-	5,  // 5: metropolis.v1.WatchPeersResponse.changed:type_name -> metropolis.v1.Peer
-	29, // 6: metropolis.v1.RosterEntry.roles:type_name -> metropolis.v1.Roles
-	23, // 7: metropolis.v1.RosterEntry.labels:type_name -> metropolis.v1.RosterEntry.LabelsEntry
-	25, // 8: metropolis.v1.WatchRosterResponse.position:type_name -> metropolis.v1.Position
-	8,  // 9: metropolis.v1.WatchRosterResponse.changed:type_name -> metropolis.v1.RosterEntry
-	30, // 10: metropolis.v1.UpdateStatusRequest.status:type_name -> metropolis.v1.NodeStatus
-	31, // 11: metropolis.v1.IssueKubernetesCertificateRequest.identity:type_name -> metropolis.v1.KubernetesIdentity
-	32, // 12: metropolis.v1.IssueKubernetesCertificateRequest.user:type_name -> metropolis.v1.User
-	33, // 13: metropolis.v1.IssueKubernetesCertificateResponse.authorities:type_name -> metropolis.v1.KubernetesAuthorities
-	24, // 14: metropolis.v1.GetHeartbeatsResponse.ages:type_name -> metropolis.v1.GetHeartbeatsResponse.AgesEntry
-	34, // 15: metropolis.v1.GetHeartbeatsResponse.AgesEntry.value:type_name -> google.protobuf.Duration
-	1,  // 16: metropolis.v1.Curator.WatchNode:input_type -> metropolis.v1.WatchNodeRequest
-	3,  // 17: metropolis.v1.Curator.WatchBackends:input_type -> metropolis.v1.WatchBackendsRequest
-	6,  // 18: metropolis.v1.Curator.WatchPeers:input_type -> metropolis.v1.WatchPeersRequest
-	9,  // 19: metropolis.v1.Curator.WatchRoster:input_type -> metropolis.v1.WatchRosterRequest
-	35, // 20: metropolis.v1.Curator.WatchUsers:input_type -> metropolis.v1.WatchUsersRequest
-	36, // 21: metropolis.v1.Curator.RecordEvent:input_type -> metropolis.v1.RecordEventRequest
-	11, // 22: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
-	13, // 23: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
-	15, // 24: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
-	37, // 25: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
-	38, // 26: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
-	39, // 27: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
-	17, // 28: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
-	19, // 29: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
-	21, // 30: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
-	2,  // 31: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
-	4,  // 32: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
-	7,  // 33: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
-	10, // 34: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
-	40, // 35: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
-	41, // 36: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
-	12, // 37: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
-	14, // 38: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
-	16, // 39: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
-	42, // 40: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
-	43, // 41: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
-	44, // 42: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
-	18, // 43: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
-	20, // 44: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
-	22, // 45: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
-	31, // [31:46] is the sub-list for method output_type
-	16, // [16:31] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	28, // 3: metropolis.v1.WatchNodeResponse.update:type_name -> metropolis.v1.UpdateOrder
+	29, // 4: metropolis.v1.WatchBackendsResponse.backends:type_name -> metropolis.v1.Backends
+	25, // 5: metropolis.v1.WatchPeersResponse.position:type_name -> metropolis.v1.Position
+	5,  // 6: metropolis.v1.WatchPeersResponse.changed:type_name -> metropolis.v1.Peer
+	30, // 7: metropolis.v1.RosterEntry.roles:type_name -> metropolis.v1.Roles
+	23, // 8: metropolis.v1.RosterEntry.labels:type_name -> metropolis.v1.RosterEntry.LabelsEntry
+	25, // 9: metropolis.v1.WatchRosterResponse.position:type_name -> metropolis.v1.Position
+	8,  // 10: metropolis.v1.WatchRosterResponse.changed:type_name -> metropolis.v1.RosterEntry
+	31, // 11: metropolis.v1.UpdateStatusRequest.status:type_name -> metropolis.v1.NodeStatus
+	32, // 12: metropolis.v1.IssueKubernetesCertificateRequest.identity:type_name -> metropolis.v1.KubernetesIdentity
+	33, // 13: metropolis.v1.IssueKubernetesCertificateRequest.user:type_name -> metropolis.v1.User
+	34, // 14: metropolis.v1.IssueKubernetesCertificateResponse.authorities:type_name -> metropolis.v1.KubernetesAuthorities
+	24, // 15: metropolis.v1.GetHeartbeatsResponse.ages:type_name -> metropolis.v1.GetHeartbeatsResponse.AgesEntry
+	35, // 16: metropolis.v1.GetHeartbeatsResponse.AgesEntry.value:type_name -> google.protobuf.Duration
+	1,  // 17: metropolis.v1.Curator.WatchNode:input_type -> metropolis.v1.WatchNodeRequest
+	3,  // 18: metropolis.v1.Curator.WatchBackends:input_type -> metropolis.v1.WatchBackendsRequest
+	6,  // 19: metropolis.v1.Curator.WatchPeers:input_type -> metropolis.v1.WatchPeersRequest
+	9,  // 20: metropolis.v1.Curator.WatchRoster:input_type -> metropolis.v1.WatchRosterRequest
+	36, // 21: metropolis.v1.Curator.WatchUsers:input_type -> metropolis.v1.WatchUsersRequest
+	37, // 22: metropolis.v1.Curator.RecordEvent:input_type -> metropolis.v1.RecordEventRequest
+	11, // 23: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
+	13, // 24: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
+	15, // 25: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
+	38, // 26: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
+	39, // 27: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
+	40, // 28: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
+	17, // 29: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
+	19, // 30: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
+	41, // 31: metropolis.v1.Curator.FetchBundle:input_type -> metropolis.v1.FetchBundleRequest
+	21, // 32: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
+	2,  // 33: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
+	4,  // 34: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
+	7,  // 35: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
+	10, // 36: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
+	42, // 37: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
+	43, // 38: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
+	12, // 39: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
+	14, // 40: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
+	16, // 41: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
+	44, // 42: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
+	45, // 43: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
+	46, // 44: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
+	18, // 45: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
+	20, // 46: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
+	47, // 47: metropolis.v1.Curator.FetchBundle:output_type -> metropolis.v1.FetchBundleResponse
+	22, // 48: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
+	33, // [33:49] is the sub-list for method output_type
+	17, // [17:33] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_curator_proto_init() }
@@ -1333,6 +1349,7 @@ func file_metropolis_v1_curator_proto_init() {
 	file_metropolis_v1_events_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
+	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_upkeep_proto_init()
 	file_metropolis_v1_users_proto_init()
 	type x struct{}

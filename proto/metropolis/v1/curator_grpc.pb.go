@@ -33,6 +33,7 @@ const (
 	Curator_RepairMember_FullMethodName               = "/metropolis.v1.Curator/RepairMember"
 	Curator_IssueKubernetesCertificate_FullMethodName = "/metropolis.v1.Curator/IssueKubernetesCertificate"
 	Curator_GetKubernetesKeys_FullMethodName          = "/metropolis.v1.Curator/GetKubernetesKeys"
+	Curator_FetchBundle_FullMethodName                = "/metropolis.v1.Curator/FetchBundle"
 	Curator_GetHeartbeats_FullMethodName              = "/metropolis.v1.Curator/GetHeartbeats"
 )
 
@@ -73,6 +74,9 @@ type CuratorClient interface {
 	IssueKubernetesCertificate(ctx context.Context, in *IssueKubernetesCertificateRequest, opts ...grpc.CallOption) (*IssueKubernetesCertificateResponse, error)
 	// GetKubernetesKeys returns the keys that all controllers share. It is for controllers only.
 	GetKubernetesKeys(ctx context.Context, in *GetKubernetesKeysRequest, opts ...grpc.CallOption) (*GetKubernetesKeysResponse, error)
+	// FetchBundle sends the bundle of the update that is under way, or fails with NOT_FOUND if this
+	// member has yet to get it.
+	FetchBundle(ctx context.Context, in *FetchBundleRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchBundleResponse], error)
 	// GetHeartbeats returns what this curator has heard itself.
 	GetHeartbeats(ctx context.Context, in *GetHeartbeatsRequest, opts ...grpc.CallOption) (*GetHeartbeatsResponse, error)
 }
@@ -273,6 +277,25 @@ func (c *curatorClient) GetKubernetesKeys(ctx context.Context, in *GetKubernetes
 	return out, nil
 }
 
+func (c *curatorClient) FetchBundle(ctx context.Context, in *FetchBundleRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchBundleResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Curator_ServiceDesc.Streams[6], Curator_FetchBundle_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[FetchBundleRequest, FetchBundleResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Curator_FetchBundleClient = grpc.ServerStreamingClient[FetchBundleResponse]
+
 func (c *curatorClient) GetHeartbeats(ctx context.Context, in *GetHeartbeatsRequest, opts ...grpc.CallOption) (*GetHeartbeatsResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(GetHeartbeatsResponse)
@@ -320,6 +343,9 @@ type CuratorServer interface {
 	IssueKubernetesCertificate(context.Context, *IssueKubernetesCertificateRequest) (*IssueKubernetesCertificateResponse, error)
 	// GetKubernetesKeys returns the keys that all controllers share. It is for controllers only.
 	GetKubernetesKeys(context.Context, *GetKubernetesKeysRequest) (*GetKubernetesKeysResponse, error)
+	// FetchBundle sends the bundle of the update that is under way, or fails with NOT_FOUND if this
+	// member has yet to get it.
+	FetchBundle(*FetchBundleRequest, grpc.ServerStreamingServer[FetchBundleResponse]) error
 	// GetHeartbeats returns what this curator has heard itself.
 	GetHeartbeats(context.Context, *GetHeartbeatsRequest) (*GetHeartbeatsResponse, error)
 	mustEmbedUnimplementedCuratorServer()
@@ -373,6 +399,9 @@ func (UnimplementedCuratorServer) IssueKubernetesCertificate(context.Context, *I
 }
 func (UnimplementedCuratorServer) GetKubernetesKeys(context.Context, *GetKubernetesKeysRequest) (*GetKubernetesKeysResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetKubernetesKeys not implemented")
+}
+func (UnimplementedCuratorServer) FetchBundle(*FetchBundleRequest, grpc.ServerStreamingServer[FetchBundleResponse]) error {
+	return status.Error(codes.Unimplemented, "method FetchBundle not implemented")
 }
 func (UnimplementedCuratorServer) GetHeartbeats(context.Context, *GetHeartbeatsRequest) (*GetHeartbeatsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetHeartbeats not implemented")
@@ -604,6 +633,17 @@ func _Curator_GetKubernetesKeys_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Curator_FetchBundle_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(FetchBundleRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(CuratorServer).FetchBundle(m, &grpc.GenericServerStream[FetchBundleRequest, FetchBundleResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Curator_FetchBundleServer = grpc.ServerStreamingServer[FetchBundleResponse]
+
 func _Curator_GetHeartbeats_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetHeartbeatsRequest)
 	if err := dec(in); err != nil {
@@ -697,6 +737,11 @@ var Curator_ServiceDesc = grpc.ServiceDesc{
 			Handler:       _Curator_Heartbeat_Handler,
 			ServerStreams: true,
 			ClientStreams: true,
+		},
+		{
+			StreamName:    "FetchBundle",
+			Handler:       _Curator_FetchBundle_Handler,
+			ServerStreams: true,
 		},
 	},
 	Metadata: "metropolis/v1/curator.proto",

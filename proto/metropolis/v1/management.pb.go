@@ -1367,7 +1367,7 @@ var File_metropolis_v1_management_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
-	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\x13\n" +
+	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\x13\n" +
 	"\x11GetClusterRequest\"\xc1\x04\n" +
 	"\x12GetClusterResponse\x12:\n" +
 	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x123\n" +
@@ -1454,7 +1454,7 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xca\r\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xe6\x0f\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
@@ -1464,7 +1464,10 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"TakeBackup\x12 .metropolis.v1.TakeBackupRequest\x1a!.metropolis.v1.TakeBackupResponse\"\x05ҧ\x19\x01\x050\x01\x12U\n" +
 	"\tGetUpkeep\x12\x1f.metropolis.v1.GetUpkeepRequest\x1a .metropolis.v1.GetUpkeepResponse\"\x05ҧ\x19\x01\x04\x12X\n" +
 	"\n" +
-	"RepairEtcd\x12 .metropolis.v1.RepairEtcdRequest\x1a!.metropolis.v1.RepairEtcdResponse\"\x05ҧ\x19\x01\x05\x12T\n" +
+	"RepairEtcd\x12 .metropolis.v1.RepairEtcdRequest\x1a!.metropolis.v1.RepairEtcdResponse\"\x05ҧ\x19\x01\x05\x12]\n" +
+	"\vStartUpdate\x12!.metropolis.v1.StartUpdateRequest\x1a\".metropolis.v1.StartUpdateResponse\"\x05ҧ\x19\x01\x05(\x01\x12U\n" +
+	"\tGetUpdate\x12\x1f.metropolis.v1.GetUpdateRequest\x1a .metropolis.v1.GetUpdateResponse\"\x05ҧ\x19\x01\x04\x12d\n" +
+	"\x0eSetUpdateState\x12$.metropolis.v1.SetUpdateStateRequest\x1a%.metropolis.v1.SetUpdateStateResponse\"\x05ҧ\x19\x01\x05\x12T\n" +
 	"\bGetNodes\x12\x1e.metropolis.v1.GetNodesRequest\x1a\x1f.metropolis.v1.GetNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
 	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x06\x12j\n" +
 	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
@@ -1533,17 +1536,23 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	(*TakeBackupRequest)(nil),                 // 34: metropolis.v1.TakeBackupRequest
 	(*GetUpkeepRequest)(nil),                  // 35: metropolis.v1.GetUpkeepRequest
 	(*RepairEtcdRequest)(nil),                 // 36: metropolis.v1.RepairEtcdRequest
-	(*InviteUserRequest)(nil),                 // 37: metropolis.v1.InviteUserRequest
-	(*ListUsersRequest)(nil),                  // 38: metropolis.v1.ListUsersRequest
-	(*RevokeUserRequest)(nil),                 // 39: metropolis.v1.RevokeUserRequest
-	(*GetEventsRequest)(nil),                  // 40: metropolis.v1.GetEventsRequest
-	(*TakeBackupResponse)(nil),                // 41: metropolis.v1.TakeBackupResponse
-	(*GetUpkeepResponse)(nil),                 // 42: metropolis.v1.GetUpkeepResponse
-	(*RepairEtcdResponse)(nil),                // 43: metropolis.v1.RepairEtcdResponse
-	(*InviteUserResponse)(nil),                // 44: metropolis.v1.InviteUserResponse
-	(*ListUsersResponse)(nil),                 // 45: metropolis.v1.ListUsersResponse
-	(*RevokeUserResponse)(nil),                // 46: metropolis.v1.RevokeUserResponse
-	(*GetEventsResponse)(nil),                 // 47: metropolis.v1.GetEventsResponse
+	(*StartUpdateRequest)(nil),                // 37: metropolis.v1.StartUpdateRequest
+	(*GetUpdateRequest)(nil),                  // 38: metropolis.v1.GetUpdateRequest
+	(*SetUpdateStateRequest)(nil),             // 39: metropolis.v1.SetUpdateStateRequest
+	(*InviteUserRequest)(nil),                 // 40: metropolis.v1.InviteUserRequest
+	(*ListUsersRequest)(nil),                  // 41: metropolis.v1.ListUsersRequest
+	(*RevokeUserRequest)(nil),                 // 42: metropolis.v1.RevokeUserRequest
+	(*GetEventsRequest)(nil),                  // 43: metropolis.v1.GetEventsRequest
+	(*TakeBackupResponse)(nil),                // 44: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 45: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 46: metropolis.v1.RepairEtcdResponse
+	(*StartUpdateResponse)(nil),               // 47: metropolis.v1.StartUpdateResponse
+	(*GetUpdateResponse)(nil),                 // 48: metropolis.v1.GetUpdateResponse
+	(*SetUpdateStateResponse)(nil),            // 49: metropolis.v1.SetUpdateStateResponse
+	(*InviteUserResponse)(nil),                // 50: metropolis.v1.InviteUserResponse
+	(*ListUsersResponse)(nil),                 // 51: metropolis.v1.ListUsersResponse
+	(*RevokeUserResponse)(nil),                // 52: metropolis.v1.RevokeUserResponse
+	(*GetEventsResponse)(nil),                 // 53: metropolis.v1.GetEventsResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
 	26, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
@@ -1572,39 +1581,45 @@ var file_metropolis_v1_management_proto_depIdxs = []int32{
 	34, // 23: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
 	35, // 24: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
 	36, // 25: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
-	5,  // 26: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	7,  // 27: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	9,  // 28: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	11, // 29: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	13, // 30: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	37, // 31: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
-	38, // 32: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
-	39, // 33: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
-	40, // 34: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
-	16, // 35: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	18, // 36: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	20, // 37: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	22, // 38: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 39: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 40: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	41, // 41: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	42, // 42: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
-	43, // 43: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
-	6,  // 44: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	8,  // 45: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	10, // 46: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	12, // 47: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	14, // 48: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	44, // 49: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
-	45, // 50: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
-	46, // 51: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
-	47, // 52: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
-	17, // 53: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	19, // 54: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	21, // 55: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	23, // 56: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	39, // [39:57] is the sub-list for method output_type
-	21, // [21:39] is the sub-list for method input_type
+	37, // 26: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
+	38, // 27: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
+	39, // 28: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
+	5,  // 29: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	7,  // 30: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	9,  // 31: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	11, // 32: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	13, // 33: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	40, // 34: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
+	41, // 35: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
+	42, // 36: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
+	43, // 37: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
+	16, // 38: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	18, // 39: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	20, // 40: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	22, // 41: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 42: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 43: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	44, // 44: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	45, // 45: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	46, // 46: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	47, // 47: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
+	48, // 48: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
+	49, // 49: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
+	6,  // 50: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	8,  // 51: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	10, // 52: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	12, // 53: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	14, // 54: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	50, // 55: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
+	51, // 56: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
+	52, // 57: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
+	53, // 58: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
+	17, // 59: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	19, // 60: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	21, // 61: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	23, // 62: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	42, // [42:63] is the sub-list for method output_type
+	21, // [21:42] is the sub-list for method input_type
 	21, // [21:21] is the sub-list for extension type_name
 	21, // [21:21] is the sub-list for extension extendee
 	0,  // [0:21] is the sub-list for field type_name
@@ -1620,6 +1635,7 @@ func file_metropolis_v1_management_proto_init() {
 	file_metropolis_v1_events_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
+	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_upkeep_proto_init()
 	file_metropolis_v1_users_proto_init()
 	file_metropolis_v1_management_proto_msgTypes[7].OneofWrappers = []any{}

@@ -24,6 +24,9 @@ const (
 	Management_TakeBackup_FullMethodName                = "/metropolis.v1.Management/TakeBackup"
 	Management_GetUpkeep_FullMethodName                 = "/metropolis.v1.Management/GetUpkeep"
 	Management_RepairEtcd_FullMethodName                = "/metropolis.v1.Management/RepairEtcd"
+	Management_StartUpdate_FullMethodName               = "/metropolis.v1.Management/StartUpdate"
+	Management_GetUpdate_FullMethodName                 = "/metropolis.v1.Management/GetUpdate"
+	Management_SetUpdateState_FullMethodName            = "/metropolis.v1.Management/SetUpdateState"
 	Management_GetNodes_FullMethodName                  = "/metropolis.v1.Management/GetNodes"
 	Management_UpdateNodeRoles_FullMethodName           = "/metropolis.v1.Management/UpdateNodeRoles"
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
@@ -58,6 +61,13 @@ type ManagementClient interface {
 	// RepairEtcd asks the members that run to make room, which they then do one at a time. It needs
 	// no write, and asking again repeats no work.
 	RepairEtcd(ctx context.Context, in *RepairEtcdRequest, opts ...grpc.CallOption) (*RepairEtcdResponse, error)
+	// StartUpdate takes a bundle, which the leader then gives to the nodes in turn. It fails with
+	// FAILED_PRECONDITION, before it reads the data, if the bundle is not trusted, does not follow on
+	// what the nodes run, or the cluster is unfit. The bundle of an update that is running changes nothing.
+	StartUpdate(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[StartUpdateRequest, StartUpdateResponse], error)
+	GetUpdate(ctx context.Context, in *GetUpdateRequest, opts ...grpc.CallOption) (*GetUpdateResponse, error)
+	// SetUpdateState pauses, resumes or aborts. A node that is booting finishes its turn regardless.
+	SetUpdateState(ctx context.Context, in *SetUpdateStateRequest, opts ...grpc.CallOption) (*SetUpdateStateResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error)
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
@@ -154,9 +164,42 @@ func (c *managementClient) RepairEtcd(ctx context.Context, in *RepairEtcdRequest
 	return out, nil
 }
 
+func (c *managementClient) StartUpdate(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[StartUpdateRequest, StartUpdateResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[1], Management_StartUpdate_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[StartUpdateRequest, StartUpdateResponse]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Management_StartUpdateClient = grpc.ClientStreamingClient[StartUpdateRequest, StartUpdateResponse]
+
+func (c *managementClient) GetUpdate(ctx context.Context, in *GetUpdateRequest, opts ...grpc.CallOption) (*GetUpdateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetUpdateResponse)
+	err := c.cc.Invoke(ctx, Management_GetUpdate_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) SetUpdateState(ctx context.Context, in *SetUpdateStateRequest, opts ...grpc.CallOption) (*SetUpdateStateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetUpdateStateResponse)
+	err := c.cc.Invoke(ctx, Management_SetUpdateState_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *managementClient) GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[1], Management_GetNodes_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[2], Management_GetNodes_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -245,7 +288,7 @@ func (c *managementClient) RevokeUser(ctx context.Context, in *RevokeUserRequest
 
 func (c *managementClient) GetEvents(ctx context.Context, in *GetEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetEventsResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[2], Management_GetEvents_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[3], Management_GetEvents_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -321,6 +364,13 @@ type ManagementServer interface {
 	// RepairEtcd asks the members that run to make room, which they then do one at a time. It needs
 	// no write, and asking again repeats no work.
 	RepairEtcd(context.Context, *RepairEtcdRequest) (*RepairEtcdResponse, error)
+	// StartUpdate takes a bundle, which the leader then gives to the nodes in turn. It fails with
+	// FAILED_PRECONDITION, before it reads the data, if the bundle is not trusted, does not follow on
+	// what the nodes run, or the cluster is unfit. The bundle of an update that is running changes nothing.
+	StartUpdate(grpc.ClientStreamingServer[StartUpdateRequest, StartUpdateResponse]) error
+	GetUpdate(context.Context, *GetUpdateRequest) (*GetUpdateResponse, error)
+	// SetUpdateState pauses, resumes or aborts. A node that is booting finishes its turn regardless.
+	SetUpdateState(context.Context, *SetUpdateStateRequest) (*SetUpdateStateResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
@@ -372,6 +422,15 @@ func (UnimplementedManagementServer) GetUpkeep(context.Context, *GetUpkeepReques
 }
 func (UnimplementedManagementServer) RepairEtcd(context.Context, *RepairEtcdRequest) (*RepairEtcdResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RepairEtcd not implemented")
+}
+func (UnimplementedManagementServer) StartUpdate(grpc.ClientStreamingServer[StartUpdateRequest, StartUpdateResponse]) error {
+	return status.Error(codes.Unimplemented, "method StartUpdate not implemented")
+}
+func (UnimplementedManagementServer) GetUpdate(context.Context, *GetUpdateRequest) (*GetUpdateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetUpdate not implemented")
+}
+func (UnimplementedManagementServer) SetUpdateState(context.Context, *SetUpdateStateRequest) (*SetUpdateStateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetUpdateState not implemented")
 }
 func (UnimplementedManagementServer) GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetNodes not implemented")
@@ -512,6 +571,49 @@ func _Management_RepairEtcd_Handler(srv interface{}, ctx context.Context, dec fu
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(ManagementServer).RepairEtcd(ctx, req.(*RepairEtcdRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_StartUpdate_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(ManagementServer).StartUpdate(&grpc.GenericServerStream[StartUpdateRequest, StartUpdateResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Management_StartUpdateServer = grpc.ClientStreamingServer[StartUpdateRequest, StartUpdateResponse]
+
+func _Management_GetUpdate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetUpdateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).GetUpdate(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_GetUpdate_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).GetUpdate(ctx, req.(*GetUpdateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_SetUpdateState_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetUpdateStateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).SetUpdateState(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_SetUpdateState_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).SetUpdateState(ctx, req.(*SetUpdateStateRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -760,6 +862,14 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Management_RepairEtcd_Handler,
 		},
 		{
+			MethodName: "GetUpdate",
+			Handler:    _Management_GetUpdate_Handler,
+		},
+		{
+			MethodName: "SetUpdateState",
+			Handler:    _Management_SetUpdateState_Handler,
+		},
+		{
 			MethodName: "UpdateNodeRoles",
 			Handler:    _Management_UpdateNodeRoles_Handler,
 		},
@@ -809,6 +919,11 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 			StreamName:    "TakeBackup",
 			Handler:       _Management_TakeBackup_Handler,
 			ServerStreams: true,
+		},
+		{
+			StreamName:    "StartUpdate",
+			Handler:       _Management_StartUpdate_Handler,
+			ClientStreams: true,
 		},
 		{
 			StreamName:    "GetNodes",

@@ -394,6 +394,8 @@ type NodeStatus struct {
 	// Changes with each start of the node process, so that a report can be told from an earlier one.
 	BootId        string          `protobuf:"bytes,5,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
 	Settings      *SettingsStatus `protobuf:"bytes,6,opt,name=settings,proto3" json:"settings,omitempty"`
+	Release       *Release        `protobuf:"bytes,7,opt,name=release,proto3" json:"release,omitempty"`
+	Slot          *SlotStatus     `protobuf:"bytes,8,opt,name=slot,proto3" json:"slot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -466,6 +468,20 @@ func (x *NodeStatus) GetBootId() string {
 func (x *NodeStatus) GetSettings() *SettingsStatus {
 	if x != nil {
 		return x.Settings
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetRelease() *Release {
+	if x != nil {
+		return x.Release
+	}
+	return nil
+}
+
+func (x *NodeStatus) GetSlot() *SlotStatus {
+	if x != nil {
+		return x.Slot
 	}
 	return nil
 }
@@ -729,7 +745,7 @@ var File_metropolis_v1_node_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x18metropolis/v1/node.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xff\x03\n" +
+	"\x18metropolis/v1/node.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1ametropolis/v1/update.proto\"\xff\x03\n" +
 	"\x04Node\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1d\n" +
@@ -756,7 +772,7 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x10KubernetesWorker\"=\n" +
 	"\x04Seat\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12\x18\n" +
-	"\alearner\x18\x02 \x01(\bR\alearner\"\x87\x02\n" +
+	"\alearner\x18\x02 \x01(\bR\alearner\"\xe8\x02\n" +
 	"\n" +
 	"NodeStatus\x12)\n" +
 	"\x10external_address\x18\x01 \x01(\tR\x0fexternalAddress\x12\x18\n" +
@@ -764,7 +780,9 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\arunning\x18\x03 \x01(\v2\x14.metropolis.v1.RolesR\arunning\x120\n" +
 	"\x14wireguard_public_key\x18\x04 \x01(\fR\x12wireguardPublicKey\x12\x17\n" +
 	"\aboot_id\x18\x05 \x01(\tR\x06bootId\x129\n" +
-	"\bsettings\x18\x06 \x01(\v2\x1d.metropolis.v1.SettingsStatusR\bsettings\"d\n" +
+	"\bsettings\x18\x06 \x01(\v2\x1d.metropolis.v1.SettingsStatusR\bsettings\x120\n" +
+	"\arelease\x18\a \x01(\v2\x16.metropolis.v1.ReleaseR\arelease\x12-\n" +
+	"\x04slot\x18\b \x01(\v2\x19.metropolis.v1.SlotStatusR\x04slot\"d\n" +
 	"\x0eSettingsStatus\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
@@ -816,6 +834,8 @@ var file_metropolis_v1_node_proto_goTypes = []any{
 	(*Roles_KubernetesController)(nil), // 10: metropolis.v1.Roles.KubernetesController
 	(*Roles_KubernetesWorker)(nil),     // 11: metropolis.v1.Roles.KubernetesWorker
 	(*durationpb.Duration)(nil),        // 12: google.protobuf.Duration
+	(*Release)(nil),                    // 13: metropolis.v1.Release
+	(*SlotStatus)(nil),                 // 14: metropolis.v1.SlotStatus
 }
 var file_metropolis_v1_node_proto_depIdxs = []int32{
 	0,  // 0: metropolis.v1.Node.state:type_name -> metropolis.v1.NodeState
@@ -830,11 +850,13 @@ var file_metropolis_v1_node_proto_depIdxs = []int32{
 	11, // 9: metropolis.v1.Roles.kubernetes_worker:type_name -> metropolis.v1.Roles.KubernetesWorker
 	3,  // 10: metropolis.v1.NodeStatus.running:type_name -> metropolis.v1.Roles
 	6,  // 11: metropolis.v1.NodeStatus.settings:type_name -> metropolis.v1.SettingsStatus
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	13, // 12: metropolis.v1.NodeStatus.release:type_name -> metropolis.v1.Release
+	14, // 13: metropolis.v1.NodeStatus.slot:type_name -> metropolis.v1.SlotStatus
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_proto_init() }
@@ -842,6 +864,7 @@ func file_metropolis_v1_node_proto_init() {
 	if File_metropolis_v1_node_proto != nil {
 		return
 	}
+	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_node_proto_msgTypes[5].OneofWrappers = []any{
 		(*NodeSelector_Id)(nil),
 		(*NodeSelector_PublicKey)(nil),

@@ -1707,7 +1707,7 @@ var File_metropolis_v1_node_services_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\n" +
-	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x19metropolis/v1/usage.proto\x1a\x19metropolis/v1/users.proto\x1a\x1ametropolis/v1/vitals.proto\"\x12\n" +
+	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x19metropolis/v1/usage.proto\x1a\x19metropolis/v1/users.proto\x1a\x1ametropolis/v1/vitals.proto\"\x12\n" +
 	"\x10GetStatusRequest\"\xcf\x01\n" +
 	"\x11GetStatusResponse\x12'\n" +
 	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x123\n" +
@@ -1806,7 +1806,7 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x1bSHUTDOWN_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SHUTDOWN_ACTION_REBOOT\x10\x01\x12\x1d\n" +
 	"\x19SHUTDOWN_ACTION_POWER_OFF\x10\x02\x12\x19\n" +
-	"\x15SHUTDOWN_ACTION_RESET\x10\x032\x8c\n" +
+	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xe0\n" +
 	"\n" +
 	"\x0eNodeManagement\x12U\n" +
 	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
@@ -1823,7 +1823,8 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\tTryConfig\x12\x1f.metropolis.v1.TryConfigRequest\x1a .metropolis.v1.TryConfigResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
 	"\n" +
 	"KeepConfig\x12 .metropolis.v1.KeepConfigRequest\x1a!.metropolis.v1.KeepConfigResponse\"\x05ҧ\x19\x01\x05\x12R\n" +
-	"\bShutdown\x12\x1e.metropolis.v1.ShutdownRequest\x1a\x1f.metropolis.v1.ShutdownResponse\"\x05ҧ\x19\x01\x062\xca\x03\n" +
+	"\bShutdown\x12\x1e.metropolis.v1.ShutdownRequest\x1a\x1f.metropolis.v1.ShutdownResponse\"\x05ҧ\x19\x01\x06\x12R\n" +
+	"\bRollback\x12\x1e.metropolis.v1.RollbackRequest\x1a\x1f.metropolis.v1.RollbackResponse\"\x05ҧ\x19\x01\x052\xca\x03\n" +
 	"\tNodeDebug\x12O\n" +
 	"\aGetTree\x12\x1d.metropolis.v1.GetTreeRequest\x1a\x1e.metropolis.v1.GetTreeResponse\"\x05ҧ\x19\x01\x04\x12a\n" +
 	"\rGetKubeconfig\x12#.metropolis.v1.GetKubeconfigRequest\x1a$.metropolis.v1.GetKubeconfigResponse\"\x05ҧ\x19\x01\x05\x12Z\n" +
@@ -1892,10 +1893,12 @@ var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(*ListSnapshotsRequest)(nil),    // 42: metropolis.v1.ListSnapshotsRequest
 	(*FetchSnapshotRequest)(nil),    // 43: metropolis.v1.FetchSnapshotRequest
 	(*FindUserRequest)(nil),         // 44: metropolis.v1.FindUserRequest
-	(*GetUsageResponse)(nil),        // 45: metropolis.v1.GetUsageResponse
-	(*ListSnapshotsResponse)(nil),   // 46: metropolis.v1.ListSnapshotsResponse
-	(*FetchSnapshotResponse)(nil),   // 47: metropolis.v1.FetchSnapshotResponse
-	(*FindUserResponse)(nil),        // 48: metropolis.v1.FindUserResponse
+	(*RollbackRequest)(nil),         // 45: metropolis.v1.RollbackRequest
+	(*GetUsageResponse)(nil),        // 46: metropolis.v1.GetUsageResponse
+	(*ListSnapshotsResponse)(nil),   // 47: metropolis.v1.ListSnapshotsResponse
+	(*FetchSnapshotResponse)(nil),   // 48: metropolis.v1.FetchSnapshotResponse
+	(*FindUserResponse)(nil),        // 49: metropolis.v1.FindUserResponse
+	(*RollbackResponse)(nil),        // 50: metropolis.v1.RollbackResponse
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
 	35, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
@@ -1932,32 +1935,34 @@ var file_metropolis_v1_node_services_proto_depIdxs = []int32{
 	17, // 31: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
 	19, // 32: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
 	21, // 33: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	23, // 34: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	26, // 35: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	28, // 36: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	30, // 37: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	32, // 38: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	3,  // 39: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	5,  // 40: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
-	7,  // 41: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
-	45, // 42: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
-	10, // 43: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	46, // 44: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
-	47, // 45: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
-	48, // 46: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
-	12, // 47: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
-	14, // 48: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	16, // 49: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	18, // 50: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	20, // 51: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	22, // 52: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	25, // 53: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	27, // 54: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	29, // 55: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	31, // 56: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	33, // 57: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	39, // [39:58] is the sub-list for method output_type
-	20, // [20:39] is the sub-list for method input_type
+	45, // 34: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
+	23, // 35: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	26, // 36: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	28, // 37: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	30, // 38: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	32, // 39: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	3,  // 40: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	5,  // 41: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
+	7,  // 42: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
+	46, // 43: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
+	10, // 44: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	47, // 45: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
+	48, // 46: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
+	49, // 47: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
+	12, // 48: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	14, // 49: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	16, // 50: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	18, // 51: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	20, // 52: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	22, // 53: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	50, // 54: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
+	25, // 55: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	27, // 56: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	29, // 57: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	31, // 58: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	33, // 59: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	40, // [40:60] is the sub-list for method output_type
+	20, // [20:40] is the sub-list for method input_type
 	20, // [20:20] is the sub-list for extension type_name
 	20, // [20:20] is the sub-list for extension extendee
 	0,  // [0:20] is the sub-list for field type_name
@@ -1972,6 +1977,7 @@ func file_metropolis_v1_node_services_proto_init() {
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
+	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_usage_proto_init()
 	file_metropolis_v1_users_proto_init()
 	file_metropolis_v1_vitals_proto_init()

@@ -33,6 +33,7 @@ const (
 	NodeManagement_TryConfig_FullMethodName       = "/metropolis.v1.NodeManagement/TryConfig"
 	NodeManagement_KeepConfig_FullMethodName      = "/metropolis.v1.NodeManagement/KeepConfig"
 	NodeManagement_Shutdown_FullMethodName        = "/metropolis.v1.NodeManagement/Shutdown"
+	NodeManagement_Rollback_FullMethodName        = "/metropolis.v1.NodeManagement/Rollback"
 )
 
 // NodeManagementClient is the client API for NodeManagement service.
@@ -70,6 +71,9 @@ type NodeManagementClient interface {
 	// Shutdown answers at once. Then the node stops its pods, its services and itself.
 	// Any action but a reboot needs PERMISSION_ADMIN.
 	Shutdown(ctx context.Context, in *ShutdownRequest, opts ...grpc.CallOption) (*ShutdownResponse, error)
+	// Rollback answers at once, and then boots the node's other slot on trial. It fails with
+	// FAILED_PRECONDITION if that has never been kept, or could not read what the node has stored.
+	Rollback(ctx context.Context, in *RollbackRequest, opts ...grpc.CallOption) (*RollbackResponse, error)
 }
 
 type nodeManagementClient struct {
@@ -241,6 +245,16 @@ func (c *nodeManagementClient) Shutdown(ctx context.Context, in *ShutdownRequest
 	return out, nil
 }
 
+func (c *nodeManagementClient) Rollback(ctx context.Context, in *RollbackRequest, opts ...grpc.CallOption) (*RollbackResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RollbackResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_Rollback_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // NodeManagementServer is the server API for NodeManagement service.
 // All implementations must embed UnimplementedNodeManagementServer
 // for forward compatibility.
@@ -276,6 +290,9 @@ type NodeManagementServer interface {
 	// Shutdown answers at once. Then the node stops its pods, its services and itself.
 	// Any action but a reboot needs PERMISSION_ADMIN.
 	Shutdown(context.Context, *ShutdownRequest) (*ShutdownResponse, error)
+	// Rollback answers at once, and then boots the node's other slot on trial. It fails with
+	// FAILED_PRECONDITION if that has never been kept, or could not read what the node has stored.
+	Rollback(context.Context, *RollbackRequest) (*RollbackResponse, error)
 	mustEmbedUnimplementedNodeManagementServer()
 }
 
@@ -327,6 +344,9 @@ func (UnimplementedNodeManagementServer) KeepConfig(context.Context, *KeepConfig
 }
 func (UnimplementedNodeManagementServer) Shutdown(context.Context, *ShutdownRequest) (*ShutdownResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Shutdown not implemented")
+}
+func (UnimplementedNodeManagementServer) Rollback(context.Context, *RollbackRequest) (*RollbackResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Rollback not implemented")
 }
 func (UnimplementedNodeManagementServer) mustEmbedUnimplementedNodeManagementServer() {}
 func (UnimplementedNodeManagementServer) testEmbeddedByValue()                        {}
@@ -576,6 +596,24 @@ func _NodeManagement_Shutdown_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _NodeManagement_Rollback_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RollbackRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).Rollback(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_Rollback_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).Rollback(ctx, req.(*RollbackRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // NodeManagement_ServiceDesc is the grpc.ServiceDesc for NodeManagement service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -626,6 +664,10 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Shutdown",
 			Handler:    _NodeManagement_Shutdown_Handler,
+		},
+		{
+			MethodName: "Rollback",
+			Handler:    _NodeManagement_Rollback_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -99,6 +99,6 @@ func judgeVersions(s *Survey) []Finding {
 			return nil
 		}
 		cause := fmt.Sprintf("it runs version %s, and %d of the nodes run %s", n.status().GetVersion(), counts[usual], usual)
-		return n.problem("version", cause, "bring all nodes to one version; `metroctl node describe --columns name,version` lists them")
+		return n.problem("version", cause, "`metroctl cluster update BUNDLE` brings all nodes to one version")
 	})
 }

@@ -9,8 +9,11 @@ import (
 	"strconv"
 	"time"
 
+	kubeversion "k8s.io/component-base/version"
+
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -25,16 +28,25 @@ func localURL(port int) string {
 }
 
 // component runs the program of the multi-call binary that args[0] names.
-func component(args, extra []string, ready func(context.Context) error) supervisor.Service {
+func (c *Controller) component(args, extra []string, ready func(context.Context) error) supervisor.Service {
 	return supervisor.Process{
 		Path: "/proc/self/exe",
-		Args: slices.Concat(args, extra),
+		Args: slices.Concat(args, emulationArgs(c.Settings.GetKubernetesMinor(), kubeversion.Get().GitVersion), extra),
 		// These heaps are mostly caches that live on, so collecting sooner is cheap.
 		Env:         append(os.Environ(), "GOGC=40"),
 		StopTimeout: 5 * time.Second,
 		Parse:       supervisor.ParseKlog,
 		Ready:       ready,
 	}.Run
+}
+
+// emulationArgs keeps a controller that has just been updated to a new minor version from storing
+// what the others, or its own old slot, could not read.
+func emulationArgs(clusterMinor, own string) []string {
+	if ahead, _ := version.MinorSteps(clusterMinor, own); ahead != 1 {
+		return nil
+	}
+	return []string{"--emulated-version=" + clusterMinor}
 }
 
 func (c *Controller) apiserverArgs(f *files) []string {

@@ -72,15 +72,15 @@ func (c *Controller) Run(ctx context.Context) error {
 		return err
 	}
 	extra := c.Settings.GetExtraArgs()
-	apiserver := component(c.apiserverArgs(files), extra.GetApiserver(), agent.probe(localURL(ports.APIServer)+"/readyz"))
+	apiserver := c.component(c.apiserverArgs(files), extra.GetApiserver(), agent.probe(localURL(ports.APIServer)+"/readyz"))
 	began := time.Now()
 	if err := supervisor.Start(ctx, "apiserver", apiserver).Ready(ctx); err != nil {
 		return err
 	}
 	election := electionArgs(time.Since(began))
 
-	supervisor.Start(ctx, "controller-manager", component(c.managerArgs(files, election), extra.GetControllerManager(), agent.probe(localURL(managerPort)+"/healthz")))
-	supervisor.Start(ctx, "scheduler", component(schedulerArgs(files, election), extra.GetScheduler(), agent.probe(localURL(schedulerPort)+"/healthz")))
+	supervisor.Start(ctx, "controller-manager", c.component(c.managerArgs(files, election), extra.GetControllerManager(), agent.probe(localURL(managerPort)+"/healthz")))
+	supervisor.Start(ctx, "scheduler", c.component(schedulerArgs(files, election), extra.GetScheduler(), agent.probe(localURL(schedulerPort)+"/healthz")))
 	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
 	supervisor.Start(ctx, "operators", authorizer.confineOperators(agent))
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)

@@ -1,0 +1,87 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"metropolis.local/metropolis/client"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// rollback is a reboot into the node's other slot.
+type rollback struct{ shutdown }
+
+func newRollbackCommand(env *environment) *cobra.Command {
+	r := &rollback{}
+	cmd := &cobra.Command{
+		Use: "rollback NODE", Short: "Reboot a node into the release that it ran before", Args: arguments(1, 1),
+		Long:              "That release is on trial, as in an update. The node is not drained, and needs a quorum only to keep it.",
+		ValidArgsFunction: byPosition(env.completeNodes, nil),
+		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
+			r.session = s
+			if err := r.run(ctx, args[0]); err != nil {
+				return fmt.Errorf("%s: %w", args[0], err)
+			}
+			return nil
+		}),
+	}
+	cmd.Flags().BoolVar(&r.noWait, "no-wait", false, "return once the node has begun to stop")
+	return cmd
+}
+
+func (r *rollback) run(ctx context.Context, name string) (err error) {
+	checking, cancel := r.env.limit(ctx, queryTimeout)
+	defer cancel()
+	if r.target, r.before, err = r.reach(checking, name); err != nil {
+		return err
+	}
+	reply, err := r.request(checking, true)
+	if err != nil {
+		return err
+	}
+	// It always asks, since a second run would undo the first.
+	to := reply.GetRelease().GetVersion()
+	question := fmt.Sprintf("This reboots %s from %s into %s. %s", r.target.Name, r.before.GetNode().GetStatus().GetVersion(), to, r.quorumLoss(checking))
+	if err := r.env.confirm(ctx, question); err != nil {
+		return err
+	}
+	ctx, cancel = r.env.limit(ctx, 6*changeTimeout) // a trial, and a boot on either side
+	defer cancel()
+	if reply, err = r.request(ctx, false); err != nil {
+		return err
+	}
+	if r.noWait {
+		return r.env.done("%s is stopping", r.target.Name)
+	}
+	if err := r.env.await(ctx, "it to keep "+to, func(ctx context.Context) error { return r.kept(ctx, reply.GetAttempt()) }); err != nil {
+		return err
+	}
+	return r.env.done("%s runs %s", r.target.Name, to)
+}
+
+func (r *rollback) request(ctx context.Context, dryRun bool) (reply *pb.RollbackResponse, err error) {
+	err = r.ask(ctx, r.target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
+		reply, err = node.Rollback(ctx, &pb.RollbackRequest{DryRun: dryRun})
+		return err
+	})
+	return reply, err
+}
+
+func (r *rollback) kept(ctx context.Context, attempt string) error {
+	if err := r.returned(ctx); err != nil {
+		return err
+	}
+	now, err := r.nodeStatus(ctx, r.target)
+	switch slot := now.GetNode().GetStatus().GetSlot(); {
+	case err != nil:
+		return err
+	case slot.GetAttempt() == attempt && slot.GetPhase() == pb.SlotPhase_SLOT_PHASE_KEPT:
+		return nil
+	case slot.GetAttempt() == attempt && slot.GetPhase() == pb.SlotPhase_SLOT_PHASE_FAILED:
+		return errors.New(slot.GetFailure())
+	}
+	return notYet("it is on trial")
+}

@@ -1,0 +1,57 @@
+package consensus
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/storage"
+)
+
+// copyDir holds the only member's data as it was before a new minor version of etcd opened it. With
+// other members that would be unsafe, since they rely on what this one has acknowledged.
+const copyDir = storage.StateDir + "/etcd-before-update"
+
+// Copy keeps etcd's data as it is now, unless there is a copy. Without one, etcd must not be running.
+func Copy() error {
+	const partial = copyDir + ".partial"
+	if _, err := os.Stat(copyDir); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := errors.Join(storage.RemoveTree(partial), os.Mkdir(partial, 0o700)); err != nil {
+		return err
+	}
+	if err := os.CopyFS(partial, os.DirFS(dataRoot)); err != nil {
+		return errors.Join(err, storage.RemoveTree(partial))
+	}
+	return renameSynced(partial, copyDir)
+}
+
+// ReturnToCopy puts the copy, if there is one, in the place of etcd's data.
+func ReturnToCopy() error {
+	if _, err := os.Stat(copyDir); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err := storage.RemoveTree(dataRoot); err != nil {
+		return err
+	}
+	return renameSynced(copyDir, dataRoot)
+}
+
+// DropCopy removes the copy, if there is one.
+func DropCopy() error { return storage.RemoveTree(copyDir) }
+
+// renameSynced renames a tree once all of it is on the disk, and returns once the new name is.
+func renameSynced(from, to string) error {
+	state, err := os.Open(storage.StateDir)
+	if err != nil {
+		return err
+	}
+	defer state.Close()
+	if err := unix.Syncfs(int(state.Fd())); err != nil {
+		return err
+	}
+	return errors.Join(os.Rename(from, to), state.Sync())
+}

@@ -1,0 +1,291 @@
+package daytwo
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"metropolis.local/metropolis/internal/version"
+	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// updatePatience bounds a command that reboots every node in turn.
+const updatePatience = 10 * time.Minute
+
+const replicatedService = `
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: web}
+spec:
+  replicas: 2
+  selector: {matchLabels: {app: web}}
+  template:
+    metadata: {labels: {app: web}}
+    spec:
+      containers:
+        - name: web
+          image: ` + cluster.DemoImage + `
+          readinessProbe: {httpGet: {path: /hostname, port: 8080}, periodSeconds: 1}
+          lifecycle: {preStop: {sleep: {seconds: 3}}}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {name: web}
+spec: {minAvailable: 1, selector: {matchLabels: {app: web}}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: web}
+spec: {type: NodePort, selector: {app: web}, ports: [{port: 8080, nodePort: 30080}]}
+`
+
+type updating struct {
+	*cluster.Cluster
+	publisher *cluster.Publisher
+	nodes     []string
+	first     string // the version that make gave
+	next      string // the path of a good bundle
+}
+
+func newUpdating(t *testing.T, nodes ...string) *updating {
+	c := cluster.New(t)
+	c.Patience = updatePatience
+	return &updating{Cluster: c, publisher: c.NewPublisher(t), nodes: nodes}
+}
+
+func (u *updating) up(t *testing.T, flags, settings string) {
+	u.Up(t, flags+" --config "+cluster.File(t, "cluster.yaml", u.publisher.Settings()+settings))
+	u.first = u.Record(t, "node-1").GetStatus().GetVersion()
+	// Until then the members are not fit to update.
+	for _, name := range u.nodes {
+		u.AwaitRecord(t, name, "settle", func(n *pb.Node) bool { return n.GetStatus().GetSettings().GetRunning() })
+	}
+}
+
+// TestUpdate has three controllers and a fourth node. All are workers.
+func TestUpdate(t *testing.T) {
+	u := newUpdating(t, "node-1", "node-2", "node-3", "node-4")
+	step(t, "a cluster runs a replicated Service", func(t *testing.T) {
+		u.up(t, "--nodes 4 --controllers 3", "")
+		u.Kubectl(t, "apply --filename", cluster.File(t, "web.yaml", replicatedService))
+		u.Kubectl(t, "rollout status deployment/web")
+		// A new minor version of etcd, by its own account, so that the last member holds its roles back.
+		release := u.publisher.Release(t, "next")
+		release.Etcd = minorAfter(release.GetEtcd(), 1)
+		u.next = u.publisher.Bundle(t, release)
+	})
+	step(t, "what cannot follow is refused, and a dry run prints the plan", u.refuse)
+
+	writes, written := u.startWrites(t)
+	requests := cluster.StartLoad(t, u.serviceCaller(t))
+	step(t, "the first node falls back from a bad image, and no other is touched", u.fallBack)
+	step(t, "a disruption budget holds an update up, and a pause lifts its cordon", u.holdUp)
+	step(t, "it goes on to the end, and leaves an operator's cordon", u.finish)
+	step(t, "neither the writer nor the Service's client saw an outage", func(t *testing.T) {
+		wrote, served := writes.Finish(t), requests.Finish(t)
+		t.Logf("%d writes, at most %s apart; %d requests, at most %s apart", wrote.Successes, wrote.LongestGap, served.Successes, served.LongestGap)
+		must(t, errors.Join(append(wrote.Failures, served.Failures...)...))
+		stored := u.Kubectl(t, "get configmaps --output name")
+		contains(t, stored, *written...)
+	})
+	step(t, "a worker rolls back, and a member cannot leave its etcd's new version", func(t *testing.T) {
+		contains(t, u.Runbook(t, "update.md", "Going back", map[string]string{"NODE": "node-4"}), "node-4 runs "+u.first)
+		contains(t, u.Refusal(t, "node rollback --yes node-1"), "cannot return to "+u.first, "etcd")
+	})
+}
+
+func minorAfter(text string, steps int) string {
+	var major, minor int
+	_, _ = fmt.Sscanf(version.Minor(text), "%d.%d", &major, &minor) // Nonsense would be refused.
+	return fmt.Sprintf("v%d.%d.0", major, minor+steps)
+}
+
+func (u *updating) boots(t *testing.T, nodes ...string) (ids string) {
+	for _, name := range nodes {
+		ids += u.Record(t, name).GetStatus().GetBootId() + " "
+	}
+	return ids
+}
+
+func (u *updating) cordoned(t *testing.T) string {
+	return u.Kubectl(t, "get nodes --field-selector spec.unschedulable=true --output jsonpath={.items[*].metadata.name}")
+}
+
+func (u *updating) refuse(t *testing.T) {
+	before := u.boots(t, u.nodes...)
+	older, skipping := u.publisher.Release(t, "older"), u.publisher.Release(t, "skipping")
+	older.Built.Seconds--
+	skipping.Kubernetes = minorAfter(skipping.GetKubernetes(), 2)
+	whole, err := os.ReadFile(u.next)
+	must(t, err)
+	for path, cause := range map[string]string{
+		u.publisher.BundleOf(t, older, nil):                                "older is older than " + u.first,
+		u.publisher.BundleOf(t, skipping, nil):                             "Kubernetes would skip a minor version",
+		u.NewPublisher(t).BundleOf(t, u.publisher.Release(t, "next"), nil): "which the cluster does not trust",
+		cluster.File(t, "cut.bundle", string(whole[:len(whole)/2])):        "cut short",
+	} {
+		contains(t, u.Refusal(t, "cluster update", path), cause)
+	}
+	plan := strings.Join(strings.Fields(u.Metroctl(t, "cluster update --dry-run", u.next)), " ")
+	contains(t, plan, "node-1 1 to take next node-2 2 to take next node-3 3 to take next node-4 4 to take next")
+	contains(t, u.Metroctl(t, "cluster update status"), "never been updated")
+	contains(t, u.Refusal(t, "node rollback --yes node-4"), "holds no release")
+	equal(t, "the cordoned nodes", u.cordoned(t), "")
+	equal(t, "the boots", u.boots(t, u.nodes...), before)
+}
+
+// startWrites writes through the floating address. Like any client of a highly available API, it
+// repeats a write whose connection ends because the address moves. It fails if that takes as long as
+// a lease of the address, which is what losing a controller without notice would cost.
+func (u *updating) startWrites(t *testing.T) (*cluster.Load, *[]string) {
+	var written []string
+	return cluster.StartLoad(t, func() (err error) {
+		for began := time.Now(); time.Since(began) < 7*time.Second; time.Sleep(50 * time.Millisecond) {
+			name := strings.ToLower(rand.Text())
+			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+			_, err = u.Kubernetes().CoreV1().ConfigMaps(metav1.NamespaceDefault).Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
+			if cancel(); err == nil {
+				written = append(written, name)
+				return nil
+			}
+		}
+		return err
+	}), &written
+}
+
+// serviceCaller asks at every node, and needs all but one to answer. So the node that reboots may be
+// down, and no other may send the request to a pod that has gone.
+func (u *updating) serviceCaller(t *testing.T) func() error {
+	var urls []string
+	for _, name := range u.nodes {
+		urls = append(urls, fmt.Sprintf("http://%s:30080/hostname", u.Node(t, name).Address))
+	}
+	client := &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
+	return func() error {
+		var failures []error
+		for _, url := range urls {
+			if response, err := client.Get(url); err != nil {
+				failures = append(failures, err)
+			} else {
+				response.Body.Close()
+			}
+		}
+		if len(failures) > 1 {
+			return errors.Join(failures...)
+		}
+		return nil
+	}
+}
+
+func (u *updating) fallBack(t *testing.T) {
+	others := u.nodes[1:]
+	before := u.boots(t, others...)
+	bad := u.publisher.Bundle(t, u.publisher.Release(t, "bad"), "usr/bin/nft")
+	contains(t, u.Refusal(t, "cluster update", bad), "has halted", "node-1: it stays on "+u.first, "keeps failing")
+	equal(t, "the version of node-1", u.Record(t, "node-1").GetStatus().GetVersion(), u.first)
+	equal(t, "the cordoned nodes", u.cordoned(t), "")
+	equal(t, "the other nodes' boots", u.boots(t, others...), before)
+	for _, name := range others {
+		if _, err := os.Stat(u.Node(t, name).Disk("/var/lib/metropolis/slots/b")); !errors.Is(err, os.ErrNotExist) {
+			t.Errorf("the idle slot of %s: %v", name, err)
+		}
+	}
+	contains(t, u.Metroctl(t, "cluster events"), "node-1 reboots to try bad", "the update to bad has halted")
+	contains(t, u.Metroctl(t, "cluster update abort"), "aborted")
+	u.AwaitRecord(t, "node-1", "settle", func(n *pb.Node) bool { return n.GetStatus().GetSettings().GetRunning() })
+}
+
+func (u *updating) holdUp(t *testing.T) {
+	snapshots := strings.Count(u.Metroctl(t, "cluster snapshots"), "\n")
+	u.RunPod(t, "guarded", "node-1")
+	u.Kubectl(t, "label pod guarded app-")
+	u.Kubectl(t, "create poddisruptionbudget guard --selector name=guarded --min-available 1")
+	u.Metroctl(t, "cluster update --no-wait", u.next)
+	cluster.Eventually(t, "the status to name the budget", func() error {
+		return cluster.Contains(u.Metroctl(t, "cluster update status"), "node-1: pod default/guarded cannot be evicted", "guard")
+	})
+	equal(t, "the snapshots", strings.Count(u.Metroctl(t, "cluster snapshots"), "\n"), snapshots+1)
+	equal(t, "the cordoned nodes", u.cordoned(t), "node-1")
+	contains(t, u.Metroctl(t, "cluster update pause"), "paused, with 0 of 4 nodes done")
+	equal(t, "the cordoned nodes", u.cordoned(t), "")
+	u.Kubectl(t, "delete poddisruptionbudget guard")
+}
+
+func (u *updating) finish(t *testing.T) {
+	u.Kubectl(t, "cordon node-4")
+	contains(t, u.Metroctl(t, "cluster update resume"), "The cluster runs next")
+	for _, name := range u.nodes {
+		equal(t, "the version of "+name, u.Record(t, name).GetStatus().GetVersion(), "next")
+	}
+	equal(t, "the cordoned nodes", u.cordoned(t), "node-4")
+	before := u.boots(t, u.nodes...)
+	contains(t, u.Runbook(t, "update.md", "Updating", map[string]string{"out/metropolis.bundle": u.next}), "The cluster runs next")
+	equal(t, "the boots after a second run", u.boots(t, u.nodes...), before)
+}
+
+// TestUpdateOfOneNode takes bundles that claim new minor versions of etcd and Kubernetes.
+func TestUpdateOfOneNode(t *testing.T) {
+	t.Parallel()
+	u := newUpdating(t, "node-1")
+	release := func(name string) *pb.Release {
+		r := u.publisher.Release(t, name)
+		r.Etcd, r.Kubernetes = minorAfter(r.GetEtcd(), 1), minorAfter(r.GetKubernetes(), 1)
+		return r
+	}
+	settled := func(t *testing.T, version string) {
+		u.AwaitRecord(t, "node-1", "settle on "+version, func(n *pb.Node) bool {
+			return n.GetStatus().GetVersion() == version && n.GetStatus().GetSettings().GetRunning()
+		})
+	}
+	step(t, "it runs a pod", func(t *testing.T) {
+		u.up(t, "", "api: {address: 10.147.104.2}")
+		u.RunPod(t, "web", "node-1")
+	})
+	step(t, "init falls back from a program that does not start", func(t *testing.T) {
+		contains(t, u.Refusal(t, "cluster update", u.publisher.Bundle(t, release("empty"), "usr/bin/metropolis")), "keeps crashing", "no such file")
+		settled(t, u.first)
+	})
+	step(t, "after a power cut on trial, the old slot boots with etcd's data as it was", func(t *testing.T) {
+		u.Metroctl(t, "cluster update --no-wait", u.publisher.Bundle(t, release("bad"), "usr/bin/nft"))
+		u.AwaitRecord(t, "node-1", "be on trial", func(n *pb.Node) bool { return n.GetStatus().GetVersion() == "bad" })
+		u.Metroctl(t, "node label --no-wait node-1 during=trial")
+		u.Metroctl(t, "local kill node-1")
+		u.Metroctl(t, "local start node-1")
+		settled(t, u.first)
+		cluster.Eventually(t, "the update to halt", func() error {
+			status, err := cluster.Get[pb.GetUpdateResponse](u.Cluster, "cluster update status")
+			if len(status.GetUpdate().GetTurns()) > 0 {
+				return errors.New("a turn is under way")
+			}
+			return errors.Join(err, cluster.Contains(status.GetUpdate().GetFailure(), "power cut"))
+		})
+		equal(t, "the label", u.Record(t, "node-1").GetLabels()["during"], "")
+	})
+	step(t, "a good bundle is kept, and raises the cluster's Kubernetes", func(t *testing.T) {
+		next := release("next")
+		contains(t, u.Warnings(t, "cluster update", u.publisher.Bundle(t, next)), "fewer than three members", "only worker")
+		status, err := cluster.Get[pb.GetClusterResponse](u.Cluster, "cluster status")
+		must(t, err)
+		equal(t, "the cluster's Kubernetes", status.GetSettings().GetKubernetesMinor(), version.Minor(next.GetKubernetes()))
+		u.Metroctl(t, "local kill node-1")
+		u.Metroctl(t, "local start node-1")
+		settled(t, "next")
+		u.AwaitPod(t, "name=web")
+	})
+	step(t, "the next update takes the first slot, and can be rolled back", func(t *testing.T) {
+		settled(t, "next")
+		u.Metroctl(t, "cluster update", u.publisher.Bundle(t, release("third")))
+		contains(t, u.Metroctl(t, "node rollback --yes node-1"), "node-1 runs next")
+		u.AwaitPod(t, "name=web")
+	})
+}
