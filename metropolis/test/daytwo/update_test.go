@@ -14,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -168,7 +169,7 @@ func (u *updating) startWrites(t *testing.T) (*cluster.Load, *[]string) {
 func (u *updating) serviceCaller(t *testing.T) func() error {
 	var urls []string
 	for _, name := range u.nodes {
-		urls = append(urls, fmt.Sprintf("http://%s:30080/hostname", u.Node(t, name).Address))
+		urls = append(urls, "http://"+ports.On(u.Node(t, name).Address.String(), 30080)+"/hostname")
 	}
 	client := &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
 	return func() error {
