@@ -56,7 +56,7 @@ func (s *Server) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return s.serve(ctx, listener, storage.StateDir, "/var")
+	return s.serve(ctx, rpc.LimitConnections(listener), storage.StateDir, "/var")
 }
 
 func (s *Server) serve(ctx context.Context, listener net.Listener, mounts ...string) error {

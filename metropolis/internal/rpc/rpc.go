@@ -57,7 +57,7 @@ func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logge
 func Serve(ctx context.Context, server *grpc.Server, listener net.Listener) error {
 	defer server.Stop()
 	defer context.AfterFunc(ctx, server.Stop)()
-	if err := server.Serve(listener); ctx.Err() == nil {
+	if err := server.Serve(LimitConnections(listener)); ctx.Err() == nil {
 		return err
 	}
 	return ctx.Err()
