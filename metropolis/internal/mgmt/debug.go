@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"runtime"
 	"runtime/pprof"
 	"slices"
 	"strings"
@@ -99,6 +100,7 @@ func profileCPU(ctx context.Context, req *pb.GetProfileRequest, w io.Writer) err
 
 func profileNamed(name string, w io.Writer) error {
 	if profile := pprof.Lookup(name); profile != nil {
+		runtime.GC() // A profile of the heap is as of the last collection, which may be minutes old.
 		return profile.WriteTo(w, 0)
 	}
 	names := []string{"cpu"}
