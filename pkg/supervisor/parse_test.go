@@ -39,3 +39,18 @@ func TestParsePassesOtherLinesUnchanged(t *testing.T) {
 		}
 	}
 }
+
+// Any line gets a known level, and grows by no more than its quoting.
+func FuzzParse(f *testing.F) {
+	f.Add(`W0102 15:04:05.000000       7 a.go:12] slow`)
+	f.Add(`{"level":"warn","ts":1.5,"msg":"slow","list":[1,2]}`)
+	f.Add(`level=error msg="no \"x\"" id=a=b empty=`)
+	f.Fuzz(func(t *testing.T, line string) {
+		for format, parse := range parsers {
+			level, message := parse(line)
+			if level < zapcore.DebugLevel || level > zapcore.FatalLevel || len(message) > 4*len(line) {
+				t.Errorf("%s: got %v %q", format, level, message)
+			}
+		}
+	})
+}

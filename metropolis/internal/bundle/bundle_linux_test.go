@@ -19,14 +19,14 @@ var (
 	testParts = map[string][]byte{Kernel: []byte("kernel"), Initramfs: []byte("initramfs"), Options: []byte("quiet"), Root: []byte("root")}
 )
 
-func check(t *testing.T, err error) {
+func check(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
 	}
 }
 
-func pack(t *testing.T, version string) []byte {
+func pack(t testing.TB, version string) []byte {
 	var file bytes.Buffer
 	check(t, Write(&file, testKey, &pb.Release{Version: version}, testParts))
 	return file.Bytes()
@@ -50,10 +50,12 @@ func content(t *testing.T, dir string, file []byte) (id, all string, err error) 
 	return b.ID(), strings.Join(words, " "), nil
 }
 
+// signed is the content of pack's v1.
+const signed = "ed25519:O2onvM62pC1io6jQKm8Nc2UyFXcd4kOmOsBIoYtZ2ik v1 kernel initramfs quiet root"
+
 func TestDamageIsRefusedOrChangesNothing(t *testing.T) {
-	const want = "ed25519:O2onvM62pC1io6jQKm8Nc2UyFXcd4kOmOsBIoYtZ2ik v1 kernel initramfs quiet root"
 	dir, file := t.TempDir(), pack(t, "v1")
-	if _, got, err := content(t, dir, file); got != want || !bytes.Equal(file, pack(t, "v1")) {
+	if _, got, err := content(t, dir, file); got != signed || !bytes.Equal(file, pack(t, "v1")) {
 		t.Fatalf("got %q (%v), or other bytes the second time", got, err)
 	}
 	for i := range file {
@@ -62,7 +64,7 @@ func TestDamageIsRefusedOrChangesNothing(t *testing.T) {
 		}
 		damaged := slices.Clone(file)
 		damaged[i] ^= 0x41
-		if _, got, err := content(t, dir, damaged); err == nil && got != want {
+		if _, got, err := content(t, dir, damaged); err == nil && got != signed {
 			t.Fatalf("with byte %d changed: %q", i, got)
 		}
 	}
@@ -108,4 +110,15 @@ func TestStoreHoldsOnlyWhatWasAnnounced(t *testing.T) {
 		t.Error("it opened a bundle that has gone bad")
 	}
 	holds(0)
+}
+
+// Whatever opens under the key is what the key signed.
+func FuzzOpen(f *testing.F) {
+	dir := f.TempDir()
+	f.Add(pack(f, "v1"))
+	f.Fuzz(func(t *testing.T, file []byte) {
+		if _, got, err := content(t, dir, file); err == nil && got != signed {
+			t.Errorf("it opens as %q", got)
+		}
+	})
 }

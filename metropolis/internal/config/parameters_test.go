@@ -3,12 +3,12 @@ package config
 import (
 	"strings"
 	"testing"
+	"unicode"
 
 	"google.golang.org/protobuf/proto"
 )
 
-func TestParametersRoundTrip(t *testing.T) {
-	const full = `name: rack7
+const fullParameters = `name: rack7
 network:
   links:
     - name: bond0
@@ -35,7 +35,9 @@ network:
   timeServers:
     - ntp.example.com
 `
-	for _, file := range []string{full, "network: {}\n"} {
+
+func TestParametersRoundTrip(t *testing.T) {
+	for _, file := range []string{fullParameters, "network: {}\n"} {
 		p, err := ParseParameters("p.yaml", []byte(file))
 		if err != nil {
 			t.Fatal(err)
@@ -74,4 +76,26 @@ func TestParametersMistakes(t *testing.T) {
 			t.Errorf("%q: got %v, want %q", file, err, want)
 		}
 	}
+}
+
+func FuzzParseParameters(f *testing.F) {
+	f.Add(fullParameters)
+	f.Add("{name: a, network: {links: [{name: eth0, dhcp: yes}]}}")
+	f.Fuzz(func(t *testing.T, file string) {
+		p, err := ParseParameters("p.yaml", []byte(file))
+		if err != nil {
+			if !strings.HasPrefix(err.Error(), "p.yaml:") || strings.ContainsFunc(err.Error(), unicode.IsControl) {
+				t.Errorf("%q is not one plain line that names the file", err)
+			}
+			return
+		}
+		text, err := RenderParameters(p)
+		if err != nil {
+			t.Fatal(err)
+		}
+		again, err := ParseParameters("p.yaml", text)
+		if err != nil || again.GetName() != p.GetName() || !proto.Equal(again.GetNetwork(), p.GetNetwork()) {
+			t.Errorf("%v was read back as %v (%v) from:\n%s", p, again, err, text)
+		}
+	})
 }

@@ -23,7 +23,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-func saved(t *testing.T, m proto.Message) (path string, data []byte) {
+func saved(t testing.TB, m proto.Message) (path string, data []byte) {
 	path = filepath.Join(t.TempDir(), "file")
 	must(0, Save(path, m))
 	return path, must(os.ReadFile(path))
@@ -109,4 +109,18 @@ func TestDerivedFileIsPrivate(t *testing.T) {
 	if data, mode := must(os.ReadFile(path)), must(os.Stat(path)).Mode(); string(data) != "next" || mode != 0o600 {
 		t.Errorf("it holds %q with the mode %v", data, mode)
 	}
+}
+
+// A file is read, or is refused in one of the two ways that callers tell apart.
+func FuzzLoad(f *testing.F) {
+	path, data := saved(f, &storedv1.User{Name: "alice"})
+	f.Add(data)
+	f.Add([]byte{})
+	f.Fuzz(func(t *testing.T, data []byte) {
+		must(0, os.WriteFile(path, data, 0o600))
+		var got storedv1.User
+		if err := Load(path, &got); err != nil && !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrNewerFormat) {
+			t.Error(err)
+		}
+	})
 }
