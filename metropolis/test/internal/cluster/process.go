@@ -115,11 +115,7 @@ func (p Process) checkForeign(kind string) error {
 // Signal sends the process a signal. For SIGKILL, it also waits for the process to go.
 func (p Process) Signal(t *testing.T, signal unix.Signal) {
 	t.Helper()
-	dir, err := os.Open(p.dir) // serves as a pidfd
-	Must(t, err)
-	defer dir.Close()
-	Must(t, p.checkForeign("pid"))
-	Must(t, unix.PidfdSendSignal(int(dir.Fd()), signal, nil, 0))
+	Must(t, p.TrySignal(signal))
 	if signal == unix.SIGKILL {
 		Eventually(t, p.Program+" to die", func() error {
 			if p.read("stat") != "" {
@@ -128,6 +124,19 @@ func (p Process) Signal(t *testing.T, signal unix.Signal) {
 			return nil
 		})
 	}
+}
+
+// TrySignal sends a signal to a process that may have ended.
+func (p Process) TrySignal(signal unix.Signal) error {
+	dir, err := os.Open(p.dir) // serves as a pidfd
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	if err := p.checkForeign("pid"); err != nil {
+		return err
+	}
+	return unix.PidfdSendSignal(int(dir.Fd()), signal, nil, 0)
 }
 
 // InNetwork runs f in the process's network namespace. Sockets that f opens, and programs that it

@@ -1,0 +1,102 @@
+package faults
+
+import (
+	"context"
+	"crypto/ecdsa"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
+	"net/netip"
+	"os"
+	"testing"
+
+	"google.golang.org/grpc"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/pki"
+	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// ownerOf reads the credentials that `local up` made.
+func ownerOf(t *testing.T, c *cluster.Cluster) *identity.Credentials {
+	t.Helper()
+	read := func(name string) []byte {
+		text, err := os.ReadFile(c.Path("metroctl/contexts/local/" + name + ".pem"))
+		cluster.Must(t, err)
+		block, _ := pem.Decode(text)
+		return block.Bytes
+	}
+	key, err := identity.ParsePrivateKey(read("key"))
+	cluster.Must(t, err)
+	owner, err := identity.NewCredentials(key, read("certificate"), read("authority"))
+	cluster.Must(t, err)
+	return owner
+}
+
+// newStranger returns a key with a certificate of its own making, which trusts a cluster's CA.
+func newStranger(authority *x509.Certificate) (*identity.Credentials, error) {
+	key, err := identity.NewKey()
+	if err != nil {
+		return nil, err
+	}
+	der, err := pki.SelfSign(key)
+	if err != nil {
+		return nil, err
+	}
+	return certified(key, der, authority)
+}
+
+func certified(key *ecdsa.PrivateKey, der []byte, authority *x509.Certificate) (*identity.Credentials, error) {
+	certificate, err := x509.ParseCertificate(der)
+	return &identity.Credentials{Key: key, Certificate: certificate, Authority: authority}, err
+}
+
+func nodeID(creds *identity.Credentials) string {
+	return identity.NodeID(creds.Certificate.RawSubjectPublicKeyInfo)
+}
+
+func curatorTLS(creds *identity.Credentials) *tls.Config {
+	return creds.ClientTLS(identity.CuratorName)
+}
+
+// phantoms are nodes with no machine, which cost little to enrol and to delete.
+type phantoms struct {
+	secret []byte
+	// address is on the cluster's bridge, where nothing answers.
+	address string
+}
+
+func newPhantoms(t *testing.T, c *cluster.Cluster, ticketFlags ...string) phantoms {
+	t.Helper()
+	text, err := ticket.Parse(c.Metroctl(t, "ticket create --uses 0 --auto-approve", ticketFlags...))
+	cluster.Must(t, err)
+	address := c.APIAddress().As4()
+	address[3] = 250
+	return phantoms{secret: text.GetSecret(), address: netip.AddrFrom4(address).String()}
+}
+
+// enrol makes a node of a stranger, and returns its new credentials.
+func (p phantoms) enrol(ctx context.Context, curator string, stranger *identity.Credentials, name string) (*identity.Credentials, error) {
+	var response *pb.RegisterResponse
+	err := callAs(stranger, curator, func(conn *grpc.ClientConn) (err error) {
+		response, err = pb.NewEnrolmentClient(conn).Register(ctx, &pb.RegisterRequest{TicketSecret: p.secret, Name: name, Address: p.address})
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	return certified(stranger.Key, response.GetCertificate(), stranger.Authority)
+}
+
+// callAs lends a connection to a curator.
+func callAs(creds *identity.Credentials, curator string, call func(*grpc.ClientConn) error) error {
+	conn, err := rpc.Dial(curator, curatorTLS(creds))
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return call(conn)
+}
