@@ -26,10 +26,11 @@ const (
 )
 
 // StopTimeout is the longest that Init takes to exit after SIGTERM.
-const StopTimeout = nodeStopTimeout + strayStopTimeout
+const StopTimeout = nodeStopTimeout + killTimeout + strayStopTimeout
 
 const (
 	nodeStopTimeout  = 90 * time.Second
+	killTimeout      = 3 * time.Second
 	strayStopTimeout = 3 * time.Second
 
 	minBackoff = 100 * time.Millisecond
@@ -184,9 +185,10 @@ func (p *pid1) runNode() (status unix.WaitStatus, stopped bool, last []byte, err
 	return status, stopped, out.finish(), err
 }
 
-// await reaps until the node process has exited, and passes SIGTERM on to it.
+// await reaps until the node process has exited, and passes SIGTERM on to it. It does not wait for
+// one that outlives SIGKILL, asleep on a stuck file system, since the others must still be unmounted.
 func (p *pid1) await(pid int) (status unix.WaitStatus, stopped bool) {
-	var deadline <-chan time.Time
+	var deadline, abandon <-chan time.Time
 	for {
 		// Signals cannot fail or stray: pid is our child until it is reaped.
 		select {
@@ -204,6 +206,10 @@ func (p *pid1) await(pid int) (status unix.WaitStatus, stopped bool) {
 		case <-deadline:
 			p.say("killing the node process: it did not stop within %s", nodeStopTimeout)
 			_ = unix.Kill(pid, unix.SIGKILL)
+			abandon = time.After(killTimeout)
+		case <-abandon:
+			p.say("the node process is stuck in the kernel")
+			return 0, true
 		}
 	}
 }
