@@ -3,6 +3,7 @@ package curator
 import (
 	"context"
 	"strconv"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -73,6 +74,9 @@ func (s *server) asNode(ctx context.Context, handle func(context.Context, *nodeV
 // epochHeader comes with each health check, so that clients can pass over the curators of an earlier epoch.
 const epochHeader = "metropolis-epoch"
 
+// readinessAge is how old a proof of the quorum may be. Every node keeps asking for one.
+const readinessAge = 50 * time.Millisecond
+
 // readiness is gRPC's health service. A curator serves only if it is in touch with a quorum.
 type readiness struct {
 	grpc_health_v1.UnimplementedHealthServer
@@ -81,7 +85,7 @@ type readiness struct {
 
 func (r readiness) Check(ctx context.Context, _ *grpc_health_v1.HealthCheckRequest) (*grpc_health_v1.HealthCheckResponse, error) {
 	serving := grpc_health_v1.HealthCheckResponse_SERVING
-	if r.store.sync(ctx) != nil {
+	if r.store.syncTo(ctx, time.Now().Add(-readinessAge)) != nil {
 		serving = grpc_health_v1.HealthCheckResponse_NOT_SERVING
 	}
 	epoch := read(r.store, (*records).position).GetEpoch()

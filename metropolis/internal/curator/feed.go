@@ -7,8 +7,10 @@ import (
 	"slices"
 	"sync"
 
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/pkg/event"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -22,6 +24,8 @@ type feed[M proto.Message] struct {
 	mu     sync.Mutex // guards the rest
 	items  map[string]M
 	latest *change[M]
+	// whole is items as one change. It is nil until a watcher has begun at latest.
+	whole *change[M]
 }
 
 type change[M proto.Message] struct {
@@ -29,6 +33,20 @@ type change[M proto.Message] struct {
 	changed  []M
 	removed  []string
 	next     *event.Value[*change[M]]
+
+	encoding sync.Once
+	encoded  rpc.Encoded
+	err      error
+}
+
+// send gives a stream the change in the form of response. All watchers share its bytes: when
+// thousands come back at once, a copy of the whole set for each would take gigabytes.
+func (c *change[M]) send(stream grpc.ServerStream, response proto.Message) error {
+	c.encoding.Do(func() { c.encoded, c.err = proto.Marshal(response) })
+	if c.err != nil {
+		return c.err
+	}
+	return stream.SendMsg(c.encoded)
 }
 
 func newFeed[M proto.Message]() *feed[M] {
@@ -52,7 +70,7 @@ func (f *feed[M]) publish(position *pb.Position, items map[string]M) {
 	}
 	if len(c.changed)+len(c.removed) > 0 || f.latest.position == nil {
 		f.latest.next.Set(c)
-		f.latest = c
+		f.latest, f.whole = c, nil
 	}
 }
 
@@ -60,7 +78,10 @@ func (f *feed[M]) publish(position *pb.Position, items map[string]M) {
 func (f *feed[M]) watch(ctx context.Context) iter.Seq[*change[M]] {
 	return func(yield func(*change[M]) bool) {
 		f.mu.Lock()
-		c := &change[M]{position: f.latest.position, changed: slices.Collect(maps.Values(f.items)), next: f.latest.next}
+		if f.whole == nil {
+			f.whole = &change[M]{position: f.latest.position, changed: slices.Collect(maps.Values(f.items)), next: f.latest.next}
+		}
+		c := f.whole
 		f.mu.Unlock()
 		for yield(c) {
 			var err error

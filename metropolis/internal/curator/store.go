@@ -32,14 +32,23 @@ type store struct {
 	revision event.Value[int64]
 	// editing is held during an edit. etcd would order edits anyway, but by making all but one start over.
 	editing chan struct{}
+	// asking holds etcd's last answer about the revision, except while someone asks again.
+	asking chan answer
 
 	mu      sync.RWMutex // guards records and views.nodes
 	records *records
 	views
 }
 
+type answer struct {
+	asked    time.Time
+	revision int64
+}
+
 func newStore(etcd *clientv3.Client) *store {
-	return &store{etcd: etcd, editing: make(chan struct{}, 1), records: newRecords(), views: newViews()}
+	s := &store{etcd: etcd, editing: make(chan struct{}, 1), asking: make(chan answer, 1), records: newRecords(), views: newViews()}
+	s.asking <- answer{}
+	return s
 }
 
 // follow is the service that keeps the cache current. If etcd compacts what it has yet to see, it
@@ -110,17 +119,41 @@ func (s *store) apply(events []*clientv3.Event) error {
 }
 
 // sync returns once the cache holds every write that was acknowledged before the call.
-func (s *store) sync(ctx context.Context) error {
+func (s *store) sync(ctx context.Context) error { return s.syncTo(ctx, time.Now()) }
+
+// syncTo is sync for the writes that were acknowledged before a moment.
+func (s *store) syncTo(ctx context.Context, moment time.Time) error {
 	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
 	defer cancel()
-	got, err := s.etcd.Get(ctx, changedKey)
+	revision, err := s.revisionAfter(ctx, moment)
 	if err != nil {
-		return etcdError(err)
+		return err
 	}
-	if len(got.Kvs) == 0 {
-		return status.Error(codes.DataLoss, "the cluster's records are gone from etcd")
+	return s.reach(ctx, revision)
+}
+
+// revisionAfter returns the records' revision from a read of etcd that began after a moment. All
+// who queue behind one read share the next, so a crowd costs etcd no more than one caller does.
+func (s *store) revisionAfter(ctx context.Context, moment time.Time) (int64, error) {
+	var last answer
+	select {
+	case last = <-s.asking:
+		defer func() { s.asking <- last }()
+	case <-ctx.Done():
+		return 0, etcdError(ctx.Err())
 	}
-	return s.reach(ctx, got.Kvs[0].ModRevision)
+	if !last.asked.After(moment) {
+		asked := time.Now()
+		got, err := s.etcd.Get(ctx, changedKey)
+		if err != nil {
+			return 0, etcdError(err)
+		}
+		if len(got.Kvs) == 0 {
+			return 0, status.Error(codes.DataLoss, "the cluster's records are gone from etcd")
+		}
+		last = answer{asked, got.Kvs[0].ModRevision}
+	}
+	return last.revision, nil
 }
 
 func (s *store) reach(ctx context.Context, revision int64) error {

@@ -4,7 +4,9 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -58,6 +60,45 @@ func TestWatchesSurviveCompaction(t *testing.T) {
 	}
 	if cause := tree.Snapshot()[0].LastError; !strings.Contains(cause, "compacted") {
 		t.Errorf("the cache met no compaction: its last error is %q", cause)
+	}
+}
+
+// lateReader counts reads, and holds back their answers until it is released.
+type lateReader struct {
+	clientv3.KV
+	read, released chan struct{}
+}
+
+func (r lateReader) Get(ctx context.Context, key string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	got, err := r.KV.Get(ctx, key, options...)
+	r.read <- struct{}{}
+	<-r.released
+	return got, err
+}
+
+func TestCallersShareOnlyAReadThatBeganAfterThem(t *testing.T) {
+	const crowd = 50
+	c := newCluster(t)
+	etcd := c.first.client
+	late := lateReader{etcd.KV, make(chan struct{}, crowd+1), make(chan struct{})}
+	s := newStore(&clientv3.Client{KV: late})
+	var callers sync.WaitGroup
+	callers.Go(func() { must(s.revisionAfter(c.ctx, time.Now())) })
+	<-late.read
+
+	written := must(etcd.Put(c.ctx, changedKey, "")).Header.Revision
+	acknowledged := time.Now()
+	for range crowd {
+		callers.Go(func() {
+			if got := must(s.revisionAfter(c.ctx, acknowledged)); got < written {
+				t.Errorf("got revision %d, after a write at %d", got, written)
+			}
+		})
+	}
+	close(late.released)
+	callers.Wait()
+	if len(late.read) != 1 {
+		t.Errorf("%d callers made %d reads, want 1", crowd, len(late.read))
 	}
 }
 

@@ -182,7 +182,7 @@ func (s *server) RevokeUser(ctx context.Context, request *pb.RevokeUserRequest) 
 func (s *server) WatchUsers(_ *pb.WatchUsersRequest, stream grpc.ServerStreamingServer[pb.WatchUsersResponse]) error {
 	return s.asNode(stream.Context(), func(ctx context.Context, _ *nodeView) error {
 		for c := range s.store.users.watch(ctx) {
-			if err := stream.Send(&pb.WatchUsersResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {
+			if err := c.send(stream, &pb.WatchUsersResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {
 				return err
 			}
 		}

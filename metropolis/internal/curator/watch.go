@@ -43,7 +43,7 @@ func (s *server) currentBackends() *pb.Backends {
 func (s *server) WatchPeers(_ *pb.WatchPeersRequest, stream grpc.ServerStreamingServer[pb.WatchPeersResponse]) error {
 	return s.asNode(stream.Context(), func(ctx context.Context, _ *nodeView) error {
 		for c := range s.store.peers.watch(ctx) {
-			if err := stream.Send(&pb.WatchPeersResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {
+			if err := c.send(stream, &pb.WatchPeersResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {
 				return err
 			}
 		}
@@ -58,7 +58,7 @@ func (s *server) WatchRoster(_ *pb.WatchRosterRequest, stream grpc.ServerStreami
 			if s.callingNode(ctx).GetSeat() == nil {
 				return status.Error(codes.PermissionDenied, "only a ConsensusMember may watch the roster")
 			}
-			if err := stream.Send(&pb.WatchRosterResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {
+			if err := c.send(stream, &pb.WatchRosterResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {
 				return err
 			}
 		}

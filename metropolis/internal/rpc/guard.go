@@ -1,9 +1,7 @@
 package rpc
 
 import (
-	"cmp"
 	"context"
-	"crypto/x509"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -11,7 +9,6 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 	"google.golang.org/grpc/tap"
@@ -40,8 +37,6 @@ func CallerOf(ctx context.Context) identity.Caller {
 }
 
 type guard struct {
-	authority *x509.Certificate
-	pin       []byte
 	authorize Authorizer
 	strangers *rateLimit
 	log       *zap.Logger
@@ -70,9 +65,8 @@ func (g *guard) stream(service any, stream grpc.ServerStream, info *grpc.StreamS
 // any but a few. It must not block.
 func (g *guard) identify(ctx context.Context, info *tap.Info) (context.Context, error) {
 	remote, _ := peer.FromContext(ctx)
-	session, _ := remote.AuthInfo.(credentials.TLSInfo)
-	chain := session.State.PeerCertificates
-	caller := identity.Identify(chain, cmp.Or(identity.Pinned(chain, g.pin), g.authority))
+	session, _ := remote.AuthInfo.(identified)
+	caller := session.caller
 	if caller.Kind == identity.Anonymous {
 		if !g.strangers.allow(remote.Addr) {
 			return nil, status.Error(codes.ResourceExhausted, "too many calls without a certificate: try again later")

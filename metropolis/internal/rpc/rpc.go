@@ -34,9 +34,10 @@ const (
 // NewServer returns a server that guards every call, with reflection for users who may read.
 // Interceptors that are chained in options see only the calls that it lets through.
 func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logger, options ...grpc.ServerOption) *grpc.Server {
-	g := &guard{authority: creds.Authority, pin: creds.Pin, authorize: authorize, strangers: newRateLimit(), log: log}
+	g := &guard{authorize: authorize, strangers: newRateLimit(), log: log}
 	server := grpc.NewServer(append([]grpc.ServerOption{
-		grpc.Creds(credentials.NewTLS(creds.ServerTLS())),
+		grpc.Creds(identifying{credentials.NewTLS(creds.ServerTLS()), creds}),
+		grpc.ForceServerCodecV2(newCodec()),
 		grpc.InTapHandle(g.identify),
 		grpc.UnaryInterceptor(g.unary),
 		grpc.StreamInterceptor(g.stream),

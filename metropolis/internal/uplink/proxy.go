@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"time"
 
 	"google.golang.org/grpc/health/grpc_health_v1"
 
@@ -17,6 +18,9 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
+// ProbeInterval is how often a node checks the curator that it uses, if there are others.
+const ProbeInterval = 500 * time.Millisecond
+
 // Proxy is the curatorproxy: the service that balances this node's connection over the curators.
 // It starts anew at a new address, since connections from the old one lead nowhere and say nothing.
 func (u *Uplink) Proxy(ctx context.Context) error { return u.AtEachAddress(ctx, u.balance) }
@@ -26,7 +30,7 @@ func (u *Uplink) balance(ctx context.Context, _ netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	balancer := &tinylb.Balancer{Backends: new(event.Value[[]tinylb.Backend]), NewProbe: u.newProbe}
+	balancer := &tinylb.Balancer{Backends: new(event.Value[[]tinylb.Backend]), NewProbe: u.newProbe, ProbeInterval: ProbeInterval}
 	supervisor.Start(ctx, "updater", func(ctx context.Context) error {
 		supervisor.Healthy(ctx)
 		for backends := range u.Backends.Watch(ctx) {
