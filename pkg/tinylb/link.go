@@ -1,7 +1,6 @@
 package tinylb
 
 import (
-	"io"
 	"net"
 	"sync"
 	"time"
@@ -28,9 +27,9 @@ func (l *link) relay() {
 }
 
 // forward copies src to dst, and then passes on the end of the stream. The
-// connections must reach io.Copy unwrapped, or it cannot use splice(2).
+// connections must reach copyStream unwrapped, or it cannot use splice(2).
 func forward(dst, src net.Conn) {
-	_, err := io.Copy(dst, src)
+	err := copyStream(dst, src)
 	half, ok := dst.(interface{ CloseWrite() error })
 	if ok {
 		_ = half.CloseWrite()
