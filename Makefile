@@ -13,7 +13,7 @@ MODULES  := . proto metropolis/client
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
 
-.PHONY: build image bundle up test test-unit test-cluster test-vm conformance faults generate lint install clean deps help
+.PHONY: build image bundle up test test-unit test-cluster test-vm conformance faults bench generate lint install clean deps help
 .PHONY: metroctl programs rootfs kubectl conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -45,7 +45,7 @@ test-unit: deps ## Run the unit tests
 	build/unit-tests
 
 test-cluster: deps build kubectl conformance-tools out/tools/helm out/tools/promtool ## Run the tests that start whole clusters; ARGS= goes to go test
-	build/unit-tests -p 1 -count 1 -timeout 60m $(addprefix ./metropolis/test/,e2e workloads daytwo faults/... conformance/...) $(ARGS)
+	build/unit-tests -p 1 -count 1 -timeout 60m $(addprefix ./metropolis/test/,e2e workloads daytwo faults/... conformance/... bench/figures) $(ARGS)
 
 test-vm: image kubectl ## Run the tests that boot the image in QEMU; ARGS= goes to go test
 	@build/install-deps ovmf qemu-system-x86
@@ -60,6 +60,12 @@ conformance: deps build kubectl conformance-tools ## Run Kubernetes' conformance
 faults: deps build kubectl ## Break a local cluster under traffic for MINUTES=, in the way that SEED= decides
 	build/unit-tests -v -count 1 -timeout 0 ./metropolis/test/faults -run TestFaults \
 		-seed $(or $(SEED),1) -minutes $(or $(MINUTES),5) -evidence "$$PWD/out/faults" $(ARGS)
+
+bench: image kubectl ## Measure Metropolis beside its baselines, into out/bench; ARGS= goes to go test
+	@build/install-deps haproxy ovmf qemu-system-x86
+	build/bench-tools
+	@mkdir -p out/bench
+	build/unit-tests -v -count 1 -timeout 0 ./metropolis/test/bench -results "$$PWD/out/bench" $(ARGS)
 
 generate: out/tools/buf ## Format the protos and generate their Go
 	cd proto && ../out/tools/buf format --write && PATH="$$PWD/../out/tools:$$PATH" ../out/tools/buf generate

@@ -39,8 +39,6 @@ func TestBalancers(t *testing.T) {
 	step(t, "a frozen apiserver is left", b.silence(freezeAPIServer))
 	step(t, "an apiserver whose packets are dropped is left", b.silence(dropAPIServerPackets))
 	step(t, "an apiserver cut off from etcd is left", b.silence(cutOffFromEtcd))
-	// By now the worker is well past its start, during which programs hold more memory.
-	t.Logf("a worker with one idle pod, sharing its program with three nodes: %d MiB (PSS)", b.Node(t, "node-4").PSS(t))
 	step(t, "a controller that loses its role hands over at once", b.handOver)
 	step(t, "the controller-manager and scheduler survive a crash", b.crashLeaseHolders)
 	step(t, "the floating address lapses on a frozen node before it moves", b.freezeAddressHolder)

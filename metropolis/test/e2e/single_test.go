@@ -39,7 +39,6 @@ func TestSingleNode(t *testing.T) {
 	step(t, "the debug commands look inside", s.debug)
 	step(t, "bad commands get clear errors", s.refuseBadCommands)
 	<-settled
-	t.Logf("idle with one pod: %d MiB (PSS)", s.node.PSS(t))
 	step(t, "killed components restart, and the pod is untouched", s.killComponents)
 	step(t, "removing the controller leaves pods running", s.cycleController)
 	step(t, "removing the worker evicts, and leaves nothing of it", s.removeWorker)

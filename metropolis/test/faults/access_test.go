@@ -37,7 +37,7 @@ type access struct {
 func TestAccess(t *testing.T) {
 	a := &access{Cluster: cluster.New(t)}
 	a.Up(t, "--nodes 2")
-	a.controller, a.worker, a.owner = a.Node(t, "node-1"), a.Node(t, "node-2"), ownerOf(t, a.Cluster)
+	a.controller, a.worker, a.owner = a.Node(t, "node-1"), a.Node(t, "node-2"), a.Owner(t)
 
 	t.Run("each call admits whom the table says", a.callEverything)
 	t.Run("a pod gets nothing from its node's ports", a.knockFromAPod)
@@ -125,7 +125,7 @@ func (a *access) admits(t *testing.T, c caller, method protoreflect.MethodDescri
 func (a *access) callers(t *testing.T) []caller {
 	curator := ports.On(a.controller.Address.String(), ports.Curator)
 	stranger := func() *identity.Credentials {
-		creds, err := newStranger(a.owner.Authority)
+		creds, err := cluster.NewStranger(a.owner.Authority)
 		cluster.Must(t, err)
 		return creds
 	}
@@ -142,7 +142,7 @@ func (a *access) callers(t *testing.T) []caller {
 		cluster.Must(t, callAs(creds, curator, func(conn *grpc.ClientConn) error {
 			accepted, err := pb.NewEnrolmentClient(conn).AcceptInvitation(t.Context(), &pb.AcceptInvitationRequest{Secret: invitation.GetSecret()})
 			if err == nil {
-				creds, err = certified(creds.Key, accepted.GetCertificate(), creds.Authority)
+				creds, err = cluster.Certified(creds.Key, accepted.GetCertificate(), creds.Authority)
 			}
 			return err
 		}))
@@ -173,11 +173,11 @@ func foreignOwner(t *testing.T, authority *x509.Certificate) *identity.Credentia
 	cluster.Must(t, err)
 	other, err := pki.OpenCluster(stored)
 	cluster.Must(t, err)
-	creds, err := newStranger(authority)
+	creds, err := cluster.NewStranger(authority)
 	cluster.Must(t, err)
 	der, err := other.IssueUser(identity.Owner, creds.Certificate.RawSubjectPublicKeyInfo)
 	cluster.Must(t, err)
-	creds, err = certified(creds.Key, der, authority)
+	creds, err = cluster.Certified(creds.Key, der, authority)
 	cluster.Must(t, err)
 	return creds
 }

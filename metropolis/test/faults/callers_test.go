@@ -2,57 +2,18 @@ package faults
 
 import (
 	"context"
-	"crypto/ecdsa"
 	"crypto/tls"
-	"crypto/x509"
-	"encoding/pem"
 	"net/netip"
-	"os"
 	"testing"
 
 	"google.golang.org/grpc"
 
 	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/metropolis/internal/ticket"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )
-
-// ownerOf reads the credentials that `local up` made.
-func ownerOf(t *testing.T, c *cluster.Cluster) *identity.Credentials {
-	t.Helper()
-	read := func(name string) []byte {
-		text, err := os.ReadFile(c.Path("metroctl/contexts/local/" + name + ".pem"))
-		cluster.Must(t, err)
-		block, _ := pem.Decode(text)
-		return block.Bytes
-	}
-	key, err := identity.ParsePrivateKey(read("key"))
-	cluster.Must(t, err)
-	owner, err := identity.NewCredentials(key, read("certificate"), read("authority"))
-	cluster.Must(t, err)
-	return owner
-}
-
-// newStranger returns a key with a certificate of its own making, which trusts a cluster's CA.
-func newStranger(authority *x509.Certificate) (*identity.Credentials, error) {
-	key, err := identity.NewKey()
-	if err != nil {
-		return nil, err
-	}
-	der, err := pki.SelfSign(key)
-	if err != nil {
-		return nil, err
-	}
-	return certified(key, der, authority)
-}
-
-func certified(key *ecdsa.PrivateKey, der []byte, authority *x509.Certificate) (*identity.Credentials, error) {
-	certificate, err := x509.ParseCertificate(der)
-	return &identity.Credentials{Key: key, Certificate: certificate, Authority: authority}, err
-}
 
 func nodeID(creds *identity.Credentials) string {
 	return identity.NodeID(creds.Certificate.RawSubjectPublicKeyInfo)
@@ -88,7 +49,7 @@ func (p phantoms) enrol(ctx context.Context, curator string, stranger *identity.
 	if err != nil {
 		return nil, err
 	}
-	return certified(stranger.Key, response.GetCertificate(), stranger.Authority)
+	return cluster.Certified(stranger.Key, response.GetCertificate(), stranger.Authority)
 }
 
 // callAs lends a connection to a curator.

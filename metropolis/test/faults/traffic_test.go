@@ -20,6 +20,7 @@ import (
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/metropolis/test/faults/history"
+	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -49,10 +50,10 @@ type traffic struct {
 
 func startTraffic(r *run) *traffic {
 	tr := &traffic{
-		run: r, owner: ownerOf(r.t, r.Cluster), phantoms: newPhantoms(r.t, r.Cluster),
+		run: r, owner: r.Owner(r.t), phantoms: newPhantoms(r.t, r.Cluster),
 		curators: map[string]pb.ManagementClient{}, views: map[string]*view{}, listed: map[string]bool{},
 	}
-	stranger, err := newStranger(tr.owner.Authority)
+	stranger, err := cluster.NewStranger(tr.owner.Authority)
 	r.must(err)
 	tr.subject, err = tr.phantoms.enrol(r.t.Context(), tr.addressOf(pool[0]), stranger, "subject")
 	r.must(err)
@@ -207,7 +208,7 @@ func (tr *traffic) churnPhantoms(ctx context.Context) {
 		}
 		return
 	}
-	stranger, err := newStranger(tr.owner.Authority)
+	stranger, err := cluster.NewStranger(tr.owner.Authority)
 	if err != nil {
 		tr.run.t.Error(err)
 		return

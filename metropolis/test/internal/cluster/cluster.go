@@ -84,7 +84,9 @@ func findOutput(t *testing.T) string {
 func (c *Cluster) metroctl() string   { return filepath.Join(c.out, "bin/metroctl") }
 func (c *Cluster) kubectl() string    { return filepath.Join(c.out, "tools/kubectl") }
 func (c *Cluster) kubeconfig() string { return filepath.Join(c.dir, "kubeconfig") }
-func (c *Cluster) localDir() string   { return filepath.Join(c.dir, "local") }
+
+// LocalDir holds the user's local clusters.
+func (c *Cluster) LocalDir() string { return filepath.Join(c.dir, "local") }
 
 // NodeProgram is the path on the host of the program that nodes boot.
 func (c *Cluster) NodeProgram() string {
@@ -98,7 +100,7 @@ func (c *Cluster) environment() []string {
 		"HOME=" + c.dir,
 		"METROCTL_HOME=" + filepath.Join(c.dir, "metroctl"),
 		"KUBECONFIG=" + c.kubeconfig(),
-		"METROPOLIS_LOCAL_DIR=" + c.localDir(),
+		"METROPOLIS_LOCAL_DIR=" + c.LocalDir(),
 	}
 }
 
@@ -126,7 +128,7 @@ func (c *Cluster) startJanitor(t *testing.T) {
 	t.Cleanup(func() {
 		if err := errors.Join(input.Close(), cmd.Wait()); err != nil {
 			said, _ := os.ReadFile(log.Name())
-			t.Errorf("taking down the clusters in %s: %v\n%s", c.localDir(), err, said)
+			t.Errorf("taking down the clusters in %s: %v\n%s", c.LocalDir(), err, said)
 		}
 	})
 }

@@ -86,7 +86,7 @@ func (c *Cluster) Footprint(t *testing.T) []string {
 		}
 		return nil
 	}))
-	disks, err := filepath.Glob(filepath.Join(c.localDir(), "*/node-*"))
+	disks, err := filepath.Glob(filepath.Join(c.LocalDir(), "*/node-*"))
 	Must(t, err)
 	for _, disk := range disks {
 		add("disk", disk)

@@ -22,11 +22,18 @@ import (
 // DemoImage is on every node. It serves its host name at /hostname on port 8080.
 const DemoImage = "metropolis.local/demo:1"
 
-// LoadKubeconfig aims Kubernetes at what `metroctl kubeconfig` last wrote.
-func (c *Cluster) LoadKubeconfig(t *testing.T) {
+// RESTConfig returns what `metroctl kubeconfig` last wrote.
+func (c *Cluster) RESTConfig(t *testing.T) *rest.Config {
 	t.Helper()
 	config, err := clientcmd.BuildConfigFromFlags("", c.kubeconfig())
 	Must(t, err)
+	return config
+}
+
+// LoadKubeconfig aims Kubernetes at the cluster of RESTConfig.
+func (c *Cluster) LoadKubeconfig(t *testing.T) {
+	t.Helper()
+	config := c.RESTConfig(t)
 	server, err := url.Parse(config.Host)
 	Must(t, err)
 	c.server = server.Hostname()

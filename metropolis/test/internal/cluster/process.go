@@ -73,23 +73,6 @@ func (n Node) Process(t *testing.T, program string) (p Process) {
 	return p
 }
 
-// PSS returns the memory that the node's processes use, in MiB. Pages that other nodes map too,
-// such as the program's, count only in part.
-func (n Node) PSS(t *testing.T) int {
-	t.Helper()
-	all, err := n.Processes()
-	Must(t, err)
-	total := 0
-	for _, p := range all {
-		if _, line, ok := strings.Cut(p.read("smaps_rollup"), "\nPss:"); ok {
-			kib, err := strconv.Atoi(strings.Fields(line)[0])
-			Must(t, err)
-			total += kib
-		}
-	}
-	return total >> 10
-}
-
 // read returns nothing if the process has gone.
 func (p Process) read(file string) string {
 	data, _ := os.ReadFile(filepath.Join(p.dir, file))

@@ -1,0 +1,164 @@
+package bench
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"runtime/debug"
+	"slices"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/client"
+	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/test/bench/figures"
+	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+var fleetSize = flag.Int("fleet", 5000, "how many nodes to simulate")
+
+// fleet is simulated nodes that all use one real curator, as they would with the others lost.
+type fleet struct {
+	host  cluster.Node
+	api   *client.Client
+	nodes []*simulated
+}
+
+func TestFleet(t *testing.T) {
+	defer debug.SetGCPercent(debug.SetGCPercent(400)) // The cores are for the curator.
+	at := func(size int, name, unit string) *figures.Figure {
+		return &figures.Figure{Name: fmt.Sprintf("At %d nodes: %s", size, name), Unit: unit}
+	}
+	for _, size := range []int{*fleetSize / 10, *fleetSize} {
+		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			var (
+				processor = at(size, "the CPU of the curator and its etcd", "% of a core")
+				memory    = at(size, "their memory", "MiB")
+				change    = at(size, "the 99th percentile of a role change reaching its node", "ms")
+				fetch     = at(size, "all fetch their peers at once", "s")
+				reconnect = at(size, "from the curator's death until all have their peers again", "s")
+			)
+			keep(t, processor, memory, change, fetch, reconnect)
+			f := newFleet(t, size)
+			time.Sleep(*idle / 2)
+			for range *runs {
+				cores, mebibytes := f.steadyCost(t)
+				processor.Add(true, 100*cores)
+				memory.Add(true, mebibytes)
+				change.Add(true, 1000*f.slowRoleChange(t).Seconds())
+			}
+			for range *runs {
+				fetch.Add(true, f.fetchPeers(t).Seconds())
+				reconnect.Add(true, f.reconnect(t).Seconds())
+			}
+		})
+	}
+}
+
+func newFleet(t *testing.T, size int) *fleet {
+	c := cluster.New(t)
+	c.Up(t, "")
+	c.Metroctl(t, "node remove role kw,kc node-1 --force")
+	text, err := ticket.Parse(c.Metroctl(t, "ticket create --uses 0 --auto-approve"))
+	must(t, err)
+	owner := c.Owner(t)
+	f := &fleet{host: c.Node(t, "node-1"), nodes: make([]*simulated, size)}
+	f.api, err = client.New(client.Credentials{Key: owner.Key, Certificate: owner.Certificate, Authority: owner.Authority}, f.host.Address.String())
+	must(t, err)
+	t.Cleanup(func() { f.api.Close() })
+
+	began := time.Now()
+	f.each(t, 8, func(i int) (err error) {
+		f.nodes[i], err = enrol(t.Context(), f.host.Init(), owner, text.GetSecret(), i)
+		return err
+	})
+	t.Logf("%d nodes enrolled in %.0f s", size, secondsSince(began))
+	// A few at a time, so that their timers are spread, as real nodes' are.
+	f.each(t, 8, func(i int) error {
+		f.nodes[i].start(t.Context())
+		_, err := f.nodes[i].peersHeard.Await(t.Context(), nil)
+		return err
+	})
+	return f
+}
+
+// each does something for every node, for up to width of them at once.
+func (f *fleet) each(t *testing.T, width int, do func(i int) error) {
+	t.Helper()
+	var group errgroup.Group
+	group.SetLimit(width)
+	for i := range f.nodes {
+		group.Go(func() error { return do(i) })
+	}
+	must(t, group.Wait())
+}
+
+func (f *fleet) failures() (total int64) {
+	for _, n := range f.nodes {
+		total += n.failures.Load()
+	}
+	return total
+}
+
+// steadyCost counts the whole of the curator's node, which has no other role. It does not accept
+// a cost that was low because nodes went unserved.
+func (f *fleet) steadyCost(t *testing.T) (cores, mebibytes float64) {
+	failed, before := f.failures(), cluster.UsageOf(processesOf(t, f.host)...)
+	time.Sleep(*idle / 6)
+	after := cluster.UsageOf(processesOf(t, f.host)...)
+	silent, err := f.api.Nodes(t.Context(), fmt.Sprintf("node.health != %d", pb.Health_HEALTH_HEALTHY))
+	must(t, err)
+	if failed = f.failures() - failed; failed > 0 || len(silent) > 0 {
+		t.Fatalf("%d calls failed, and %d nodes are not healthy", failed, len(silent))
+	}
+	return (after.CPU - before.CPU).Seconds() / (*idle / 6).Seconds(), after.PSS
+}
+
+// slowRoleChange returns the 99th percentile of 200 changes, each timed from the operator's call.
+func (f *fleet) slowRoleChange(t *testing.T) time.Duration {
+	took := make([]time.Duration, 200)
+	for i := range took {
+		n := f.nodes[rand.N(len(f.nodes))]
+		want, began := !n.isWorker.Get(), time.Now()
+		_, err := f.api.UpdateNodeRoles(t.Context(), &pb.UpdateNodeRolesRequest{Node: &pb.NodeSelector{By: &pb.NodeSelector_Id{Id: n.id}}, KubernetesWorker: &want})
+		must(t, err)
+		_, err = n.isWorker.Await(t.Context(), func(is bool) bool { return is == want })
+		must(t, err)
+		took[i] = time.Since(began)
+	}
+	slices.Sort(took)
+	return took[len(took)*99/100-1]
+}
+
+func (f *fleet) fetchPeers(t *testing.T) time.Duration {
+	began := time.Now()
+	f.each(t, len(f.nodes), func(i int) error {
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		n := f.nodes[i]
+		before := n.peersHeard.Get()
+		go n.supervise(ctx, n.watchPeers)
+		_, err := n.peersHeard.Await(ctx, func(now int) bool { return now > before })
+		return err
+	})
+	return time.Since(began)
+}
+
+func (f *fleet) reconnect(t *testing.T) time.Duration {
+	before := make([]int, len(f.nodes))
+	for i, n := range f.nodes {
+		before[i] = n.peersHeard.Get()
+	}
+	began := time.Now()
+	f.host.Process(t, "metropolis-node").Signal(t, unix.SIGKILL)
+	f.each(t, 1, func(i int) error {
+		_, err := f.nodes[i].peersHeard.Await(t.Context(), func(now int) bool { return now > before[i] })
+		return err
+	})
+	return time.Since(began)
+}

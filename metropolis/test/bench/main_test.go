@@ -1,0 +1,64 @@
+// Package bench measures Metropolis beside its baselines, for `make bench`. A test here fails only if
+// it cannot take its measure. docs/performance.md has the figures.
+package bench
+
+import (
+	"flag"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"metropolis.local/metropolis/test/bench/figures"
+	"metropolis.local/metropolis/test/internal/cluster"
+)
+
+var (
+	runs    = flag.Int("runs", 5, "how often to take each measure")
+	results = flag.String("results", ".", "the directory for the figures, their table and their chart")
+	idle    = flag.Duration("idle", time.Minute, "how long a node idles before its memory is measured")
+)
+
+var must = cluster.Must
+
+// tool returns the path of something that build/bench-tools has made.
+func tool(t *testing.T, name string) string {
+	t.Helper()
+	path, err := filepath.Abs("../../../out/tools/bench/" + name)
+	must(t, err)
+	return path
+}
+
+// keep saves the figures when the test has passed.
+func keep(t *testing.T, all ...*figures.Figure) {
+	t.Cleanup(func() {
+		if !t.Failed() {
+			t.Log("\n" + figures.Table(all))
+			must(t, figures.Save(*results, all...))
+		}
+	})
+}
+
+// alternate takes turns, so that a machine that grows busier slows both alike.
+func alternate(t *testing.T, baseline string, measure func(t *testing.T, ours bool)) {
+	for range *runs {
+		if !t.Run(baseline, func(t *testing.T) { measure(t, false) }) || !t.Run("metropolis", func(t *testing.T) { measure(t, true) }) {
+			t.FailNow()
+		}
+	}
+}
+
+// await polls often enough to time by.
+func await(t *testing.T, what string, check func() error) {
+	t.Helper()
+	for began := time.Now(); ; time.Sleep(25 * time.Millisecond) {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Since(began) > 2*time.Minute {
+			t.Fatalf("timed out waiting for %s: %v", what, err)
+		}
+	}
+}
+
+func secondsSince(began time.Time) float64 { return time.Since(began).Seconds() }

@@ -1,0 +1,47 @@
+package cluster
+
+import (
+	"crypto/ecdsa"
+	"crypto/x509"
+	"encoding/pem"
+	"os"
+	"testing"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/pki"
+)
+
+// Owner reads the credentials that `local up` made.
+func (c *Cluster) Owner(t *testing.T) *identity.Credentials {
+	t.Helper()
+	read := func(name string) []byte {
+		text, err := os.ReadFile(c.Path("metroctl/contexts/local/" + name + ".pem"))
+		Must(t, err)
+		block, _ := pem.Decode(text)
+		return block.Bytes
+	}
+	key, err := identity.ParsePrivateKey(read("key"))
+	Must(t, err)
+	owner, err := identity.NewCredentials(key, read("certificate"), read("authority"))
+	Must(t, err)
+	return owner
+}
+
+// NewStranger returns a key with a certificate of its own making, which trusts a cluster's CA.
+func NewStranger(authority *x509.Certificate) (*identity.Credentials, error) {
+	key, err := identity.NewKey()
+	if err != nil {
+		return nil, err
+	}
+	der, err := pki.SelfSign(key)
+	if err != nil {
+		return nil, err
+	}
+	return Certified(key, der, authority)
+}
+
+// Certified pairs a key with its certificate, whoever signed that.
+func Certified(key *ecdsa.PrivateKey, der []byte, authority *x509.Certificate) (*identity.Credentials, error) {
+	certificate, err := x509.ParseCertificate(der)
+	return &identity.Credentials{Key: key, Certificate: certificate, Authority: authority}, err
+}
