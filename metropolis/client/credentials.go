@@ -4,6 +4,7 @@ import (
 	"crypto/ecdsa"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/pem"
 	"errors"
 	"fmt"
 )
@@ -15,6 +16,34 @@ type Credentials struct {
 	Certificate *x509.Certificate
 	// Authority is the cluster's CA certificate.
 	Authority *x509.Certificate
+}
+
+// ParseCredentials reads and validates credentials in PEM, such as key.pem, certificate.pem and
+// authority.pem in the directory of a metroctl context.
+func ParseCredentials(keyPEM, certificatePEM, authorityPEM []byte) (Credentials, error) {
+	key, keyErr := parsePEM("the key", keyPEM, x509.ParsePKCS8PrivateKey)
+	certificate, certificateErr := parsePEM("the certificate", certificatePEM, x509.ParseCertificate)
+	authority, authorityErr := parsePEM("the CA certificate", authorityPEM, x509.ParseCertificate)
+	if err := errors.Join(keyErr, certificateErr, authorityErr); err != nil {
+		return Credentials{}, err
+	}
+	ecdsaKey, ok := key.(*ecdsa.PrivateKey)
+	if !ok {
+		return Credentials{}, errors.New("the key is not an ECDSA key")
+	}
+	creds := Credentials{Key: ecdsaKey, Certificate: certificate, Authority: authority}
+	return creds, creds.Validate()
+}
+
+func parsePEM[T any](what string, text []byte, parse func([]byte) (T, error)) (value T, err error) {
+	block, _ := pem.Decode(text)
+	if block == nil {
+		return value, fmt.Errorf("%s is not in PEM", what)
+	}
+	if value, err = parse(block.Bytes); err != nil {
+		return value, fmt.Errorf("%s: %w", what, err)
+	}
+	return value, nil
 }
 
 // Validate checks that the three parts belong together.

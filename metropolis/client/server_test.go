@@ -60,6 +60,7 @@ type server struct {
 	stop           func()
 	frozen, cutOff atomic.Bool
 	epoch          atomic.Uint64
+	roleChange     atomic.Pointer[pb.UpdateNodeRolesRequest]
 	claim          func() (*pb.ClaimClusterResponse, error)
 }
 
@@ -109,6 +110,11 @@ func (s *server) Check(ctx context.Context, _ *healthpb.HealthCheckRequest) (*he
 // GetNodes answers with one node that tells who was asked, and what.
 func (s *server) GetNodes(request *pb.GetNodesRequest, stream pb.Management_GetNodesServer) error {
 	return stream.Send(&pb.GetNodesResponse{Node: &pb.Node{Id: s.address, Name: request.GetFilter()}})
+}
+
+func (s *server) UpdateNodeRoles(_ context.Context, request *pb.UpdateNodeRolesRequest) (*pb.UpdateNodeRolesResponse, error) {
+	s.roleChange.Store(request)
+	return &pb.UpdateNodeRolesResponse{}, nil
 }
 
 func (s *server) GetStatus(context.Context, *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {

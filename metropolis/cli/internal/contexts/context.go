@@ -8,7 +8,6 @@ package contexts
 
 import (
 	"bytes"
-	"crypto/ecdsa"
 	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
@@ -124,30 +123,9 @@ func (c *Context) encode() (*exported, error) {
 }
 
 func (e *exported) decode() (*Context, error) {
-	key, keyErr := parsePEM("the key", e.Key, x509.ParsePKCS8PrivateKey)
-	certificate, certificateErr := parsePEM("the certificate", e.Certificate, x509.ParseCertificate)
-	authority, authorityErr := parsePEM("the CA certificate", e.Authority, x509.ParseCertificate)
-	if err := errors.Join(keyErr, certificateErr, authorityErr); err != nil {
-		return nil, err
-	}
-	ecdsaKey, ok := key.(*ecdsa.PrivateKey)
-	if !ok {
-		return nil, errors.New("the key is not an ECDSA key")
-	}
-	creds := client.Credentials{Key: ecdsaKey, Certificate: certificate, Authority: authority}
-	if err := creds.Validate(); err != nil {
+	creds, err := client.ParseCredentials([]byte(e.Key), []byte(e.Certificate), []byte(e.Authority))
+	if err != nil {
 		return nil, err
 	}
 	return &Context{Name: e.Name, Credentials: creds, Memory: e.Memory}, nil
-}
-
-func parsePEM[T any](what, text string, parse func([]byte) (T, error)) (value T, err error) {
-	block, _ := pem.Decode([]byte(text))
-	if block == nil {
-		return value, fmt.Errorf("%s is not in PEM", what)
-	}
-	if value, err = parse(block.Bytes); err != nil {
-		return value, fmt.Errorf("%s: %w", what, err)
-	}
-	return value, nil
 }

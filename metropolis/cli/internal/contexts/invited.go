@@ -27,7 +27,7 @@ func (s Store) InvitedKey(name, invitation string) (*ecdsa.PrivateKey, error) {
 	}
 	path := s.invitedKeyFile(invitation)
 	if text, err := os.ReadFile(path); err == nil {
-		return parsePEM(path, string(text), identity.ParsePrivateKey)
+		return parseKey(path, text)
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}

@@ -50,7 +50,7 @@ func (s Store) key(name string) (*ecdsa.PrivateKey, error) {
 	if err != nil {
 		return nil, err
 	}
-	key, err := parsePEM("the key", string(text), identity.ParsePrivateKey)
+	key, err := parseKey("the key", text)
 	if err != nil {
 		return nil, fmt.Errorf("the context in %s is damaged: %w", s.Path(name, ""), err)
 	}
@@ -104,4 +104,16 @@ func (s Store) Pin(c *Context) error {
 		}
 	}
 	return nil
+}
+
+func parseKey(what string, text []byte) (*ecdsa.PrivateKey, error) {
+	block, _ := pem.Decode(text)
+	if block == nil {
+		return nil, fmt.Errorf("%s is not in PEM", what)
+	}
+	key, err := identity.ParsePrivateKey(block.Bytes)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", what, err)
+	}
+	return key, nil
 }
