@@ -8,13 +8,13 @@ export SOURCE_DATE_EPOCH ?= $(shell git log -1 --format=%ct 2>/dev/null || stat 
 
 GO       := build/goenv go
 METROCTL := out/bin/metroctl
-MODULES  := . proto metropolis/client
+MODULES  := . proto metropolis/client metropolis/client/example
 # These start once for each pod, where a small program starts faster.
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
 
-.PHONY: build image bundle up test test-unit test-cluster test-vm conformance faults bench generate lint install clean deps help
-.PHONY: metroctl programs rootfs kubectl conformance-tools
+.PHONY: build image bundle dist up test test-unit test-cluster test-vm conformance faults bench generate lint install clean deps help
+.PHONY: metroctl share programs rootfs kubectl conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -27,6 +27,10 @@ image: deps build out/kernel/boot out/kernel/node ## Build out/metropolis.img, t
 
 bundle: image ## Build out/metropolis.bundle, which updates a cluster
 	out/tools/mkbundle pack out/release.json out/image out/metropolis.bundle
+
+dist: bundle share ## Build every package of a release, into out/dist
+	@build/install-deps jq zip zstd
+	build/dist $(VERSION)
 
 up: deps build ## Start a local cluster with a demo pod; ARGS= goes to metroctl local up
 	$(METROCTL) local up $(ARGS)
@@ -67,7 +71,8 @@ bench: image kubectl ## Measure Metropolis beside its baselines, into out/bench;
 	@mkdir -p out/bench
 	build/unit-tests -v -count 1 -timeout 0 ./metropolis/test/bench -results "$$PWD/out/bench" $(ARGS)
 
-generate: out/tools/buf ## Format the protos and generate their Go
+generate: out/tools/buf metroctl ## Format the protos, and generate their Go and the reference
+	$(METROCTL) manual markdown >docs/reference/metroctl.md
 	cd proto && ../out/tools/buf format --write && PATH="$$PWD/../out/tools:$$PATH" ../out/tools/buf generate
 
 lint: out/tools/buf out/tools/golangci-lint ## Check the Go and the protos
@@ -77,11 +82,12 @@ lint: out/tools/buf out/tools/golangci-lint ## Check the Go and the protos
 		"$$top/build/goenv" "$$top/out/tools/golangci-lint" run --config "$$top/.golangci.yml" || exit; \
 	done
 
-install: build ## Copy metroctl, the root file system and any image to PREFIX, with sudo if it needs that
+install: deps build share ## Copy metroctl, its manual, the root file system and any image to PREFIX, with sudo if it needs that
 	prefix="$(DESTDIR)$(PREFIX)"; \
 	{ mkdir -p "$$prefix/bin" 2>/dev/null && test -w "$$prefix/bin"; } && as= || as=build/as-root; \
 	$$as out/tools/rootfs -out "$$prefix/lib/metropolis/rootfs" && \
 	$$as install -D $(METROCTL) "$$prefix/bin/metroctl" && \
+	$$as cp -r out/share "$$prefix/" && \
 	{ test ! -e out/metropolis.img || $$as install -m 644 out/metropolis.img "$$prefix/lib/metropolis/"; }
 
 clean: ## Remove all that was built
@@ -96,6 +102,9 @@ help: ## List these targets
 metroctl:
 	@test -e $(METROCTL) || echo 'The first build compiles Kubernetes, which takes about ten minutes on two cores.'
 	$(GO) build -ldflags "$$(build/ldflags $(VERSION))" -o $(METROCTL) ./cmd/metroctl
+
+share: metroctl
+	build/share
 
 rootfs: programs
 	$(GO) build -o out/tools/ ./build/rootfs ./metropolis/internal/bundle/mkbundle

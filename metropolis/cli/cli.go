@@ -59,6 +59,7 @@ func newRootCommand(env *environment) *cobra.Command {
 		newMonitoringCommand(env),
 		newDebugCommand(env),
 		newVersionCommand(env),
+		newManualCommand(env),
 	)
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
