@@ -49,7 +49,7 @@ test-unit: deps ## Run the unit tests
 	build/unit-tests
 
 test-cluster: deps build kubectl conformance-tools out/tools/helm out/tools/promtool ## Run the tests that start whole clusters; ARGS= goes to go test
-	build/unit-tests -p 1 -count 1 -timeout 60m $(addprefix ./metropolis/test/,e2e workloads daytwo faults/... conformance/... bench/figures) $(ARGS)
+	build/unit-tests -p 1 -count 1 -timeout 60m $(addprefix ./metropolis/test/,e2e workloads daytwo faults conformance internal/...) $(ARGS)
 
 test-vm: image kubectl ## Run the tests that boot the image in QEMU; ARGS= goes to go test
 	@build/install-deps ovmf qemu-system-x86

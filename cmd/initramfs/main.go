@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"metropolis.local/pkg/devices"
+	"metropolis.local/internal/devices"
 )
 
 const newRoot = "/newroot"

@@ -10,7 +10,7 @@ import (
 
 	"github.com/diskfs/go-diskfs/partition/gpt"
 
-	"metropolis.local/pkg/devices"
+	"metropolis.local/internal/devices"
 )
 
 const (

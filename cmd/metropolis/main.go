@@ -36,15 +36,9 @@ func main() {
 
 func run(name string) int {
 	switch name {
-	case "metropolis-node":
-		return node.Main()
 	case "etcd":
 		etcdmain.Main(os.Args)
 		return 0
-	case node.EtcdInspector:
-		return node.InspectEtcd()
-	case node.RebuildProgram:
-		return node.Rebuild()
 	case "containerd":
 		return runContainerd()
 	case "kube-apiserver":
@@ -57,9 +51,7 @@ func run(name string) int {
 		return cli.Run(kubelet.NewKubeletCommand(context.Background()))
 	case "kube-proxy":
 		return cli.Run(proxy.NewProxyCommand())
-	case "losetup":
-		return node.Losetup()
 	default:
-		return node.Init()
+		return node.Main(name)
 	}
 }

@@ -53,11 +53,8 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// Init is PID 1, and returns its exit status. It refuses to run as anything else.
-func Init() int { return machine.Init() }
-
-// Main is the node process, and returns its exit status. It refuses to run unless Init started it.
-func Main() int {
+// runNode is the node process, and returns its exit status. It refuses to run unless init started it.
+func runNode() int {
 	if err := machine.RequireInit(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		return 1

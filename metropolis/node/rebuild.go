@@ -11,12 +11,6 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// RebuildProgram is the name under which the multi-call binary must run Rebuild.
-const RebuildProgram = rebuild.Program
-
-// Rebuild is the process that prepares a restore or a recovery, and returns its exit status.
-func Rebuild() int { return rebuild.Main() }
-
 var errRebuilt = errors.New("the node has been rebuilt")
 
 // run runs the tree until ctx ends. After a rebuild it starts the node process anew in place,

@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/internal/devices"
 	"metropolis.local/metropolis/internal/disk"
 	"metropolis.local/metropolis/internal/storage"
-	"metropolis.local/pkg/devices"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 

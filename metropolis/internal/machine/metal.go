@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"metropolis.local/pkg/devices"
+	"metropolis.local/internal/devices"
 )
 
 // retryBoot is how often a machine that failed to boot says why, and tries again if it can.

@@ -16,10 +16,10 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/internal/devices"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/disk"
 	"metropolis.local/metropolis/internal/storage"
-	"metropolis.local/pkg/devices"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 

@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"metropolis.local/metropolis/test/bench/figures"
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/figures"
 )
 
 // HAProxy may splice, as tinylb does.

@@ -15,8 +15,8 @@ import (
 
 	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/ticket"
-	"metropolis.local/metropolis/test/bench/figures"
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/figures"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"metropolis.local/metropolis/test/bench/figures"
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/figures"
 )
 
 var (

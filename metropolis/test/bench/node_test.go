@@ -8,8 +8,8 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"metropolis.local/metropolis/test/bench/figures"
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/figures"
 )
 
 // TestNode takes one all-in-one node from empty state through idleness to load.

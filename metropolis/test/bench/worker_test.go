@@ -11,8 +11,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/test/bench/figures"
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/figures"
 )
 
 func TestWorker(t *testing.T) {

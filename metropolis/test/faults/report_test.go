@@ -8,7 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
-	"metropolis.local/metropolis/test/faults/history"
+	"metropolis.local/metropolis/test/internal/history"
 )
 
 // report ends the traffic and judges its history. If the run has failed, it keeps the evidence.

@@ -19,8 +19,8 @@ import (
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/rpc"
-	"metropolis.local/metropolis/test/faults/history"
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/history"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

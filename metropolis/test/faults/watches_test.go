@@ -6,7 +6,7 @@ import (
 	"maps"
 	"sync"
 
-	"metropolis.local/metropolis/test/faults/history"
+	"metropolis.local/metropolis/test/internal/history"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

@@ -1,0 +1,37 @@
+package node
+
+import (
+	"fmt"
+	"os"
+
+	"metropolis.local/metropolis/internal/consensus"
+	"metropolis.local/metropolis/internal/kubernetes/volumes"
+	"metropolis.local/metropolis/internal/machine"
+	"metropolis.local/metropolis/internal/rebuild"
+)
+
+// Main runs the node's own program of that name, and returns its exit status. Under any other name
+// it is init, which refuses to run unless it is PID 1.
+func Main(name string) int {
+	switch name {
+	case "metropolis-node":
+		return runNode()
+	case consensus.Inspector:
+		return consensus.Inspect(os.Args[1:])
+	case rebuild.Program:
+		return rebuild.Main()
+	case "losetup":
+		return runLosetup()
+	default:
+		return machine.Init()
+	}
+}
+
+// runLosetup is the program that the kubelet runs for block volumes.
+func runLosetup() int {
+	if err := volumes.Losetup(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, "losetup:", err)
+		return 1
+	}
+	return 0
+}
