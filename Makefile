@@ -13,7 +13,7 @@ MODULES  := . proto metropolis/client metropolis/client/example
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
 
-.PHONY: build image bundle dist up test test-unit test-cluster test-vm conformance faults bench generate lint install clean deps help
+.PHONY: build image bundle dist up test test-unit test-cluster test-vm conformance faults bench generate lint promises install clean deps help
 .PHONY: metroctl share programs rootfs kubectl conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -73,6 +73,7 @@ bench: image kubectl ## Measure Metropolis beside its baselines, into out/bench;
 
 generate: out/tools/buf metroctl ## Format the protos, and generate their Go and the reference
 	$(METROCTL) manual markdown >docs/reference/metroctl.md
+	$(GO) build -o out/tools/ ./build/protoc-gen-reference
 	cd proto && ../out/tools/buf format --write && PATH="$$PWD/../out/tools:$$PATH" ../out/tools/buf generate
 
 lint: out/tools/buf out/tools/golangci-lint ## Check the Go and the protos
@@ -81,6 +82,9 @@ lint: out/tools/buf out/tools/golangci-lint ## Check the Go and the protos
 		cd "$$top/$$module" && "$$top/build/goenv" go vet ./... && \
 		"$$top/build/goenv" "$$top/out/tools/golangci-lint" run --config "$$top/.golangci.yml" || exit; \
 	done
+
+promises: out/tools/buf out/tools/apidiff ## Check that the protos and the exported Go break no program
+	build/promises check
 
 install: deps build share ## Copy metroctl, its manual, the root file system and any image to PREFIX, with sudo if it needs that
 	prefix="$(DESTDIR)$(PREFIX)"; \
@@ -147,5 +151,5 @@ out/tools/buf: build/tools/buf/go.mod
 out/tools/helm: build/tools/helm/go.mod
 	$(GO) build -C $(<D) -o ../../../out/tools/ tool
 
-out/tools/golangci-lint: build/tools/lint/go.mod
+out/tools/golangci-lint out/tools/apidiff: build/tools/lint/go.mod
 	$(GO) build -C $(<D) -o ../../../out/tools/ tool

@@ -6,3 +6,6 @@ plugins:
   - local: protoc-gen-go-grpc
     out: .
     opt: paths=source_relative
+  - local: protoc-gen-reference
+    out: ../docs/reference
+    strategy: all

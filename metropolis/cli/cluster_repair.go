@@ -17,7 +17,7 @@ func newClusterRepairCommand(env *environment) *cobra.Command {
 	var quotaText string
 	cmd := &cobra.Command{
 		Use: "repair", Short: "Make room in etcd, and let writes resume if it is full", Args: arguments(0, 0),
-		Long: "Drops etcd's history and defragments its members, one at a time. No object is deleted.\n" +
+		Long: "It drops etcd's history and defragments its members, one at a time. No object is deleted.\n" +
 			"If what remains takes 80% of etcd.quota, that setting is doubled. It cannot be lowered again.",
 		RunE: env.withSession(rolloutTimeout, func(ctx context.Context, s *session, _ []string) (err error) {
 			var quota int64

@@ -38,10 +38,10 @@ func (l *localCLI) newNodeCommands() []*cobra.Command {
 		},
 		l.newStartCommand(),
 		l.newAction("stop", "Shut nodes down in order", "is stopped", stop),
-		l.newAction("kill", "End all of nodes' processes at once; under qemu, cut their power", "is stopped", at((*local.Cluster).Kill)),
-		l.newAction("freeze", "Suspend nodes' processes; their kernel still answers", "is frozen", at((*local.Cluster).Freeze)),
+		l.newAction("kill", "Kill nodes at once, as a power cut would", "is stopped", at((*local.Cluster).Kill)),
+		l.newAction("freeze", "Suspend the processes of nodes; their kernel still answers", "is frozen", at((*local.Cluster).Freeze)),
 		l.newAction("thaw", "Resume frozen nodes", "is running", at((*local.Cluster).Thaw)),
-		l.newAction("isolate", "Drop all of nodes' traffic", "is isolated", at((*local.Cluster).Isolate)),
+		l.newAction("isolate", "Drop all traffic to and from nodes", "is isolated", at((*local.Cluster).Isolate)),
 		l.newAction("heal", "Reconnect isolated nodes", "is connected", at((*local.Cluster).Heal)),
 		l.newAction("wipe", "Erase nodes, which then enrol as new ones", "is blank, and enrols again", l.wipe),
 	}

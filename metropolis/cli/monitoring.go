@@ -20,7 +20,7 @@ func newMonitoringCommand(env *environment) *cobra.Command {
 	export := &cobra.Command{
 		Use:   "export DIRECTORY",
 		Short: "Write this context's credentials and the cluster's scrape targets, for Prometheus",
-		Long: "Write key.pem, certificate.pem, authority.pem and " + targetsFile + ". Only the caller can read them.\n" +
+		Long: "It writes key.pem, certificate.pem, authority.pem and " + targetsFile + ". Only the caller can read them.\n" +
 			"Use a viewer's context, and run this as the user that runs Prometheus.",
 		Example: "  metroctl monitoring export /etc/prometheus/metropolis --every 30s",
 		Args:    arguments(1, 1),

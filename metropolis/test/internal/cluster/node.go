@@ -161,9 +161,15 @@ func (c *Cluster) install(t *testing.T, machine string, parameters *storedv1.Par
 	t.Helper()
 	c.Metroctl(t, "local kill", machine)
 	n := c.Node(t, machine)
+	n.Erase(t)
+	Must(t, storage.Save(n.Disk(storage.ParametersFile), parameters))
+}
+
+// Erase empties the disks of a stopped node.
+func (n Node) Erase(t *testing.T) {
+	t.Helper()
 	for _, disk := range []string{n.Disk(storage.StateDir), n.Disk("/var")} {
 		Must(t, storage.RemoveTree(disk))
 		Must(t, os.Mkdir(disk, 0o755))
 	}
-	Must(t, storage.Save(n.Disk(storage.ParametersFile), parameters))
 }
