@@ -10,9 +10,9 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
-	"golang.org/x/sys/unix"
-
+	"metropolis.local/metropolis/internal/kubernetes/kill"
 	"metropolis.local/metropolis/internal/storage"
 )
 
@@ -20,8 +20,8 @@ import (
 // open, where no mount does. Like a pod, it outlives the node process but not the node.
 const holderName = "loop-holder"
 
-// holderTimeout is how long a killed holder may take to flush its device, in milliseconds.
-const holderTimeout = 30_000
+// holderTimeout is how long a killed holder may take to flush its device.
+const holderTimeout = 30 * time.Second
 
 var loopPath = regexp.MustCompile(`^/dev/loop[0-9]+$`)
 
@@ -39,42 +39,11 @@ func hold(device *os.File, key string) error {
 
 // release ends the holders whose keys match, and waits until they have let go.
 func release(match func(key string) bool) error {
-	entries, err := os.ReadDir("/proc")
-	if err != nil {
-		return err
-	}
-	var errs []error
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if err != nil {
-			continue
-		}
-		args, _ := os.ReadFile(filepath.Join("/proc", entry.Name(), "cmdline")) // empty if it has gone
-		if key, ok := strings.CutPrefix(string(args), holderName+"\x00"); ok && match(strings.TrimSuffix(key, "\x00")) {
-			errs = append(errs, kill(pid))
-		}
-	}
-	return errors.Join(errs...)
-}
-
-func kill(pid int) error {
-	fd, err := unix.PidfdOpen(pid, 0)
-	if err == nil {
-		defer func() { _ = unix.Close(fd) }()
-		err = unix.PidfdSendSignal(fd, unix.SIGKILL, nil, 0)
-	}
-	for err == nil || errors.Is(err, unix.EINTR) {
-		var exited int
-		if exited, err = unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, holderTimeout); exited > 0 {
-			return nil
-		} else if err == nil {
-			err = os.ErrDeadlineExceeded
-		}
-	}
-	if errors.Is(err, unix.ESRCH) {
-		return nil
-	}
-	return fmt.Errorf("ending %s %d: %w", holderName, pid, err)
+	return kill.Matching(func(dir string) bool {
+		args, _ := os.ReadFile(filepath.Join(dir, "cmdline")) // empty if it has gone
+		key, ok := strings.CutPrefix(string(args), holderName+"\x00")
+		return ok && match(strings.TrimSuffix(key, "\x00"))
+	}, holderTimeout)
 }
 
 // Losetup is the program by that name, as far as the kubelet uses it. The

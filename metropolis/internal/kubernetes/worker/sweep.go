@@ -17,6 +17,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/kubernetes/kill"
 	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/netdump"
@@ -48,46 +49,10 @@ func sweep() error {
 }
 
 func killShims() error {
-	entries, err := os.ReadDir("/proc")
-	if err != nil {
-		return err
-	}
-	var errs []error
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if err != nil {
-			continue
-		}
-		if exe, err := os.Readlink(filepath.Join("/proc", entry.Name(), "exe")); err == nil && exe == shimPath {
-			errs = append(errs, kill(pid))
-		}
-	}
-	return errors.Join(errs...)
-}
-
-// kill ends a process, and waits for it to let go of its mounts and cgroups.
-func kill(pid int) error {
-	fd, err := unix.PidfdOpen(pid, 0)
-	if err == nil {
-		defer func() { _ = unix.Close(fd) }()
-		err = unix.PidfdSendSignal(fd, unix.SIGKILL, nil, 0)
-	}
-	if errors.Is(err, unix.ESRCH) {
-		return nil
-	}
-	if err != nil {
-		return fmt.Errorf("killing process %d: %w", pid, err)
-	}
-	for {
-		exited, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, int(killTimeout.Milliseconds()))
-		switch {
-		case errors.Is(err, unix.EINTR):
-		case err == nil && exited == 0:
-			return fmt.Errorf("process %d is still there %s after SIGKILL", pid, killTimeout)
-		default:
-			return err
-		}
-	}
+	return kill.Matching(func(dir string) bool {
+		exe, err := os.Readlink(filepath.Join(dir, "exe"))
+		return err == nil && exe == shimPath
+	}, killTimeout)
 }
 
 // removeCgroups removes the pods' cgroups: one tree on v2, one a controller on v1.
@@ -125,7 +90,7 @@ func removeCgroup(dir string) error {
 	for member := range strings.FieldsSeq(string(members)) {
 		// A process outside this PID namespace is listed as 0.
 		if pid, err := strconv.Atoi(member); err == nil && pid > 0 {
-			if err := kill(pid); err != nil {
+			if err := kill.Process(pid, killTimeout); err != nil {
 				return err
 			}
 		}
