@@ -49,6 +49,7 @@ type CuratorClient interface {
 	// WatchNode follows the caller's own record. It ends with PERMISSION_DENIED, and a NodeDeleted
 	// detail, when the node is deleted.
 	WatchNode(ctx context.Context, in *WatchNodeRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchNodeResponse], error)
+	// WatchBackends follows the members, and whether their curators and apiservers should be used.
 	WatchBackends(ctx context.Context, in *WatchBackendsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchBackendsResponse], error)
 	// WatchPeers follows the ends of the pod network, the caller's included.
 	WatchPeers(ctx context.Context, in *WatchPeersRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchPeersResponse], error)
@@ -67,8 +68,9 @@ type CuratorClient interface {
 	// ReplaceSeat removes the caller from etcd, so that the leader seats it anew. It fails with
 	// FAILED_PRECONDITION unless the other members have a quorum.
 	ReplaceSeat(ctx context.Context, in *ReplaceSeatRequest, opts ...grpc.CallOption) (*ReplaceSeatResponse, error)
-	// GetMemberUpkeep and RepairMember are Management's GetUpkeep and RepairEtcd for this member alone.
+	// GetMemberUpkeep is Management's GetUpkeep for this member alone.
 	GetMemberUpkeep(ctx context.Context, in *GetMemberUpkeepRequest, opts ...grpc.CallOption) (*GetMemberUpkeepResponse, error)
+	// RepairMember is Management's RepairEtcd for this member alone.
 	RepairMember(ctx context.Context, in *RepairMemberRequest, opts ...grpc.CallOption) (*RepairMemberResponse, error)
 	// IssueKubernetesCertificate certifies a key for one of the caller's present roles.
 	IssueKubernetesCertificate(ctx context.Context, in *IssueKubernetesCertificateRequest, opts ...grpc.CallOption) (*IssueKubernetesCertificateResponse, error)
@@ -318,6 +320,7 @@ type CuratorServer interface {
 	// WatchNode follows the caller's own record. It ends with PERMISSION_DENIED, and a NodeDeleted
 	// detail, when the node is deleted.
 	WatchNode(*WatchNodeRequest, grpc.ServerStreamingServer[WatchNodeResponse]) error
+	// WatchBackends follows the members, and whether their curators and apiservers should be used.
 	WatchBackends(*WatchBackendsRequest, grpc.ServerStreamingServer[WatchBackendsResponse]) error
 	// WatchPeers follows the ends of the pod network, the caller's included.
 	WatchPeers(*WatchPeersRequest, grpc.ServerStreamingServer[WatchPeersResponse]) error
@@ -336,8 +339,9 @@ type CuratorServer interface {
 	// ReplaceSeat removes the caller from etcd, so that the leader seats it anew. It fails with
 	// FAILED_PRECONDITION unless the other members have a quorum.
 	ReplaceSeat(context.Context, *ReplaceSeatRequest) (*ReplaceSeatResponse, error)
-	// GetMemberUpkeep and RepairMember are Management's GetUpkeep and RepairEtcd for this member alone.
+	// GetMemberUpkeep is Management's GetUpkeep for this member alone.
 	GetMemberUpkeep(context.Context, *GetMemberUpkeepRequest) (*GetMemberUpkeepResponse, error)
+	// RepairMember is Management's RepairEtcd for this member alone.
 	RepairMember(context.Context, *RepairMemberRequest) (*RepairMemberResponse, error)
 	// IssueKubernetesCertificate certifies a key for one of the caller's present roles.
 	IssueKubernetesCertificate(context.Context, *IssueKubernetesCertificateRequest) (*IssueKubernetesCertificateResponse, error)

@@ -48,6 +48,7 @@ const (
 //
 // Management is the operator's API. Any curator answers any call, on port 7835.
 type ManagementClient interface {
+	// GetCluster returns the settings, the members and their leaders. Passwords are hidden.
 	GetCluster(ctx context.Context, in *GetClusterRequest, opts ...grpc.CallOption) (*GetClusterResponse, error)
 	// UpdateSettings stores new settings, which the leader then gives to one node at a time. It fails
 	// with FAILED_PRECONDITION if a running cluster cannot make the change. A password that is hidden,
@@ -65,6 +66,7 @@ type ManagementClient interface {
 	// FAILED_PRECONDITION, before it reads the data, if the bundle is not trusted, does not follow on
 	// what the nodes run, or the cluster is unfit. The bundle of an update that is running changes nothing.
 	StartUpdate(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[StartUpdateRequest, StartUpdateResponse], error)
+	// GetUpdate returns the latest update, and how far it has come.
 	GetUpdate(ctx context.Context, in *GetUpdateRequest, opts ...grpc.CallOption) (*GetUpdateResponse, error)
 	// SetUpdateState pauses, resumes or aborts. A node that is booting finishes its turn regardless.
 	SetUpdateState(ctx context.Context, in *SetUpdateStateRequest, opts ...grpc.CallOption) (*SetUpdateStateResponse, error)
@@ -75,7 +77,9 @@ type ManagementClient interface {
 	// member or its quorum. It does not drain a worker, and does not wait for the node to follow.
 	// Any role but the worker's needs PERMISSION_ADMIN.
 	UpdateNodeRoles(ctx context.Context, in *UpdateNodeRolesRequest, opts ...grpc.CallOption) (*UpdateNodeRolesResponse, error)
+	// UpdateNodeLabels sets and removes labels, which the node's Kubernetes Node then shows.
 	UpdateNodeLabels(ctx context.Context, in *UpdateNodeLabelsRequest, opts ...grpc.CallOption) (*UpdateNodeLabelsResponse, error)
+	// ApproveNode lets a NEW node fetch its certificate.
 	ApproveNode(ctx context.Context, in *ApproveNodeRequest, opts ...grpc.CallOption) (*ApproveNodeResponse, error)
 	// DeleteNode refuses a node's key for good. A member of etcd stays listed, as LEAVING, until it
 	// has been removed there. Deleting a deleted node succeeds.
@@ -83,6 +87,7 @@ type ManagementClient interface {
 	// InviteUser returns a string with which one key can become a user. It voids an earlier invitation
 	// for the name, and fails with ALREADY_EXISTS if a user has the name.
 	InviteUser(ctx context.Context, in *InviteUserRequest, opts ...grpc.CallOption) (*InviteUserResponse, error)
+	// ListUsers returns the users, and the invitations that wait.
 	ListUsers(ctx context.Context, in *ListUsersRequest, opts ...grpc.CallOption) (*ListUsersResponse, error)
 	// RevokeUser ends a name's key or invitation. It fails with FAILED_PRECONDITION for the last admin.
 	// Revoking a name again succeeds.
@@ -90,8 +95,11 @@ type ManagementClient interface {
 	RevokeUser(ctx context.Context, in *RevokeUserRequest, opts ...grpc.CallOption) (*RevokeUserResponse, error)
 	// GetEvents sends events in the order in which they were stored.
 	GetEvents(ctx context.Context, in *GetEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetEventsResponse], error)
+	// CreateTicket returns a ticket's text, which is never shown again.
 	CreateTicket(ctx context.Context, in *CreateTicketRequest, opts ...grpc.CallOption) (*CreateTicketResponse, error)
+	// ListTickets returns the tickets that have not expired.
 	ListTickets(ctx context.Context, in *ListTicketsRequest, opts ...grpc.CallOption) (*ListTicketsResponse, error)
+	// RevokeTicket stops a ticket from admitting more nodes.
 	RevokeTicket(ctx context.Context, in *RevokeTicketRequest, opts ...grpc.CallOption) (*RevokeTicketResponse, error)
 	// IssueKubernetesCredential gives the caller a short-lived Kubernetes client certificate.
 	IssueKubernetesCredential(ctx context.Context, in *IssueKubernetesCredentialRequest, opts ...grpc.CallOption) (*IssueKubernetesCredentialResponse, error)
@@ -351,6 +359,7 @@ func (c *managementClient) IssueKubernetesCredential(ctx context.Context, in *Is
 //
 // Management is the operator's API. Any curator answers any call, on port 7835.
 type ManagementServer interface {
+	// GetCluster returns the settings, the members and their leaders. Passwords are hidden.
 	GetCluster(context.Context, *GetClusterRequest) (*GetClusterResponse, error)
 	// UpdateSettings stores new settings, which the leader then gives to one node at a time. It fails
 	// with FAILED_PRECONDITION if a running cluster cannot make the change. A password that is hidden,
@@ -368,6 +377,7 @@ type ManagementServer interface {
 	// FAILED_PRECONDITION, before it reads the data, if the bundle is not trusted, does not follow on
 	// what the nodes run, or the cluster is unfit. The bundle of an update that is running changes nothing.
 	StartUpdate(grpc.ClientStreamingServer[StartUpdateRequest, StartUpdateResponse]) error
+	// GetUpdate returns the latest update, and how far it has come.
 	GetUpdate(context.Context, *GetUpdateRequest) (*GetUpdateResponse, error)
 	// SetUpdateState pauses, resumes or aborts. A node that is booting finishes its turn regardless.
 	SetUpdateState(context.Context, *SetUpdateStateRequest) (*SetUpdateStateResponse, error)
@@ -378,7 +388,9 @@ type ManagementServer interface {
 	// member or its quorum. It does not drain a worker, and does not wait for the node to follow.
 	// Any role but the worker's needs PERMISSION_ADMIN.
 	UpdateNodeRoles(context.Context, *UpdateNodeRolesRequest) (*UpdateNodeRolesResponse, error)
+	// UpdateNodeLabels sets and removes labels, which the node's Kubernetes Node then shows.
 	UpdateNodeLabels(context.Context, *UpdateNodeLabelsRequest) (*UpdateNodeLabelsResponse, error)
+	// ApproveNode lets a NEW node fetch its certificate.
 	ApproveNode(context.Context, *ApproveNodeRequest) (*ApproveNodeResponse, error)
 	// DeleteNode refuses a node's key for good. A member of etcd stays listed, as LEAVING, until it
 	// has been removed there. Deleting a deleted node succeeds.
@@ -386,6 +398,7 @@ type ManagementServer interface {
 	// InviteUser returns a string with which one key can become a user. It voids an earlier invitation
 	// for the name, and fails with ALREADY_EXISTS if a user has the name.
 	InviteUser(context.Context, *InviteUserRequest) (*InviteUserResponse, error)
+	// ListUsers returns the users, and the invitations that wait.
 	ListUsers(context.Context, *ListUsersRequest) (*ListUsersResponse, error)
 	// RevokeUser ends a name's key or invitation. It fails with FAILED_PRECONDITION for the last admin.
 	// Revoking a name again succeeds.
@@ -393,8 +406,11 @@ type ManagementServer interface {
 	RevokeUser(context.Context, *RevokeUserRequest) (*RevokeUserResponse, error)
 	// GetEvents sends events in the order in which they were stored.
 	GetEvents(*GetEventsRequest, grpc.ServerStreamingServer[GetEventsResponse]) error
+	// CreateTicket returns a ticket's text, which is never shown again.
 	CreateTicket(context.Context, *CreateTicketRequest) (*CreateTicketResponse, error)
+	// ListTickets returns the tickets that have not expired.
 	ListTickets(context.Context, *ListTicketsRequest) (*ListTicketsResponse, error)
+	// RevokeTicket stops a ticket from admitting more nodes.
 	RevokeTicket(context.Context, *RevokeTicketRequest) (*RevokeTicketResponse, error)
 	// IssueKubernetesCredential gives the caller a short-lived Kubernetes client certificate.
 	IssueKubernetesCredential(context.Context, *IssueKubernetesCredentialRequest) (*IssueKubernetesCredentialResponse, error)

@@ -42,16 +42,20 @@ const (
 //
 // NodeManagement is served by every node on port 7837, and needs no quorum.
 type NodeManagementClient interface {
+	// GetStatus returns the node's own view of itself.
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
 	// GetVitals returns the facts from which health is judged. On a member whose etcd is silent or has
 	// no quorum, it takes up to 8 seconds.
 	GetVitals(ctx context.Context, in *GetVitalsRequest, opts ...grpc.CallOption) (*GetVitalsResponse, error)
 	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
 	ProbePodNetwork(ctx context.Context, in *ProbePodNetworkRequest, opts ...grpc.CallOption) (*ProbePodNetworkResponse, error)
+	// GetUsage returns the node's load.
 	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
+	// GetLogs sends the log entries at and beneath a path of the tree.
 	GetLogs(ctx context.Context, in *GetLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetLogsResponse], error)
 	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
 	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
+	// FetchSnapshot sends one of those backups.
 	FetchSnapshot(ctx context.Context, in *FetchSnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchSnapshotResponse], error)
 	// FindUser says whether this node, and its apiserver, would admit a user of this name.
 	FindUser(ctx context.Context, in *FindUserRequest, opts ...grpc.CallOption) (*FindUserResponse, error)
@@ -61,6 +65,7 @@ type NodeManagementClient interface {
 	// UpdateAddresses tells a node where members are, when it may have no way to ask.
 	// A node may give only its own address.
 	UpdateAddresses(ctx context.Context, in *UpdateAddressesRequest, opts ...grpc.CallOption) (*UpdateAddressesResponse, error)
+	// GetConfig returns the node's parameters.
 	GetConfig(ctx context.Context, in *GetConfigRequest, opts ...grpc.CallOption) (*GetConfigResponse, error)
 	// TryConfig puts a network on trial. Unless KeepConfig follows in time, or if the node restarts
 	// first, the saved one returns. The answer may be lost with the old address.
@@ -261,16 +266,20 @@ func (c *nodeManagementClient) Rollback(ctx context.Context, in *RollbackRequest
 //
 // NodeManagement is served by every node on port 7837, and needs no quorum.
 type NodeManagementServer interface {
+	// GetStatus returns the node's own view of itself.
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	// GetVitals returns the facts from which health is judged. On a member whose etcd is silent or has
 	// no quorum, it takes up to 8 seconds.
 	GetVitals(context.Context, *GetVitalsRequest) (*GetVitalsResponse, error)
 	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
 	ProbePodNetwork(context.Context, *ProbePodNetworkRequest) (*ProbePodNetworkResponse, error)
+	// GetUsage returns the node's load.
 	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
+	// GetLogs sends the log entries at and beneath a path of the tree.
 	GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error
 	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
 	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
+	// FetchSnapshot sends one of those backups.
 	FetchSnapshot(*FetchSnapshotRequest, grpc.ServerStreamingServer[FetchSnapshotResponse]) error
 	// FindUser says whether this node, and its apiserver, would admit a user of this name.
 	FindUser(context.Context, *FindUserRequest) (*FindUserResponse, error)
@@ -280,6 +289,7 @@ type NodeManagementServer interface {
 	// UpdateAddresses tells a node where members are, when it may have no way to ask.
 	// A node may give only its own address.
 	UpdateAddresses(context.Context, *UpdateAddressesRequest) (*UpdateAddressesResponse, error)
+	// GetConfig returns the node's parameters.
 	GetConfig(context.Context, *GetConfigRequest) (*GetConfigResponse, error)
 	// TryConfig puts a network on trial. Unless KeepConfig follows in time, or if the node restarts
 	// first, the saved one returns. The answer may be lost with the old address.
@@ -704,11 +714,13 @@ const (
 //
 // NodeDebug looks inside a node. It is served beside NodeManagement.
 type NodeDebugClient interface {
+	// GetTree returns the state of every service.
 	GetTree(ctx context.Context, in *GetTreeRequest, opts ...grpc.CallOption) (*GetTreeResponse, error)
 	// GetKubeconfig returns an administrator's kubeconfig for this controller, good for an hour.
 	GetKubeconfig(ctx context.Context, in *GetKubeconfigRequest, opts ...grpc.CallOption) (*GetKubeconfigResponse, error)
 	// GetProfile profiles the node process.
 	GetProfile(ctx context.Context, in *GetProfileRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetProfileResponse], error)
+	// GetKernelLog sends the kernel's log.
 	GetKernelLog(ctx context.Context, in *GetKernelLogRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetKernelLogResponse], error)
 	// Trace runs a kernel trace until the call ends. Only one runs at a time.
 	Trace(ctx context.Context, in *TraceRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[TraceResponse], error)
@@ -805,11 +817,13 @@ type NodeDebug_TraceClient = grpc.ServerStreamingClient[TraceResponse]
 //
 // NodeDebug looks inside a node. It is served beside NodeManagement.
 type NodeDebugServer interface {
+	// GetTree returns the state of every service.
 	GetTree(context.Context, *GetTreeRequest) (*GetTreeResponse, error)
 	// GetKubeconfig returns an administrator's kubeconfig for this controller, good for an hour.
 	GetKubeconfig(context.Context, *GetKubeconfigRequest) (*GetKubeconfigResponse, error)
 	// GetProfile profiles the node process.
 	GetProfile(*GetProfileRequest, grpc.ServerStreamingServer[GetProfileResponse]) error
+	// GetKernelLog sends the kernel's log.
 	GetKernelLog(*GetKernelLogRequest, grpc.ServerStreamingServer[GetKernelLogResponse]) error
 	// Trace runs a kernel trace until the call ends. Only one runs at a time.
 	Trace(*TraceRequest, grpc.ServerStreamingServer[TraceResponse]) error
