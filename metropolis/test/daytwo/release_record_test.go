@@ -15,7 +15,7 @@ var recordAs = flag.String("record", "", "first keep what this build stores, as 
 
 // The address fixes the nodes' network, which tickets and contexts name.
 const releaseSettings = `
-name: kept
+name: local
 api: {address: 10.147.250.2}
 snapshots: {interval: 720h, keep: 3}
 registries: [{host: images.example.com, username: puller, password: correct horse}]

@@ -136,10 +136,28 @@ func includes(got, want any) error {
 			}
 			return nil
 		}
-	case got, fmt.Sprintf("<%T>", got):
-		return nil
+	default:
+		if want == got || want == fmt.Sprintf("<%T>", got) {
+			return nil
+		}
 	}
 	return fmt.Errorf("got %#v, want %v", got, want)
+}
+
+func TestOutputMayOnlyGrow(t *testing.T) {
+	var want any
+	must(t, yaml.Unmarshal([]byte("[{name: a, size: <float64>}]"), &want))
+	for printed, readable := range map[string]bool{
+		`[{"name": "b"}, {"name": "a", "size": 1, "more": {}}]`: true,
+		`[{"name": "a", "size": "1"}]`:                          false,
+		`[{"name": "b", "size": 1}]`:                            false,
+		`[{"name": "a"}]`:                                       false,
+		`{"name": "a", "size": 1}`:                              false,
+	} {
+		var got any
+		must(t, json.Unmarshal([]byte(printed), &got))
+		equal(t, printed, includes(got, want) == nil, readable)
+	}
 }
 
 func runTar(args ...string) error {
