@@ -5,7 +5,6 @@ import (
 	"errors"
 	"flag"
 	"os"
-	"path/filepath"
 	"testing"
 
 	"metropolis.local/metropolis/test/internal/cluster"
@@ -55,7 +54,7 @@ func (r release) record(t *testing.T) {
 
 	c.Metroctl(t, "local stop node-1")
 	must(t, errors.Join(
-		os.CopyFS(r.path("context"), os.DirFS(c.Path(filepath.Join("metroctl/contexts", "local")))),
+		os.CopyFS(r.path("context"), os.DirFS(c.Path(localContext))),
 		runTar("--create", "--gzip", "--sparse", "--file", r.path("state.tar.gz"), "--directory", c.Node(t, "node-1").Disk("/state"), "."),
 	))
 }

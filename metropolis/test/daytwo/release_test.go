@@ -17,7 +17,10 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-const releasesDir = "testdata/releases"
+const (
+	releasesDir  = "testdata/releases"
+	localContext = "metroctl/contexts/local"
+)
 
 // A release is a directory of what one build stored. Its files never change, and its keys guard nothing.
 type release string
@@ -57,10 +60,10 @@ func (s *releaseStory) boot(t *testing.T) {
 	node := s.Node(t, "node-1")
 	node.Erase(t)
 	must(t, runTar("--extract", "--file", s.path("state.tar.gz"), "--directory", node.Disk(storage.StateDir)))
-	s.Metroctl(t, "local start --no-wait node-1")
+	must(t, os.RemoveAll(s.Path(localContext)))
+	must(t, os.CopyFS(s.Path(localContext), os.DirFS(s.path("context"))))
 
-	must(t, os.CopyFS(s.Path("metroctl/contexts/kept"), os.DirFS(s.path("context"))))
-	s.Metroctl(t, "context use kept")
+	s.Metroctl(t, "local start node-1")
 	s.AwaitRecord(t, "node-1", "return", func(n *pb.Node) bool { return n.GetHealth() == pb.Health_HEALTH_HEALTHY })
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -120,7 +121,7 @@ func (u *upkeep) damageOne(t *testing.T) {
 	contains(t, u.Runbook(t, "upkeep.md", "A member's data is damaged", map[string]string{"NODE": "node-1"}), "etcd's data is damaged", "Failures tolerated:")
 }
 
-// stuck returns nil once a member has made all the room that it can, and it is not enough.
+// stuck returns nil once a member asks for a repair.
 func (u *upkeep) stuck() error {
 	var errs []error
 	for _, name := range u.nodes {
@@ -142,8 +143,25 @@ func (u *upkeep) fill(t *testing.T) {
 	cluster.Eventually(t, "etcd to stay full", func() error {
 		for n++; u.store(t, "ballast-"+strconv.Itoa(n), 100<<10) == nil; n++ {
 		}
-		return u.stuck()
+		if err := u.stuck(); err != nil {
+			return err
+		}
+		return u.beyondSelfHelp()
 	})
+}
+
+var liveData = regexp.MustCompile(`holds ([0-9.]+) MiB of live data`)
+
+// beyondSelfHelp returns nil if live data alone keeps etcd full, which takes 90% of the quota. A member
+// also asks for a repair while it rests between two defragmentations, and the next may yet make room.
+func (u *upkeep) beyondSelfHelp() error {
+	_, refusal := u.TryMetroctl("cluster repair --quota 16Mi")
+	if match := liveData.FindStringSubmatch(fmt.Sprint(refusal)); match != nil {
+		if size, _ := strconv.ParseFloat(match[1], 64); size >= 0.9*16 {
+			return nil
+		}
+	}
+	return errors.Join(errors.New("room can still be made"), refusal)
 }
 
 func (u *upkeep) restartFull(t *testing.T) {

@@ -1,7 +1,7 @@
 # What each command prints with -o json, at the least. <string>, <float64> and <bool> stand for any value of the type.
 version: {version: <string>, platform: linux/amd64}
 context list:
-  - {name: kept, current: true, endpoints: [10.147.250.11]}
+  - {name: local, current: true, endpoints: [10.147.250.11]}
 local list:
   - {cluster: local, name: node-1, address: 10.147.250.11, state: running, isolated: false, pid: <float64>, directory: <string>}
 node list:
