@@ -38,7 +38,7 @@ func (l *localCLI) newNodeCommands() []*cobra.Command {
 		},
 		l.newStartCommand(),
 		l.newAction("stop", "Shut nodes down in order", "is stopped", stop),
-		l.newAction("kill", "Kill nodes at once, as a power cut would", "is stopped", at((*local.Cluster).Kill)),
+		l.newAction("kill", "Kill the processes of nodes at once; under qemu, cut their power", "is stopped", at((*local.Cluster).Kill)),
 		l.newAction("freeze", "Suspend the processes of nodes; their kernel still answers", "is frozen", at((*local.Cluster).Freeze)),
 		l.newAction("thaw", "Resume frozen nodes", "is running", at((*local.Cluster).Thaw)),
 		l.newAction("isolate", "Drop all traffic to and from nodes", "is isolated", at((*local.Cluster).Isolate)),
