@@ -196,6 +196,16 @@ func TestContextTravels(t *testing.T) {
 	succeeds(t, "context use test")
 }
 
+func TestAnOlderExportDoesNotLowerTheEpoch(t *testing.T) {
+	c := newCluster(t, "cm")
+	older := textFile(t, succeeds(t, "context export").stdout)
+	if err := must(contexts.DefaultStore()).Remember("test", contexts.Memory{Endpoints: []string{c.address(1)}, Epoch: 2}); err != nil {
+		t.Fatal(err)
+	}
+	succeeds(t, "context import", older)
+	fails(t, "node list --timeout 2s").says("from before the cluster was restored")
+}
+
 func TestDamagedMemoryIsRebuilt(t *testing.T) {
 	c := newCluster(t, "cm")
 	if err := must(contexts.DefaultStore()).Write("test", "cluster.json", []byte("{")); err != nil {

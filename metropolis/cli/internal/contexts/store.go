@@ -97,12 +97,13 @@ func (s Store) Load(name string) (*Context, error) {
 	return c, nil
 }
 
-// Save stores a context. It never replaces one that has other credentials.
+// Save stores a context. It never replaces one that has other credentials, and never lowers its epoch.
 func (s Store) Save(c *Context) error {
 	if err := checkName(c.Name); err != nil {
 		return err
 	}
-	switch old, err := s.Load(c.Name); {
+	old, err := s.Load(c.Name)
+	switch {
 	case errors.Is(err, ErrNotFound):
 		e, err := c.encode()
 		if err != nil {
@@ -116,7 +117,9 @@ func (s Store) Save(c *Context) error {
 	case !old.Credentials.Key.Equal(c.Credentials.Key) || !old.Credentials.Authority.Equal(c.Credentials.Authority):
 		return fmt.Errorf("context %s: %w", c.Name, ErrExists)
 	}
-	return s.Remember(c.Name, c.Memory)
+	m := c.Memory
+	m.Epoch = max(m.Epoch, old.Epoch)
+	return s.Remember(c.Name, m)
 }
 
 func (s Store) create(name string, files map[string]*string, m Memory) error {
