@@ -27,7 +27,7 @@ func (l *localCLI) settle(ctx context.Context, c *local.Cluster, booted map[stri
 		return err
 	}
 	defer s.close()
-	ctx, cancel := l.limit(ctx, changeTimeout)
+	ctx, cancel := l.limit(ctx, patience(c))
 	defer cancel()
 	for _, n := range c.Nodes {
 		if boot, ok := booted[n.Name()]; ok && !c.Joining(n) {
