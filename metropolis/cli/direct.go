@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/netip"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -139,11 +138,6 @@ func (s *session) locate(text string) (contexts.Node, error) {
 		err = errors.New("it has not reported an address; give the address instead")
 	}
 	return node, err
-}
-
-func isAddress(text string) bool {
-	_, err := netip.ParseAddrPort(text)
-	return err == nil || isIP(text)
 }
 
 // nodeStatus asks a node about itself.

@@ -7,8 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"path/filepath"
 
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -20,9 +18,6 @@ import (
 	"metropolis.local/metropolis/internal/ticket"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
-
-// imageFile is the disk image's name among metroctl's libraries.
-const imageFile = "metropolis.img"
 
 // installation is one run of `install`.
 type installation struct {
@@ -217,13 +212,4 @@ func (in *installation) addOwner(store contexts.Store, name string, bootstrap *s
 		return err
 	}
 	return in.announceRecoveryKey(store, name, bootstrap.GetRecovery())
-}
-
-// libraryPath returns the path of a file that is installed with metroctl.
-func libraryPath(name string) (string, error) {
-	self, err := os.Executable()
-	if err != nil {
-		return "", fmt.Errorf("finding metroctl's own path: %w", err)
-	}
-	return filepath.Join(filepath.Dir(self), "..", "lib", "metropolis", name), nil
 }

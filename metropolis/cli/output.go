@@ -11,6 +11,8 @@ import (
 	"text/tabwriter"
 	"unicode"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"sigs.k8s.io/yaml"
@@ -165,4 +167,22 @@ func yesNo(b bool) string {
 		return "yes"
 	}
 	return "no"
+}
+
+// maxNamed bounds how many nodes a message names.
+const maxNamed = 10
+
+func someOf(names []string) string {
+	if len(names) > maxNamed {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNamed], ", "), len(names)-maxNamed)
+	}
+	return strings.Join(names, ", ")
+}
+
+// explainCall is explain, but does not speak of contexts and deadlines.
+func explainCall(err error) string {
+	if status.Code(err) == codes.DeadlineExceeded {
+		return "timed out"
+	}
+	return strings.Trim(explain(err), `"`)
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net/netip"
 	"reflect"
 	"slices"
 	"sync"
@@ -237,7 +236,19 @@ func summarize(nodes []*pb.Node) []contexts.Node {
 	return summaries
 }
 
-func isIP(text string) bool {
-	_, err := netip.ParseAddr(text)
-	return err == nil
+// awaitNode waits until check accepts a node's record. It returns that record, and all the others.
+func (s *session) awaitNode(ctx context.Context, what string, node *pb.Node, check func(*pb.Node) error) (*pb.Node, []*pb.Node, error) {
+	var nodes []*pb.Node
+	err := s.await(ctx, what, func(ctx context.Context) (err error) {
+		if nodes, err = s.refresh(ctx); err != nil {
+			return err
+		}
+		latest := nodeByID(nodes, node.GetId())
+		if latest == nil {
+			return errDeletedNode
+		}
+		node = latest
+		return check(node)
+	})
+	return node, nodes, err
 }

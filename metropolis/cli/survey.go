@@ -6,13 +6,8 @@ import (
 	"errors"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"time"
-
-	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/cli/internal/health"
@@ -168,24 +163,3 @@ func (s *session) probePodNetwork(ctx context.Context, survey *health.Survey) {
 }
 
 func locationOf(n *health.Node) contexts.Node { return contexts.Node{ID: n.ID, Address: n.Address} }
-
-// explainCall is explain, but does not speak of contexts and deadlines.
-func explainCall(err error) string {
-	if status.Code(err) == codes.DeadlineExceeded {
-		return "timed out"
-	}
-	return strings.Trim(explain(err), `"`)
-}
-
-// inParallel calls do for each node in turn, with at most width calls under way.
-func inParallel(nodes []*health.Node, width int, do func(*health.Node)) {
-	var calls errgroup.Group
-	calls.SetLimit(width)
-	for _, n := range nodes {
-		calls.Go(func() error {
-			do(n)
-			return nil
-		})
-	}
-	_ = calls.Wait()
-}

@@ -4,27 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/access"
 	pb "metropolis.local/proto/metropolis/v1"
-)
-
-const (
-	// nodesAtOnce bounds the connections of a command that asks every node.
-	nodesAtOnce = 64
-	// maxNamed bounds how many nodes a message names.
-	maxNamed = 10
 )
 
 func newUserCommand(env *environment) *cobra.Command {
@@ -123,59 +111,4 @@ func revokeUser(ctx context.Context, s *session, args []string) error {
 		return fmt.Errorf("%s is revoked, but is still admitted by %s, for want of a curator: see `metroctl debug tree %s`", name, someOf(behind), behind[0])
 	}
 	return s.env.done("%s is revoked", name)
-}
-
-// awaitEachNode repeats check at each enrolled node while it returns notYet. It returns the names of
-// the nodes at which it failed otherwise, and of those at which it never passed.
-func (s *session) awaitEachNode(ctx context.Context, nodes []*pb.Node, check func(context.Context, *client.Node) error) (silent, behind []string) {
-	nodes = slices.DeleteFunc(slices.Clone(nodes), func(node *pb.Node) bool {
-		return node.GetState() == pb.NodeState_NODE_STATE_NEW || node.GetState() == pb.NodeState_NODE_STATE_APPROVED
-	})
-	errs := make([]error, len(nodes))
-	var asking errgroup.Group
-	asking.SetLimit(nodesAtOnce)
-	for i, target := range summarize(nodes) {
-		asking.Go(func() error {
-			errs[i] = s.awaitAtNode(ctx, target, dead(nodes[i]), check)
-			return nil
-		})
-	}
-	_ = asking.Wait()
-	for i, err := range errs {
-		if _, pending := errors.AsType[notYet](err); pending {
-			behind = append(behind, nodes[i].GetName())
-		} else if err != nil {
-			silent = append(silent, nodes[i].GetName())
-		}
-	}
-	return silent, behind
-}
-
-// awaitAtNode asks only once, and briefly, if the curators do not hear the node either.
-func (s *session) awaitAtNode(ctx context.Context, target contexts.Node, dead bool, check func(context.Context, *client.Node) error) error {
-	if dead {
-		return s.ask(ctx, target, glanceTimeout, check)
-	}
-	return s.ask(ctx, target, queryTimeout, func(ctx context.Context, node *client.Node) (last error) {
-		err := s.env.await(ctx, target.Name+" to hear", func(ctx context.Context) error {
-			last = check(ctx, node)
-			if _, pending := errors.AsType[notYet](last); pending || expired(ctx) {
-				return last
-			}
-			return nil
-		})
-		if err != nil {
-			return err
-		}
-		return last
-	})
-}
-
-func refused(err error) bool { return status.Code(err) == codes.PermissionDenied }
-
-func someOf(names []string) string {
-	if len(names) > maxNamed {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNamed], ", "), len(names)-maxNamed)
-	}
-	return strings.Join(names, ", ")
 }

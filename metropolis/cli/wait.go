@@ -74,3 +74,5 @@ func expired(ctx context.Context) bool {
 	deadline, ok := ctx.Deadline()
 	return ctx.Err() != nil || (ok && !time.Now().Before(deadline))
 }
+
+func refused(err error) bool { return status.Code(err) == codes.PermissionDenied }

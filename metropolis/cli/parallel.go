@@ -1,0 +1,76 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/cli/internal/health"
+	"metropolis.local/metropolis/client"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// nodesAtOnce bounds the connections of a command that asks every node.
+const nodesAtOnce = 64
+
+// inParallel calls do for each node in turn, with at most width calls under way.
+func inParallel(nodes []*health.Node, width int, do func(*health.Node)) {
+	var calls errgroup.Group
+	calls.SetLimit(width)
+	for _, n := range nodes {
+		calls.Go(func() error {
+			do(n)
+			return nil
+		})
+	}
+	_ = calls.Wait()
+}
+
+// awaitEachNode repeats check at each enrolled node while it returns notYet. It returns the names of
+// the nodes at which it failed otherwise, and of those at which it never passed.
+func (s *session) awaitEachNode(ctx context.Context, nodes []*pb.Node, check func(context.Context, *client.Node) error) (silent, behind []string) {
+	nodes = slices.DeleteFunc(slices.Clone(nodes), func(node *pb.Node) bool {
+		return node.GetState() == pb.NodeState_NODE_STATE_NEW || node.GetState() == pb.NodeState_NODE_STATE_APPROVED
+	})
+	errs := make([]error, len(nodes))
+	var asking errgroup.Group
+	asking.SetLimit(nodesAtOnce)
+	for i, target := range summarize(nodes) {
+		asking.Go(func() error {
+			errs[i] = s.awaitAtNode(ctx, target, dead(nodes[i]), check)
+			return nil
+		})
+	}
+	_ = asking.Wait()
+	for i, err := range errs {
+		if _, pending := errors.AsType[notYet](err); pending {
+			behind = append(behind, nodes[i].GetName())
+		} else if err != nil {
+			silent = append(silent, nodes[i].GetName())
+		}
+	}
+	return silent, behind
+}
+
+// awaitAtNode asks only once, and briefly, if the curators do not hear the node either.
+func (s *session) awaitAtNode(ctx context.Context, target contexts.Node, dead bool, check func(context.Context, *client.Node) error) error {
+	if dead {
+		return s.ask(ctx, target, glanceTimeout, check)
+	}
+	return s.ask(ctx, target, queryTimeout, func(ctx context.Context, node *client.Node) (last error) {
+		err := s.env.await(ctx, target.Name+" to hear", func(ctx context.Context) error {
+			last = check(ctx, node)
+			if _, pending := errors.AsType[notYet](last); pending || expired(ctx) {
+				return last
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		return last
+	})
+}
