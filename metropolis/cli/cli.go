@@ -67,7 +67,7 @@ func newRootCommand(env *environment) *cobra.Command {
 	})
 	env.addFlags(root.PersistentFlags())
 	completeFlag(root, "context", env.completeContexts)
-	completeFlag(root, "output", cobra.FixedCompletions([]string{"table", "json", "yaml"}, cobra.ShellCompDirectiveNoFileComp))
+	completeFlag(root, "output", completeWords("table", "json", "yaml"))
 	return root
 }
 

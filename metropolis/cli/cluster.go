@@ -35,7 +35,7 @@ func newClusterCommand(env *environment) *cobra.Command {
 }
 
 func showCluster(ctx context.Context, s *session, _ []string) error {
-	cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+	cluster, err := s.cluster(ctx)
 	if err != nil {
 		return err
 	}

@@ -42,7 +42,7 @@ func newClusterConfigCommand(env *environment) *cobra.Command {
 	return group("config", "Read and change the cluster's settings", set, &cobra.Command{
 		Use: "get", Short: "Print the cluster's settings as a cluster file, with passwords hidden", Args: arguments(0, 0),
 		RunE: env.withSession(queryTimeout, func(ctx context.Context, s *session, _ []string) error {
-			cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+			cluster, err := s.cluster(ctx)
 			if err != nil {
 				return err
 			}
@@ -61,7 +61,7 @@ func (s *session) storeSettings(ctx context.Context, path string) (generation ui
 	}
 	ctx, cancel := s.env.limit(ctx, queryTimeout)
 	defer cancel()
-	cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+	cluster, err := s.cluster(ctx)
 	if err != nil {
 		return 0, err
 	}

@@ -37,16 +37,9 @@ func newEventsCommand(env *environment) *cobra.Command {
 
 func listEvents(ctx context.Context, s *session, request *pb.GetEventsRequest) error {
 	var events []*pb.Event
-	err := s.await(ctx, "the cluster to answer", func(ctx context.Context) error {
-		stream, err := s.api.GetEvents(ctx, request)
-		if err != nil {
-			return err
-		}
-		events = nil
-		return receive(ctx, stream, false, func(reply *pb.GetEventsResponse) error {
-			events = append(events, reply.GetEvent())
-			return nil
-		})
+	err := s.await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
+		events, err = s.pastEvents(ctx, request)
+		return err
 	})
 	if err != nil {
 		return err
@@ -56,6 +49,19 @@ func listEvents(ctx context.Context, s *session, request *pb.GetEventsRequest) e
 		rows = append(rows, eventRow(event))
 	}
 	return s.env.show(messages(events), rows)
+}
+
+// pastEvents makes one attempt. If that fails, it also returns the events that came before.
+func (s *session) pastEvents(ctx context.Context, request *pb.GetEventsRequest) (events []*pb.Event, err error) {
+	stream, err := s.api.GetEvents(ctx, request)
+	if err != nil {
+		return nil, err
+	}
+	err = receive(ctx, stream, false, func(reply *pb.GetEventsResponse) error {
+		events = append(events, reply.GetEvent())
+		return nil
+	})
+	return events, err
 }
 
 func followEvents(ctx context.Context, s *session, request *pb.GetEventsRequest) error {

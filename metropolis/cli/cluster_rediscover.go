@@ -82,13 +82,10 @@ func (s *session) identify(ctx context.Context, address string) (contexts.Node, 
 }
 
 func (s *session) tell(ctx context.Context, target contexts.Node, book map[string]string) error {
-	node, err := client.DialNode(s.creds, target.Address, target.ID)
-	if err != nil {
+	return s.ask(ctx, target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
+		_, err := node.UpdateAddresses(ctx, &pb.UpdateAddressesRequest{Addresses: book})
 		return err
-	}
-	defer func() { _ = node.Close() }()
-	_, err = node.UpdateAddresses(ctx, &pb.UpdateAddressesRequest{Addresses: book})
-	return err
+	})
 }
 
 // tellOthers reaches the nodes that have not moved: they have lost the curators too.

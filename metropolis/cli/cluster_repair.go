@@ -36,7 +36,7 @@ func newClusterRepairCommand(env *environment) *cobra.Command {
 func (s *session) repair(ctx context.Context, chosen int64) error {
 	asking, cancel := s.env.limit(ctx, queryTimeout)
 	defer cancel()
-	cluster, err := call(asking, s, s.api.GetCluster, &pb.GetClusterRequest{})
+	cluster, err := s.cluster(asking)
 	if err != nil {
 		return err
 	}

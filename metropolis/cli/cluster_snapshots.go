@@ -32,7 +32,7 @@ func newSnapshotsCommand(env *environment) *cobra.Command {
 				return s.fetchSnapshot(ctx, w, args[1:min(2, len(args))], argument(args, 2))
 			})
 		}),
-		ValidArgsFunction: byPosition(cobra.FixedCompletions(nil, cobra.ShellCompDirectiveDefault), env.completeNodes),
+		ValidArgsFunction: byPosition(completeFiles, env.completeNodes),
 	}
 	fetch.Flags().StringVar(&d.keyFile, "key", "", keyUsage)
 	cmd := &cobra.Command{

@@ -134,7 +134,7 @@ func (s *session) collectRecords(ctx context.Context, bundle *support.Bundle) {
 			bundle.AddJSON(path, value)
 		}
 	}
-	cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+	cluster, err := s.cluster(ctx)
 	settings := config.HidePasswords(cluster.GetSettings())
 	if err == nil {
 		cluster.Settings = nil
@@ -143,14 +143,7 @@ func (s *session) collectRecords(ctx context.Context, bundle *support.Bundle) {
 	add("cluster/settings.json", message{settings}, err)
 	nodes, err := s.nodes(ctx)
 	add("cluster/nodes.json", messages(nodes), err)
-	var events []*pb.Event
-	stream, err := s.api.GetEvents(ctx, &pb.GetEventsRequest{})
-	if err == nil {
-		err = receive(ctx, stream, false, func(reply *pb.GetEventsResponse) error {
-			events = append(events, reply.GetEvent())
-			return nil
-		})
-	}
+	events, err := s.pastEvents(ctx, &pb.GetEventsRequest{})
 	add("cluster/events.json", messages(events), err)
 }
 

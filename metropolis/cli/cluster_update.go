@@ -22,7 +22,7 @@ func newUpdateCommand(env *environment) *cobra.Command {
 		Long: "Members go one at a time, and then the other nodes in batches. Each worker is drained first.\n" +
 			"A node that does not come back healthy falls back by itself, and the update halts.\n" +
 			"The cluster carries it out, so this command may be interrupted, and run again to follow.",
-		ValidArgsFunction: byPosition(cobra.FixedCompletions(nil, cobra.ShellCompDirectiveDefault), nil),
+		ValidArgsFunction: byPosition(completeFiles, nil),
 		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
 			started, err := s.startUpdate(ctx, args[0], request)
 			if err != nil {
@@ -140,7 +140,7 @@ func (s *session) followUpdate(ctx context.Context, asked *pb.Update, noWait boo
 
 // finishUpdate also waits for the controllers to take on a new minor version of Kubernetes.
 func (s *session) finishUpdate(ctx context.Context, result *pb.GetUpdateResponse) error {
-	cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+	cluster, err := s.cluster(ctx)
 	if err == nil && cluster.GetRollout() != nil {
 		err = s.awaitSettings(ctx, cluster.GetSettingsGeneration())
 	}

@@ -28,6 +28,14 @@ func completeFlag(cmd *cobra.Command, flag string, complete cobra.CompletionFunc
 	cobra.CheckErr(cmd.RegisterFlagCompletionFunc(flag, complete))
 }
 
+func completeWords(words ...string) cobra.CompletionFunc {
+	return cobra.FixedCompletions(words, cobra.ShellCompDirectiveNoFileComp)
+}
+
+func completeFiles(*cobra.Command, []string, string) ([]string, cobra.ShellCompDirective) {
+	return nil, cobra.ShellCompDirectiveDefault
+}
+
 func completeRoles(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
 	earlier := typed[:strings.LastIndex(typed, ",")+1]
 	var words []string

@@ -36,26 +36,8 @@ func (e *environment) firstContact(ctx context.Context, store contexts.Store, na
 
 // claimAny returns the owner's credentials from the first endpoint to prove that it knows the secret.
 func claimAny(ctx context.Context, endpoints []string, owner *contexts.Pending) (client.Credentials, error) {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	type claim struct {
-		creds client.Credentials
-		err   error
-	}
-	claims := make(chan claim, len(endpoints))
-	for _, endpoint := range endpoints {
-		go func() {
-			creds, err := client.Claim(ctx, endpoint, owner.Key, owner.Secret)
-			claims <- claim{creds, err}
-		}()
-	}
-	var errs []error
-	for range endpoints {
-		c := <-claims
-		if c.err == nil {
-			return c.creds, nil
-		}
-		errs = append(errs, c.err)
-	}
-	return client.Credentials{}, errors.Join(errs...)
+	creds, errs := firstSuccess(ctx, endpoints, func(ctx context.Context, endpoint string) (client.Credentials, error) {
+		return client.Claim(ctx, endpoint, owner.Key, owner.Secret)
+	})
+	return creds, errors.Join(errs...)
 }

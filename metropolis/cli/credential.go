@@ -2,9 +2,6 @@ package cli
 
 import (
 	"context"
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
@@ -16,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	authv1 "k8s.io/client-go/pkg/apis/clientauthentication/v1"
 
+	"metropolis.local/metropolis/internal/identity"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -108,7 +106,7 @@ func (s *session) kubernetesCredential(ctx context.Context) (*kubernetesCredenti
 }
 
 func (s *session) issueCredential(ctx context.Context) (*kubernetesCredential, error) {
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	key, err := identity.NewKey()
 	if err != nil {
 		return nil, err
 	}

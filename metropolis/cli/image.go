@@ -23,7 +23,7 @@ func newImageCommand(env *environment) *cobra.Command {
 		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
 			return s.loadImages(ctx, args[0], name, args[1:])
 		}),
-		ValidArgsFunction: byPosition(cobra.FixedCompletions(nil, cobra.ShellCompDirectiveDefault), env.completeNodes),
+		ValidArgsFunction: byPosition(completeFiles, env.completeNodes),
 	}
 	load.Flags().StringVar(&name, "name", "", "the image's name, if the archive gives none")
 	return group("image", "Put container images on nodes", load)
@@ -72,7 +72,7 @@ func (s *session) selectWorkers(ctx context.Context, names []string) (outcomes, 
 }
 
 func (s *session) loadImage(ctx context.Context, target *pb.Node, path, name string) ([]string, error) {
-	if target.GetHealth() == pb.Health_HEALTH_HEARTBEAT_TIMEOUT {
+	if dead(target) {
 		return nil, errors.New("its heartbeats have stopped; load the file again when it is back")
 	}
 	archive, err := os.Open(path)

@@ -2,8 +2,6 @@ package cli
 
 import (
 	"context"
-	"fmt"
-	"os"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -12,7 +10,6 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func newKubeconfigCommand(env *environment) *cobra.Command {
@@ -53,7 +50,7 @@ func kubeconfigEntry(contextName string) string {
 
 // kubeconfig returns a kubeconfig for the floating address, or if there is none, a live controller.
 func (s *session) kubeconfig(ctx context.Context) (*clientcmdapi.Config, error) {
-	cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+	cluster, err := s.cluster(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -75,9 +72,9 @@ func (s *session) kubeconfig(ctx context.Context) (*clientcmdapi.Config, error) 
 
 // kubeconfigFor holds no secret and never expires: it calls this program for certificates.
 func (s *session) kubeconfigFor(server string, authority []byte) (*clientcmdapi.Config, error) {
-	self, err := os.Executable()
+	self, err := executable()
 	if err != nil {
-		return nil, fmt.Errorf("finding metroctl's own path: %w", err)
+		return nil, err
 	}
 	entry := kubeconfigEntry(s.name)
 	config := clientcmdapi.NewConfig()

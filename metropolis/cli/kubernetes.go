@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -47,7 +46,7 @@ func (s *session) awaitKubernetes(ctx context.Context, what string, try func(con
 			}
 		}
 		err := try(ctx, kube)
-		if _, pending := errors.AsType[notYet](err); pending || err == nil || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) {
+		if isNotYet(err) || err == nil || apierrors.IsInvalid(err) || apierrors.IsBadRequest(err) {
 			return err
 		}
 		kube = nil
@@ -77,28 +76,19 @@ func (s *session) findAPIServer(ctx context.Context) (*rest.Config, error) {
 
 	race, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	type verdict struct {
-		config *rest.Config
-		err    error
-	}
-	verdicts := make(chan verdict, len(controllers))
-	for _, node := range controllers {
-		go func() {
-			config := credential.restConfig(node.Address)
-			if err := checkReady(race, config); err != nil {
-				verdicts <- verdict{err: fmt.Errorf("%s: %w", node.Name, err)}
-				return
-			}
-			verdicts <- verdict{config: config}
-		}()
+	config, errs := firstSuccess(race, controllers, func(ctx context.Context, node contexts.Node) (*rest.Config, error) {
+		config := credential.restConfig(node.Address)
+		if err := checkReady(ctx, config); err != nil {
+			return nil, fmt.Errorf("%s: %w", node.Name, err)
+		}
+		return config, nil
+	})
+	if errs == nil {
+		return config, nil
 	}
 	var faults []string
-	for range controllers {
-		v := <-verdicts
-		if v.err == nil {
-			return v.config, nil
-		}
-		faults = append(faults, v.err.Error())
+	for _, err := range errs {
+		faults = append(faults, err.Error())
 	}
 	slices.Sort(faults)
 	return nil, notYetf("no apiserver is ready (%s)", strings.Join(faults, "; "))

@@ -9,6 +9,7 @@ import (
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/internal/local"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // settle waits until the nodes that were booted, at these times, are back in their roles. It does
@@ -49,11 +50,7 @@ func (s *session) awaitReturn(ctx context.Context, n local.Node, boot time.Time)
 		}
 		roles = rolesOf(status.GetNode().GetRoles())
 		running := rolesOf(status.GetNode().GetStatus().GetRunning())
-		hasAPI := roles.has(kubernetesController)
-		for _, member := range status.GetBackends().GetMembers() {
-			hasAPI = hasAPI || member.GetApiserver()
-		}
-		if !hasAPI {
+		if !roles.has(kubernetesController) && !slices.ContainsFunc(status.GetBackends().GetMembers(), (*pb.Backend).GetApiserver) {
 			roles = slices.DeleteFunc(roles, func(r role) bool { return r == kubernetesWorker }) // A kubelet waits for an apiserver.
 		}
 		for _, r := range roles {

@@ -39,7 +39,7 @@ func (l *localCLI) execSudo() error {
 	if err != nil {
 		return errors.New("local clusters need root, and there is no sudo: run this command as root")
 	}
-	self, err := os.Executable()
+	self, err := executable()
 	if err != nil {
 		return err
 	}
@@ -62,9 +62,9 @@ type caller struct{ uid, gid int }
 // one where contexts and the kubeconfig are looked for. In a root shell that sudo opened, root is
 // the user, or later commands there would not find the context.
 func adoptCaller() (*caller, error) {
-	self, err := os.Executable()
+	self, err := executable()
 	if err != nil {
-		return nil, fmt.Errorf("finding metroctl's own path: %w", err)
+		return nil, err
 	}
 	uid, uidErr := strconv.Atoi(os.Getenv("SUDO_UID"))
 	gid, gidErr := strconv.Atoi(os.Getenv("SUDO_GID"))

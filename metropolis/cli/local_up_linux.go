@@ -256,7 +256,7 @@ func (u *localUp) useContext(ctx context.Context, owner local.Owner, nodes []loc
 // It waits for no role, so that all of them start side by side.
 func (u *localUp) configure(ctx context.Context, s *session, blank []local.Node) (tickets []*storedv1.Parameters, err error) {
 	if u.configFile != "" {
-		cluster, err := call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+		cluster, err := s.cluster(ctx)
 		if err != nil {
 			return nil, err
 		}

@@ -113,7 +113,7 @@ func (e *exporter) writeCredentials(ctx context.Context) error {
 func (e *exporter) targets(ctx context.Context) ([]targetGroup, error) {
 	ctx, cancel := e.env.limit(ctx, queryTimeout)
 	defer cancel()
-	cluster, err := call(ctx, e.session, e.api.GetCluster, &pb.GetClusterRequest{})
+	cluster, err := e.cluster(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -46,7 +47,7 @@ func newLogsCommand(env *environment) *cobra.Command {
 	cmd.Flags().BoolVar(&request.Previous, "previous", false, "print the last output of the node process that crashed")
 	cmd.Flags().Int64Var(&tail, "tail", -1, "how many past entries to print, or -1 for all")
 	cmd.Flags().StringVar(&severity, "severity", "debug", "the least severity to print: debug, info, warning or error")
-	completeFlag(cmd, "severity", cobra.FixedCompletions([]string{"debug", "info", "warning", "error"}, cobra.ShellCompDirectiveNoFileComp))
+	completeFlag(cmd, "severity", completeWords("debug", "info", "warning", "error"))
 	return cmd
 }
 
@@ -70,9 +71,4 @@ func formatLogEntry(entry *pb.LogEntry) string {
 }
 
 // orRoot names the root of a node's tree, whose path is empty.
-func orRoot(path string) string {
-	if path == "" {
-		return "(root)"
-	}
-	return path
-}
+func orRoot(path string) string { return cmp.Or(path, "(root)") }

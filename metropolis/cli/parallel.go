@@ -2,13 +2,11 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"slices"
 
 	"golang.org/x/sync/errgroup"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/cli/internal/health"
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -16,17 +14,42 @@ import (
 // nodesAtOnce bounds the connections of a command that asks every node.
 const nodesAtOnce = 64
 
-// inParallel calls do for each node in turn, with at most width calls under way.
-func inParallel(nodes []*health.Node, width int, do func(*health.Node)) {
+// inParallel calls do for each item in turn, with at most width calls under way.
+func inParallel[T any](items []T, width int, do func(T)) {
 	var calls errgroup.Group
 	calls.SetLimit(width)
-	for _, n := range nodes {
+	for _, item := range items {
 		calls.Go(func() error {
-			do(n)
+			do(item)
 			return nil
 		})
 	}
 	_ = calls.Wait()
+}
+
+// firstSuccess tries all items at once, and returns the first result. If all fail, it returns their errors.
+func firstSuccess[T, Result any](ctx context.Context, items []T, try func(context.Context, T) (Result, error)) (none Result, errs []error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	type attempt struct {
+		result Result
+		err    error
+	}
+	attempts := make(chan attempt, len(items))
+	for _, item := range items {
+		go func() {
+			result, err := try(ctx, item)
+			attempts <- attempt{result, err}
+		}()
+	}
+	for range items {
+		a := <-attempts
+		if a.err == nil {
+			return a.result, nil
+		}
+		errs = append(errs, a.err)
+	}
+	return none, errs
 }
 
 // awaitEachNode repeats check at each enrolled node while it returns notYet. It returns the names of
@@ -46,7 +69,7 @@ func (s *session) awaitEachNode(ctx context.Context, nodes []*pb.Node, check fun
 	}
 	_ = asking.Wait()
 	for i, err := range errs {
-		if _, pending := errors.AsType[notYet](err); pending {
+		if isNotYet(err) {
 			behind = append(behind, nodes[i].GetName())
 		} else if err != nil {
 			silent = append(silent, nodes[i].GetName())
@@ -63,7 +86,7 @@ func (s *session) awaitAtNode(ctx context.Context, target contexts.Node, dead bo
 	return s.ask(ctx, target, queryTimeout, func(ctx context.Context, node *client.Node) (last error) {
 		err := s.env.await(ctx, target.Name+" to hear", func(ctx context.Context) error {
 			last = check(ctx, node)
-			if _, pending := errors.AsType[notYet](last); pending || expired(ctx) {
+			if isNotYet(last) || expired(ctx) {
 				return last
 			}
 			return nil

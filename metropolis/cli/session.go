@@ -124,6 +124,11 @@ func call[Request, Reply any](ctx context.Context, s *session, method func(conte
 	return reply, err
 }
 
+// cluster describes the cluster, and repeats the call through elections until ctx ends.
+func (s *session) cluster(ctx context.Context) (*pb.GetClusterResponse, error) {
+	return call(ctx, s, s.api.GetCluster, &pb.GetClusterRequest{})
+}
+
 // nodes lists all nodes, and repeats the call through elections until ctx ends.
 func (s *session) nodes(ctx context.Context) (nodes []*pb.Node, err error) {
 	err = s.await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {

@@ -60,7 +60,7 @@ func newUserAddCommand(env *environment) *cobra.Command {
 	}
 	cmd.Flags().StringVar(&role, "role", "", "admin, operator or viewer")
 	cmd.Flags().DurationVar(&lifetime, "lifetime", 24*time.Hour, "how long the invitation is good for")
-	completeFlag(cmd, "role", cobra.FixedCompletions([]string{"admin", "operator", "viewer"}, cobra.ShellCompDirectiveNoFileComp))
+	completeFlag(cmd, "role", completeWords("admin", "operator", "viewer"))
 	return cmd
 }
 

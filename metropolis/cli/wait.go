@@ -28,14 +28,18 @@ func notYetf(format string, args ...any) error {
 	return notYet(fmt.Sprintf(format, args...))
 }
 
+func isNotYet(err error) bool {
+	_, ok := errors.AsType[notYet](err)
+	return ok
+}
+
 // transient reports whether trying again may succeed.
 func transient(err error) bool {
-	var pending notYet
 	switch status.Code(err) {
 	case codes.Unavailable, codes.DeadlineExceeded, codes.Aborted:
 		return true
 	}
-	return errors.As(err, &pending) || errors.Is(err, context.DeadlineExceeded)
+	return isNotYet(err) || errors.Is(err, context.DeadlineExceeded)
 }
 
 // await calls try until it returns nil or an error that is not transient, such as notYet is.

@@ -8,9 +8,7 @@ package contexts
 
 import (
 	"bytes"
-	"crypto/x509"
 	"encoding/json"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io"
@@ -105,19 +103,16 @@ func (c *Context) encode() (*exported, error) {
 	if err := c.Credentials.Validate(); err != nil {
 		return nil, err
 	}
-	key, err := x509.MarshalPKCS8PrivateKey(c.Credentials.Key)
+	key, err := encodeKey(c.Credentials.Key)
 	if err != nil {
 		return nil, err
-	}
-	text := func(kind string, der []byte) string {
-		return string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))
 	}
 	return &exported{
 		Version:     formatVersion,
 		Name:        c.Name,
-		Key:         text("PRIVATE KEY", key),
-		Certificate: text("CERTIFICATE", c.Credentials.Certificate.Raw),
-		Authority:   text("CERTIFICATE", c.Credentials.Authority.Raw),
+		Key:         key,
+		Certificate: encodePEM("CERTIFICATE", c.Credentials.Certificate.Raw),
+		Authority:   encodePEM("CERTIFICATE", c.Credentials.Authority.Raw),
 		Memory:      c.Memory,
 	}, nil
 }

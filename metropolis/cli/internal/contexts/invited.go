@@ -2,15 +2,11 @@ package contexts
 
 import (
 	"crypto/ecdsa"
-	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-
-	"metropolis.local/metropolis/internal/identity"
 )
 
 // InvitedKey returns the key with which to accept an invitation into the context of this name, and
@@ -31,18 +27,14 @@ func (s Store) InvitedKey(name, invitation string) (*ecdsa.PrivateKey, error) {
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	key, err := identity.NewKey()
-	if err != nil {
-		return nil, err
-	}
-	der, err := x509.MarshalPKCS8PrivateKey(key)
+	key, text, err := newKey()
 	if err != nil {
 		return nil, err
 	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return nil, err
 	}
-	return key, replaceFile(path, pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
+	return key, replaceFile(path, []byte(text))
 }
 
 // ForgetInvitedKey is for once the key is in a saved context, or has been refused.

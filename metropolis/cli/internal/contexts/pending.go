@@ -4,14 +4,10 @@ import (
 	"bytes"
 	"crypto/ecdsa"
 	"crypto/rand"
-	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
-
-	"metropolis.local/metropolis/internal/identity"
 )
 
 // secretFile exists for as long as a context is pending.
@@ -62,15 +58,11 @@ func (s Store) EnsurePending(name string) (*Pending, error) {
 	if p, err := s.Pending(name); !errors.Is(err, ErrNotFound) {
 		return p, err
 	}
-	key, err := identity.NewKey()
+	key, text, err := newKey()
 	if err != nil {
 		return nil, err
 	}
-	der, err := x509.MarshalPKCS8PrivateKey(key)
-	if err != nil {
-		return nil, err
-	}
-	secret, text := rand.Text(), string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: der}))
+	secret := rand.Text()
 	return &Pending{Key: key, Secret: []byte(secret)}, s.create(name, map[string]*string{keyFile: &text, secretFile: &secret}, Memory{})
 }
 
@@ -98,22 +90,5 @@ func (s Store) Pin(c *Context) error {
 	if err := errors.Join(s.Write(c.Name, certificateFile, []byte(e.Certificate)), s.Remember(c.Name, c.Memory)); err != nil {
 		return err
 	}
-	for _, file := range []string{secretFile, recoveryFile} {
-		if err := os.Remove(s.Path(c.Name, file)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-	}
-	return nil
-}
-
-func parseKey(what string, text []byte) (*ecdsa.PrivateKey, error) {
-	block, _ := pem.Decode(text)
-	if block == nil {
-		return nil, fmt.Errorf("%s is not in PEM", what)
-	}
-	key, err := identity.ParsePrivateKey(block.Bytes)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", what, err)
-	}
-	return key, nil
+	return s.remove(c.Name, secretFile, recoveryFile)
 }

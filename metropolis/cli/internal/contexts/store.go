@@ -160,6 +160,16 @@ func (s Store) Write(name, file string, data []byte) error {
 	return replaceFile(s.Path(name, file), data)
 }
 
+// remove deletes, in order, those of a context's files that exist.
+func (s Store) remove(name string, files ...string) error {
+	for _, file := range files {
+		if err := os.Remove(s.Path(name, file)); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
 // Delete removes a context, if there is one, and all files in its directory.
 func (s Store) Delete(name string) error {
 	if err := checkName(name); err != nil {

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 
 	"metropolis.local/metropolis/client"
@@ -74,10 +73,8 @@ func (s Store) Succeed(name string, outdated ...string) error {
 	if pinned, _ := os.ReadFile(s.Path(name, authorityFile)); string(pinned) == e.Authority {
 		return nil
 	}
-	for _, file := range outdated {
-		if err := os.Remove(s.Path(name, file)); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
+	if err := s.remove(name, outdated...); err != nil {
+		return err
 	}
 	if err := s.Remember(name, c.Memory); err != nil {
 		return err
