@@ -4,8 +4,6 @@ import (
 	"crypto/sha256"
 	"crypto/tls"
 	"fmt"
-
-	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // DialApplicant returns a client of a node that has a ticket for the cluster, but has not enrolled.
@@ -30,9 +28,5 @@ func DialApplicant(creds Credentials, endpoint, id string) (*Node, error) {
 		}
 		return nil
 	}
-	conn, err := dial(address, config)
-	if err != nil {
-		return nil, err
-	}
-	return &Node{pb.NewNodeManagementClient(conn), pb.NewNodeDebugClient(conn), pb.NewNodeRebuildClient(conn), conn}, nil
+	return dialNode(address, config)
 }

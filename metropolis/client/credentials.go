@@ -2,6 +2,7 @@ package client
 
 import (
 	"crypto/ecdsa"
+	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
@@ -64,12 +65,22 @@ func (c Credentials) tlsConfig(serverName string) (*tls.Config, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
 	}
+	return mutualTLS(serverName, c.Authority, tls.Certificate{Certificate: [][]byte{c.Certificate.Raw}, PrivateKey: c.Key, Leaf: c.Certificate}), nil
+}
+
+// selfSigned returns a certificate for a key that no CA has certified. It only proves that the caller holds the key.
+func selfSigned(key *ecdsa.PrivateKey) (tls.Certificate, error) {
+	blank := &x509.Certificate{}
+	der, err := x509.CreateCertificate(rand.Reader, blank, blank, key.Public(), key)
+	if err != nil {
+		return tls.Certificate{}, fmt.Errorf("proving the key: %w", err)
+	}
+	return tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key}, nil
+}
+
+// mutualTLS shows certificate to a server, once authority has vouched for that server's name.
+func mutualTLS(serverName string, authority *x509.Certificate, certificate tls.Certificate) *tls.Config {
 	roots := x509.NewCertPool()
-	roots.AddCert(c.Authority)
-	return &tls.Config{
-		MinVersion:   tls.VersionTLS13,
-		ServerName:   serverName,
-		RootCAs:      roots,
-		Certificates: []tls.Certificate{{Certificate: [][]byte{c.Certificate.Raw}, PrivateKey: c.Key, Leaf: c.Certificate}},
-	}, nil
+	roots.AddCert(authority)
+	return &tls.Config{MinVersion: tls.VersionTLS13, ServerName: serverName, RootCAs: roots, Certificates: []tls.Certificate{certificate}}
 }

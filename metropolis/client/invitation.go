@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"crypto/ecdsa"
-	"crypto/rand"
 	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
@@ -25,14 +24,14 @@ type Invitation struct {
 // Accept makes key the invited user's. Only a curator of the inviting cluster is told the secret.
 // It makes one attempt, which is safe to repeat with the same key.
 func (i Invitation) Accept(ctx context.Context, key *ecdsa.PrivateKey) (Credentials, *pb.User, error) {
-	proof, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{}, &x509.Certificate{}, key.Public(), key)
+	proof, err := selfSigned(key)
 	if err != nil {
-		return Credentials{}, nil, fmt.Errorf("proving the key: %w", err)
+		return Credentials{}, nil, err
 	}
 	curators := &curators{tls: &tls.Config{
 		MinVersion:         tls.VersionTLS13,
 		ServerName:         curatorName,
-		Certificates:       []tls.Certificate{{Certificate: [][]byte{proof}, PrivateKey: key}},
+		Certificates:       []tls.Certificate{proof},
 		InsecureSkipVerify: true, // The CA is not known until the curator sends it.
 		VerifyConnection:   i.verify,
 	}}

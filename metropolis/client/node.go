@@ -2,6 +2,7 @@ package client
 
 import (
 	"cmp"
+	"crypto/tls"
 
 	"google.golang.org/grpc"
 
@@ -28,6 +29,10 @@ func DialNode(creds Credentials, endpoint, id string) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
+	return dialNode(address, config)
+}
+
+func dialNode(address string, config *tls.Config) (*Node, error) {
 	conn, err := dial(address, config)
 	if err != nil {
 		return nil, err

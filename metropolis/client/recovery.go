@@ -3,8 +3,6 @@ package client
 import (
 	"context"
 	"crypto/ecdsa"
-	"crypto/rand"
-	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -56,19 +54,11 @@ func DialRecovery(ctx context.Context, endpoint string, keys ...RecoveryKey) (*R
 	if err != nil {
 		return nil, fmt.Errorf("the CA certificate: %w", err)
 	}
-	signer, blank := keys[i].Signer, &x509.Certificate{}
-	selfSigned, err := x509.CreateCertificate(rand.Reader, blank, blank, signer.Public(), signer)
+	proof, err := selfSigned(keys[i].Signer)
 	if err != nil {
 		return nil, err
 	}
-	roots := x509.NewCertPool()
-	roots.AddCert(authority)
-	conn, err := dial(address, &tls.Config{
-		MinVersion:   tls.VersionTLS13,
-		ServerName:   curatorName,
-		RootCAs:      roots,
-		Certificates: []tls.Certificate{{Certificate: [][]byte{selfSigned}, PrivateKey: signer}},
-	})
+	conn, err := dial(address, mutualTLS(curatorName, authority, proof))
 	if err != nil {
 		return nil, err
 	}
