@@ -175,7 +175,7 @@ func stateName(u *pb.Update) string {
 	return strings.ToLower(strings.TrimPrefix(u.GetState().String(), "UPDATE_STATE_"))
 }
 
-// describeUpdate reads like "running, with 1 of 4 nodes done: node-2: it is rebooting".
+// describeUpdate reads like "running, with 1 of 4 nodes done; node-2: it is rebooting".
 func describeUpdate(reply *pb.GetUpdateResponse) string {
 	u, plan := reply.GetUpdate(), reply.GetPlan()
 	total := len(plan.GetDone()) + len(plan.GetSilent())

@@ -31,7 +31,7 @@ func newMonitoringCommand(env *environment) *cobra.Command {
 			return nil
 		},
 		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
-			e := &exporter{session: s, dir: contexts.Copy(args[0])}
+			e := &exporter{session: s, dir: contexts.CredentialsDir(args[0])}
 			if every == 0 {
 				return e.export(ctx)
 			}
@@ -45,7 +45,7 @@ func newMonitoringCommand(env *environment) *cobra.Command {
 // exporter keeps a directory for Prometheus.
 type exporter struct {
 	*session
-	dir   contexts.Copy
+	dir   contexts.CredentialsDir
 	begun bool // it has written the credentials
 }
 
@@ -89,8 +89,8 @@ func (e *exporter) export(ctx context.Context) error {
 		return err
 	}
 	result := struct {
-		Directory contexts.Copy `json:"directory"`
-		Targets   int           `json:"targets"`
+		Directory contexts.CredentialsDir `json:"directory"`
+		Targets   int                     `json:"targets"`
 	}{e.dir, len(groups)}
 	return e.env.show(result, [][]string{{fmt.Sprintf("%s holds the credentials and %d targets", e.dir, len(groups))}})
 }

@@ -87,7 +87,7 @@ func (d *shutdown) run(ctx context.Context, name string) (err error) {
 	if err := d.request(ctx, false); err != nil {
 		return err
 	}
-	return d.see(ctx)
+	return d.awaitResult(ctx)
 }
 
 func (d *shutdown) request(ctx context.Context, dryRun bool) error {
@@ -137,8 +137,7 @@ func (d *shutdown) quorumLoss(ctx context.Context) string {
 	return ""
 }
 
-// see waits for the result, and reports it.
-func (d *shutdown) see(ctx context.Context) error {
+func (d *shutdown) awaitResult(ctx context.Context) error {
 	name := d.target.Name
 	if d.noWait {
 		return d.env.done("%s is stopping", name)

@@ -78,7 +78,7 @@ func keyHelp() (line cells) {
 	return line
 }
 
-// mark shows a row as selected, more plainly if its pane has the focus.
+// mark shows a row as selected, more strongly if its pane has the focus.
 func (m *model) mark(row cells, width int, p pane, selected bool) cells {
 	switch {
 	case !selected:

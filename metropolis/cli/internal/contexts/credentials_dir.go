@@ -8,19 +8,19 @@ import (
 	"metropolis.local/metropolis/client"
 )
 
-// Copy is a directory in which another program finds a user's credentials, under the names that a
+// CredentialsDir is where another program finds a user's credentials, under the names that a
 // context gives them. Only the caller can read its files.
-type Copy string
+type CredentialsDir string
 
 // HoldsOtherKey reports whether WriteCredentials would replace a key.
-func (dir Copy) HoldsOtherKey(creds client.Credentials) bool {
+func (dir CredentialsDir) HoldsOtherKey(creds client.Credentials) bool {
 	old, readErr := os.ReadFile(filepath.Join(string(dir), keyFile))
 	e, err := (&Context{Credentials: creds}).encode()
 	return readErr == nil && err == nil && string(old) != e.Key
 }
 
 // WriteCredentials writes the key, the certificate and the CA's certificate.
-func (dir Copy) WriteCredentials(creds client.Credentials) error {
+func (dir CredentialsDir) WriteCredentials(creds client.Credentials) error {
 	e, err := (&Context{Credentials: creds}).encode()
 	if err != nil {
 		return err
@@ -33,8 +33,8 @@ func (dir Copy) WriteCredentials(creds client.Credentials) error {
 	return nil
 }
 
-// Write replaces a file atomically, unless it holds data already.
-func (dir Copy) Write(file string, data []byte) (changed bool, err error) {
+// Write replaces a file atomically, unless it already holds the same data.
+func (dir CredentialsDir) Write(file string, data []byte) (changed bool, err error) {
 	path := filepath.Join(string(dir), file)
 	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, data) {
 		return false, nil
