@@ -22,7 +22,7 @@ func newClusterConfigCommand(env *environment) *cobra.Command {
 	var noWait bool
 	set := &cobra.Command{
 		Use: "set FILE", Short: "Change the cluster's settings, one node at a time", Args: arguments(1, 1),
-		Long: "The file replaces all the settings, so start from what `cluster config get` prints.\n" +
+		Long: "The file replaces all the settings, so start from what `metroctl cluster config get` prints.\n" +
 			"The change stops at the first node that turns unhealthy. To undo it, set the old file again.",
 		RunE: env.withSession(rolloutTimeout, func(ctx context.Context, s *session, args []string) error {
 			generation, err := s.storeSettings(ctx, args[0])

@@ -38,7 +38,7 @@ func newUpdateCommand(env *environment) *cobra.Command {
 		}),
 	}
 	cmd.Flags().BoolVar(&request.DryRun, "dry-run", false, "check the bundle and the cluster, and print the plan")
-	cmd.Flags().Uint32Var(&request.BatchSize, "batch", 0, "how many nodes that are not members go at once (default a tenth of them)")
+	cmd.Flags().Uint32Var(&request.BatchSize, "batch", 0, "how many nodes that are not members go at once (default: a tenth of them)")
 	addNoWaitFlag(cmd, &noWait)
 	cmd.AddCommand(
 		&cobra.Command{

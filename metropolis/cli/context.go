@@ -48,7 +48,7 @@ func newContextCommand(env *environment) *cobra.Command {
 	var name string
 	importer := &cobra.Command{
 		Use: "import INVITATION|FILE", Short: "Accept an invitation or add an exported context, and use it", Args: arguments(1, 1),
-		Long: "FILE holds an invitation from `user add`, or what `context export` printed. - reads stdin.",
+		Long: "FILE holds an invitation from `metroctl user add`, or what `metroctl context export` printed.\nGive - to read stdin.",
 		RunE: func(cmd *cobra.Command, args []string) error { return env.importContext(cmd.Context(), args[0], name) },
 	}
 	importer.Flags().StringVar(&name, "name", "", "the name to give it, instead of the cluster's or the one it had")

@@ -21,11 +21,11 @@ import (
 func newDebugCommand(env *environment) *cobra.Command {
 	commands := []*cobra.Command{
 		{
-			Use: "tree NODE", Short: "Show a node's services, and what each waits for or last failed of", Args: arguments(1, 1),
+			Use: "tree NODE", Short: "Show a node's services, with what each waits for and its last error", Args: arguments(1, 1),
 			RunE: env.withAnyNode(env.showTree),
 		},
 		{
-			Use: "kubeconfig NODE", Short: "Print an administrator's kubeconfig for one controller, good for an hour", Args: arguments(1, 1),
+			Use: "kubeconfig NODE", Short: "Print an admin's kubeconfig for one controller, good for an hour", Args: arguments(1, 1),
 			RunE: env.withNode(func(ctx context.Context, node *client.Node, _ []string) error {
 				ctx, cancel := env.limit(ctx, queryTimeout)
 				defer cancel()

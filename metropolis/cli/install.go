@@ -39,13 +39,13 @@ func newInstallCommand(env *environment) *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.BoolVar(&in.bootstrap, "bootstrap", false, "make it the first node of a new cluster, which you own")
-	flags.StringVar(&in.configFile, "config", "", "the new cluster's cluster file")
+	flags.StringVar(&in.configFile, "config", "", "a cluster file with the new cluster's settings")
 	flags.StringVar(&in.ticket, "join", "", "make it join the cluster that gave this ticket")
 	flags.StringVar(&in.paramsFile, "params", "", "a file with the node's name and network (default: from DHCP)")
 	flags.StringVar(&in.selector, "to-disk", "", "make an installer, which copies itself to the one disk that this selects")
 	flags.BoolVar(&in.wipe, "wipe", false, "let the installer overwrite a disk that is not blank")
 	flags.StringVar(&in.image, "image", "", "the disk image (default: the one that came with metroctl)")
-	flags.StringVar(&in.size, "size", "16Gi", "the size of a target that is a file and no installer; it is sparse")
+	flags.StringVar(&in.size, "size", "16Gi", "the size of the image file, which is sparse; not for an installer")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		in.joinGiven, in.selectorGiven, in.sizeGiven = flags.Changed("join"), flags.Changed("to-disk"), flags.Changed("size")
 		return in.run(cmd.Context(), args[0])

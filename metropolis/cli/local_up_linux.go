@@ -52,7 +52,7 @@ func (l *localCLI) newUpCommand() *cobra.Command {
 	flags.IntVar(&u.nodes, "nodes", 0, "how many nodes; all are workers (default: as many as controllers)")
 	flags.IntVar(&u.controllers, "controllers", 1, "how many of the nodes also run etcd and the control plane")
 	flags.StringVar(&u.driver, "driver", "", "what nodes run in: namespaces (the default), or qemu for the real disk image")
-	flags.StringVar(&u.configFile, "config", "", "a cluster file")
+	flags.StringVar(&u.configFile, "config", "", "a cluster file with the new cluster's settings")
 	flags.BoolVar(&u.offline, "offline", false, "give the nodes no route out")
 	cmd.PreRunE = func(*cobra.Command, []string) error {
 		if !flags.Changed("nodes") {

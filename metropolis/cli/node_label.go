@@ -55,7 +55,7 @@ func parseLabels(args []string) (*pb.UpdateNodeLabelsRequest, error) {
 		}
 		switch {
 		case key == "" || (!sets && !removes):
-			return nil, fmt.Errorf("%q is no label change: write KEY=VALUE to set one, or KEY- to remove one", arg)
+			return nil, fmt.Errorf("%q is not a label change: write KEY=VALUE to set one, or KEY- to remove one", arg)
 		case seen[key]:
 			return nil, fmt.Errorf("the label %q is named twice", key)
 		case sets:

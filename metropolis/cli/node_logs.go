@@ -19,7 +19,7 @@ func newLogsCommand(env *environment) *cobra.Command {
 	var severity string
 	cmd := &cobra.Command{
 		Use:               "logs NODE [PATH]",
-		Short:             "Print a node's logs, or those at and beneath a path in `debug tree`",
+		Short:             "Print a node's logs, or those at and beneath a path in `metroctl debug tree`",
 		Args:              arguments(1, 2),
 		ValidArgsFunction: byPosition(env.completeNodes, nil),
 		PreRunE: func(_ *cobra.Command, args []string) (err error) {

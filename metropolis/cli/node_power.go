@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/spf13/cobra"
@@ -166,7 +165,7 @@ func (d *shutdown) stopped(ctx context.Context) error {
 	case err != nil:
 		return err
 	case now.GetShuttingDown() != d.action:
-		return errors.New("its node process restarted before it had stopped; see `metroctl node logs --previous`")
+		return fmt.Errorf("its node process restarted before it had stopped; see `metroctl node logs %s --previous`", d.target.Name)
 	}
 	return notYet("its pods and roles are stopping")
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -45,7 +46,7 @@ func (r *rollback) run(ctx context.Context, name string) (err error) {
 	// It always asks, since a second run would undo the first.
 	to := reply.GetRelease().GetVersion()
 	question := fmt.Sprintf("This reboots %s from %s into %s. %s", r.target.Name, r.before.GetNode().GetStatus().GetVersion(), to, r.quorumLoss(checking))
-	if err := r.env.confirm(ctx, question); err != nil {
+	if err := r.env.confirm(ctx, strings.TrimSpace(question)); err != nil {
 		return err
 	}
 	ctx, cancel = r.env.limit(ctx, 6*changeTimeout) // a trial, and a boot on either side
