@@ -1,0 +1,124 @@
+package roleserver
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	// A role has come up when all of its services have been ready for steadyTime.
+	steadyTime = 3 * time.Second
+	// It is failing when one of them has been restarted maxRestarts times, or is not ready after startTimeout.
+	maxRestarts  = 6
+	startTimeout = 3 * time.Minute
+
+	treePoll        = 250 * time.Millisecond
+	maxFailureBytes = 1 << 10
+)
+
+// A role is one supervisor.While, and what is known of its latest run.
+type role struct {
+	name   string
+	child  *supervisor.Child
+	wish   func(*storedv1.Assignment) (key any, run bool)
+	latest atomic.Pointer[roleRun]
+}
+
+type roleRun struct {
+	key any
+	// cameUp is set once the run has been steady. What befalls it later is not the settings' doing.
+	cameUp atomic.Bool
+}
+
+func startRole[K comparable](ctx context.Context, name string, assignment *event.Value[*storedv1.Assignment],
+	key func(*storedv1.Assignment) (K, bool), serve func(context.Context, K) error,
+) *role {
+	r := &role{name: name, wish: func(a *storedv1.Assignment) (any, bool) { return key(a) }}
+	r.child = supervisor.Start(ctx, name, supervisor.While(assignment, key, func(ctx context.Context, k K) error {
+		r.latest.Store(&roleRun{key: k})
+		return serve(ctx, k)
+	}))
+	return r
+}
+
+// unsteady returns the services that keep the role from counting as up with what a calls for.
+func (r *role) unsteady(a *storedv1.Assignment, snapshot func() []supervisor.Status) []supervisor.Status {
+	path := "roleserver." + r.name
+	key, wished := r.wish(a)
+	latest := r.latest.Load()
+	switch {
+	case !wished:
+		return nil
+	case latest == nil || latest.key != key:
+		return []supervisor.Status{{Path: path, State: supervisor.StateStopping}}
+	case latest.cameUp.Load():
+		return nil
+	}
+	services := slices.DeleteFunc(snapshot(), func(s supervisor.Status) bool {
+		steady := s.State == supervisor.StateHealthy && time.Since(s.Since) >= steadyTime
+		return !strings.HasPrefix(s.Path+".", path+".") || steady || s.State == supervisor.StateIdle || s.State == supervisor.StateDone
+	})
+	latest.cameUp.Store(len(services) == 0)
+	return services
+}
+
+func generation(a *storedv1.Assignment) (uint64, bool) {
+	return a.GetWatched().GetSettingsGeneration(), a.GetWatched() != nil
+}
+
+// vouch reports how the roles fare with one generation of the settings, and is done once they run it.
+func (r *Roleserver) vouch(ctx context.Context, generation uint64, roles ...*role) error {
+	supervisor.Healthy(ctx)
+	report, began := &pb.SettingsStatus{Generation: generation}, time.Now()
+	r.Uplink.Applied.Set(report)
+	for tick := time.Tick(treePoll); ; {
+		var unsteady []supervisor.Status
+		for _, role := range roles {
+			unsteady = append(unsteady, role.unsteady(r.Uplink.Assignment.Get(), r.Tree.Snapshot)...)
+		}
+		if len(unsteady) == 0 {
+			r.Uplink.Applied.Set(&pb.SettingsStatus{Generation: generation, Running: true})
+			return nil
+		}
+		// Each report is a write to etcd, and errors tend to differ in their details.
+		if why := failure(unsteady, time.Since(began)); why != "" && report.GetFailure() == "" {
+			report = &pb.SettingsStatus{Generation: generation, Failure: strings.ToValidUTF8(why[:min(len(why), maxFailureBytes)], "")}
+			r.Uplink.Applied.Set(report)
+		}
+		select {
+		case <-tick:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// failure says why the services are not expected to come up, or is empty while they may.
+func failure(unsteady []supervisor.Status, waited time.Duration) string {
+	for _, s := range unsteady {
+		if s.State == supervisor.StateBackoff && s.Restarts >= maxRestarts {
+			return fmt.Sprintf("%s keeps failing: %s", s.Path, s.LastError)
+		}
+	}
+	if waited < startTimeout {
+		return ""
+	}
+	// A parent comes before the children that it waits for.
+	s := unsteady[0]
+	for _, child := range unsteady {
+		if strings.HasPrefix(child.Path, s.Path+".") {
+			s = child
+		}
+	}
+	return fmt.Sprintf("%s is not up after %s: %s", s.Path, startTimeout, cmp.Or(s.Note, s.LastError, s.State.String()))
+}
