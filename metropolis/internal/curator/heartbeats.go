@@ -92,6 +92,11 @@ func (h *heartbeats) health(id string) (pb.Health, *durationpb.Duration) {
 	}
 }
 
+func (s *server) health(id string) pb.Health {
+	health, _ := s.heartbeats.health(id)
+	return health
+}
+
 // Heartbeat answers only while the caller is a node of the cluster.
 func (s *server) Heartbeat(stream grpc.BidiStreamingServer[pb.HeartbeatRequest, pb.HeartbeatResponse]) error {
 	return s.asNode(stream.Context(), func(ctx context.Context, view *nodeView) error {

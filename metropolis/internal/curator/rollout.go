@@ -52,11 +52,6 @@ func (s *server) stepRollout(ctx context.Context, term clientv3.Cmp) error {
 	}, term)
 }
 
-func (s *server) health(id string) pb.Health {
-	health, _ := s.heartbeats.health(id)
-	return health
-}
-
 // advance returns how far the rollout is, if there is one, and the cluster's next record, if it can go on.
 //
 // It goes on only while every node that it has reached is alive and runs the new settings. A node

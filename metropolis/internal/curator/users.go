@@ -9,7 +9,6 @@ import (
 	"slices"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -179,17 +178,6 @@ func (s *server) RevokeUser(ctx context.Context, request *pb.RevokeUserRequest) 
 	})
 }
 
-func (s *server) WatchUsers(_ *pb.WatchUsersRequest, stream grpc.ServerStreamingServer[pb.WatchUsersResponse]) error {
-	return s.asNode(stream.Context(), func(ctx context.Context, _ *nodeView) error {
-		for c := range s.store.users.watch(ctx) {
-			if err := c.send(stream, &pb.WatchUsersResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {
-				return err
-			}
-		}
-		return ctx.Err()
-	})
-}
-
 // admitted returns a copy of the users.
 func (r *records) admitted() access.Users {
 	users := make(access.Users, len(r.users))
@@ -201,16 +189,4 @@ func (r *records) admitted() access.Users {
 
 func describeUser(id string, user *storedv1.User) *pb.User {
 	return &pb.User{Name: user.GetName(), Role: user.GetRole(), KeyId: id}
-}
-
-// publishUsers brings the views of the users up to r.
-func (v *views) publishUsers(r *records) {
-	changes := r.admitted()
-	for id := range v.admitted.Get() {
-		if changes[id] == nil {
-			changes[id] = nil
-		}
-	}
-	v.users.publish(r.position(), changes)
-	v.admitted.Set(r.admitted())
 }

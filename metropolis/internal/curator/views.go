@@ -80,6 +80,18 @@ func (v *views) publishNode(r *records, id string) {
 	view.Set(&pb.WatchNodeResponse{Position: r.position(), Node: r.describe(node), Settings: settings, SettingsGeneration: generation, Update: r.order(id)})
 }
 
+// publishUsers brings the views of the users up to r.
+func (v *views) publishUsers(r *records) {
+	changes := r.admitted()
+	for id := range v.admitted.Get() {
+		if changes[id] == nil {
+			changes[id] = nil
+		}
+	}
+	v.users.publish(r.position(), changes)
+	v.admitted.Set(r.admitted())
+}
+
 // outdated returns the nodes whose views hold other settings, or another order, than r gives them.
 func (v *views) outdated(r *records) (ids []string) {
 	for id, view := range v.nodes {

@@ -65,3 +65,14 @@ func (s *server) WatchRoster(_ *pb.WatchRosterRequest, stream grpc.ServerStreami
 		return ctx.Err()
 	})
 }
+
+func (s *server) WatchUsers(_ *pb.WatchUsersRequest, stream grpc.ServerStreamingServer[pb.WatchUsersResponse]) error {
+	return s.asNode(stream.Context(), func(ctx context.Context, _ *nodeView) error {
+		for c := range s.store.users.watch(ctx) {
+			if err := c.send(stream, &pb.WatchUsersResponse{Position: c.position, Changed: c.changed, Removed: c.removed}); err != nil {
+				return err
+			}
+		}
+		return ctx.Err()
+	})
+}
