@@ -45,7 +45,7 @@ func (r *records) refusal(id string) error {
 
 // callingNode returns the record of the node that made a call, or nil if it has just been deleted.
 func (s *server) callingNode(ctx context.Context) *pb.Node {
-	return read(s.store, func(r *records) *pb.Node { return r.nodes[rpc.CallerOf(ctx).ID] })
+	return s.store.node(rpc.CallerOf(ctx).ID)
 }
 
 // asNode runs a stream's handler with a context that also ends when the calling node is deleted.

@@ -130,7 +130,7 @@ func (s *server) keepSnapshots(ctx context.Context, plan snapshotPlan) error {
 		Take:     s.writeBackup,
 		Requests: s.snapshotRequests,
 		DatabaseBytes: func(ctx context.Context) (int64, error) {
-			member, err := s.etcd.Status(ctx, s.etcd.Endpoints()[0])
+			member, err := s.raftStatus(ctx)
 			if err != nil {
 				return 0, err
 			}

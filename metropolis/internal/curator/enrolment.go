@@ -64,7 +64,10 @@ func (s *server) Register(ctx context.Context, request *pb.RegisterRequest) (*pb
 		return nil, err
 	}
 	if node.GetState() != before.GetState() {
-		news := map[bool]string{false: "it waits for approval", true: "it has joined the cluster"}[isEnrolled(node)]
+		news := "it waits for approval"
+		if isEnrolled(node) {
+			news = "it has joined the cluster"
+		}
 		s.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_MEMBERSHIP, NodeId: id, Message: news + ", from " + request.GetAddress()})
 	}
 	if !isEnrolled(node) {

@@ -10,7 +10,6 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"metropolis.local/pkg/supervisor"
-	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func (s *server) raftStatus(ctx context.Context) (*clientv3.StatusResponse, error) {
@@ -43,7 +42,7 @@ func (s *server) moveRaftLeader(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
 	defer cancel()
 	// A move to itself asks whether this member leads. Status would make etcd panic once it is removed.
-	own := read(s.store, func(r *records) *pb.Seat { return r.nodes[s.nodeID].GetSeat() })
+	own := s.store.node(s.nodeID).GetSeat()
 	if own == nil {
 		return nil
 	}
@@ -51,7 +50,7 @@ func (s *server) moveRaftLeader(ctx context.Context) error {
 		return err
 	}
 	for id := range s.callRoll(ctx) {
-		if node := read(s.store, func(r *records) *pb.Node { return r.nodes[id] }); isVoter(node) && wantsSeat(node) {
+		if node := s.store.node(id); isVoter(node) && wantsSeat(node) {
 			_, err := s.etcd.MoveLeader(ctx, node.GetSeat().GetMemberId())
 			return err
 		}

@@ -38,23 +38,12 @@ type membership struct {
 
 func (m *membership) converge(ctx context.Context) error {
 	supervisor.Healthy(ctx)
-	for {
-		changed := m.store.revision.Changed()
-		unfinished, err := m.round(ctx)
-		if err != nil {
-			return err
+	return m.store.atEachChange(ctx, func() (time.Duration, error) {
+		if unfinished, err := m.round(ctx); err != nil || !unfinished {
+			return 0, err
 		}
-		var poll <-chan time.Time
-		if unfinished {
-			poll = time.After(memberPoll)
-		}
-		select {
-		case <-changed:
-		case <-poll:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
+		return memberPoll, nil
+	})
 }
 
 // round makes the first change that can be made, and reports whether there was any to make.

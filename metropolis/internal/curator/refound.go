@@ -31,8 +31,11 @@ func Refound(ctx context.Context, etcd *clientv3.Client, order *storedv1.Rebuild
 	if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(f.raiseEpoch(), f.seat(memberID), f.admit(authorities), f.batch.err); err != nil {
+	if err := cmp.Or(f.raiseEpoch(), f.seat(memberID), f.admit(authorities)); err != nil {
 		return nil, err
+	}
+	if f.batch.err != nil {
+		return nil, f.batch.err
 	}
 	f.batch.delete(leaderKey)
 	f.batch.delete(updateKey) // Its bundle and its turns belong to the old members.

@@ -32,7 +32,7 @@ func (s *server) unseat(ctx context.Context, nodeID string, memberID uint64) err
 	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
 	defer cancel()
 	alive := s.callRoll(ctx)
-	node := read(s.store, func(r *records) *pb.Node { return r.nodes[nodeID] })
+	node := s.store.node(nodeID)
 	if node.GetSeat().GetMemberId() != memberID {
 		return nil
 	}

@@ -20,30 +20,19 @@ import (
 func (s *server) rollOut(term clientv3.Cmp) supervisor.Service {
 	return func(ctx context.Context) error {
 		supervisor.Healthy(ctx)
-		for {
-			changed := s.store.revision.Changed()
-			var poll <-chan time.Time
-			if read(s.store, func(r *records) bool { return r.cluster.GetRollout() != nil }) {
-				if err := s.stepRollout(ctx, term); err != nil {
-					return err
-				}
-				poll = time.After(HeartbeatInterval) // A node that falls silent changes no record.
-			} else {
+		return s.store.atEachChange(ctx, func() (time.Duration, error) {
+			if read(s.store, func(r *records) bool { return r.cluster.GetRollout() == nil }) {
 				supervisor.Note(ctx, "")
+				return 0, nil
 			}
-			select {
-			case <-changed:
-			case <-poll:
-			case <-ctx.Done():
-				return ctx.Err()
-			}
-		}
+			return HeartbeatInterval, s.stepRollout(ctx, term) // A node that falls silent changes no record.
+		})
 	}
 }
 
 func (s *server) stepRollout(ctx context.Context, term clientv3.Cmp) error {
 	return s.store.edit(ctx, func(r *records, b *batch) error {
-		progress, next := r.advance(s.health)
+		progress, next := r.advanceRollout(s.health)
 		if next != nil {
 			b.put(clusterKey, next)
 		}
@@ -52,11 +41,12 @@ func (s *server) stepRollout(ctx context.Context, term clientv3.Cmp) error {
 	}, term)
 }
 
-// advance returns how far the rollout is, if there is one, and the cluster's next record, if it can go on.
+// advanceRollout returns how far the rollout is, if there is one, and the cluster's next record, if
+// it can go on.
 //
 // It goes on only while every node that it has reached is alive and runs the new settings. A node
 // that is dead before its turn is passed over, and gets them when the rollout is done.
-func (r *records) advance(health func(id string) pb.Health) (*pb.Rollout, *storedv1.Cluster) {
+func (r *records) advanceRollout(health func(id string) pb.Health) (*pb.Rollout, *storedv1.Cluster) {
 	rollout := r.cluster.GetRollout()
 	if rollout == nil {
 		return nil, nil

@@ -97,7 +97,7 @@ func TestRolloutBreaksOneNodeAtMost(t *testing.T) {
 				r.cluster = must(r.withWish(withPassword("good")))
 			}
 			report(ids[random.IntN(4)])
-			if _, next := r.advance(func(id string) pb.Health {
+			if _, next := r.advanceRollout(func(id string) pb.Health {
 				return map[bool]pb.Health{false: pb.Health_HEALTH_HEALTHY, true: pb.Health_HEALTH_HEARTBEAT_TIMEOUT}[id == "dead"]
 			}); next != nil {
 				r.cluster = next
@@ -125,7 +125,7 @@ func TestRolloutWaitsForANodeThatAnUpdateReboots(t *testing.T) {
 	r.cluster = must(r.withWish(withPassword("new")))
 	for step, goesOn := range map[pb.TurnStep]bool{pb.TurnStep_TURN_STEP_BOOT: false, pb.TurnStep_TURN_STEP_UNCORDON: true} {
 		r.update = &pb.Update{Turns: []*pb.Turn{{NodeId: "b", Step: step}}}
-		if _, next := r.advance(func(string) pb.Health { return pb.Health_HEALTH_HEALTHY }); (next != nil) != goesOn {
+		if _, next := r.advanceRollout(func(string) pb.Health { return pb.Health_HEALTH_HEALTHY }); (next != nil) != goesOn {
 			t.Errorf("at %s, the next record is %v", step, next)
 		}
 	}

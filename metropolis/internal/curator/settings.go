@@ -80,6 +80,6 @@ func (r *records) withRollout(settings *pb.ClusterSettings) *storedv1.Cluster {
 func (s *server) describeSettings(r *records) *pb.GetClusterResponse {
 	generation, settings := r.wished()
 	response := &pb.GetClusterResponse{Settings: config.HidePasswords(settings), SettingsGeneration: generation}
-	response.Rollout, _ = r.advance(s.health)
+	response.Rollout, _ = r.advanceRollout(s.health)
 	return response
 }

@@ -170,6 +170,33 @@ func read[T any](s *store, look func(*records) T) T {
 	return look(s.records)
 }
 
+// node returns the cached record of a node, or nil.
+func (s *store) node(id string) *pb.Node {
+	return read(s, func(r *records) *pb.Node { return r.nodes[id] })
+}
+
+// atEachChange calls round now, and again whenever the records change. If round returns a poll
+// other than zero, it is called again after that time at the latest.
+func (s *store) atEachChange(ctx context.Context, round func() (poll time.Duration, err error)) error {
+	for {
+		changed := s.revision.Changed()
+		poll, err := round()
+		if err != nil {
+			return err
+		}
+		var due <-chan time.Time
+		if poll > 0 {
+			due = time.After(poll)
+		}
+		select {
+		case <-changed:
+		case <-due:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
 // edit stores what decide adds to the batch, provided that only statuses have changed since the
 // records that it saw. Otherwise decide is asked again. A leader passes its term as the fence, and
 // gets errDeposed if that has ended.

@@ -22,8 +22,9 @@ import (
 const (
 	defaultTicketLifetime = 24 * time.Hour
 	maxTickets            = 10_000
-	// maxTicketsSwept keeps a transaction well under etcd's limit of 128 operations.
-	maxTicketsSwept = 64
+	// maxSwept is how many expired tickets or invitations a new one clears away. It keeps the
+	// transaction well under etcd's limit of 128 operations.
+	maxSwept = 64
 )
 
 func (s *server) CreateTicket(ctx context.Context, request *pb.CreateTicketRequest) (*pb.CreateTicketResponse, error) {
@@ -57,7 +58,7 @@ func (s *server) CreateTicket(ctx context.Context, request *pb.CreateTicketReque
 	}
 	return &pb.CreateTicketResponse{Ticket: created, Text: text}, s.store.edit(ctx, func(r *records, b *batch) error {
 		for id, old := range r.tickets {
-			if hasExpired(old.GetTicket()) && len(b.ops) < maxTicketsSwept {
+			if hasExpired(old.GetTicket()) && len(b.ops) < maxSwept {
 				b.delete(ticketKey + id)
 			}
 		}

@@ -23,7 +23,7 @@ type findings struct {
 	obstacle string
 }
 
-// advanceUpdate returns the update's next record. It changes nothing else, and is all the rules of a rollout:
+// advanceUpdate returns the update's next record. It changes nothing else, and is all the rules of a turn:
 //
 //	write ─► drain ─► boot ─► uncordon
 //	  └────────┴────────────────┘ on a failure, a pause or an abort

@@ -72,7 +72,7 @@ func (s *server) agentTLS(controllerID string) (*tls.Config, error) {
 	if request.PublicKey, err = x509.MarshalPKIXPublicKey(key.Public()); err != nil {
 		return nil, err
 	}
-	node := read(s.store, func(r *records) *pb.Node { return r.nodes[controllerID] })
+	node := s.store.node(controllerID)
 	settings := read(s.store, func(r *records) *pb.ClusterSettings { return r.cluster.GetSettings() })
 	certificate, err := s.kubernetesPKI.IssueForNode(node, settings, request)
 	if err != nil {

@@ -44,23 +44,13 @@ type stepWork struct {
 
 func (u *updater) run(ctx context.Context) error {
 	supervisor.Healthy(ctx)
-	for {
-		changed := u.store.revision.Changed()
-		var poll <-chan time.Time
+	return u.store.atEachChange(ctx, func() (time.Duration, error) {
 		update := read(u.store, func(r *records) *pb.Update { return r.update })
-		if update.GetState() == pb.UpdateState_UPDATE_STATE_RUNNING || len(update.GetTurns()) > 0 {
-			if err := u.round(ctx, update); err != nil {
-				return err
-			}
-			poll = time.After(updatePoll)
+		if update.GetState() != pb.UpdateState_UPDATE_STATE_RUNNING && len(update.GetTurns()) == 0 {
+			return 0, nil
 		}
-		select {
-		case <-changed:
-		case <-poll:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
+		return updatePoll, u.round(ctx, update)
+	})
 }
 
 func (u *updater) round(ctx context.Context, seen *pb.Update) error {
@@ -164,7 +154,7 @@ func (u *updater) announce(ctx context.Context, before, after *pb.Update) {
 	to := after.GetRelease().GetVersion()
 	tell := func(nodeID, message string) {
 		supervisor.Log(ctx).Info(message)
-		u.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_UPKEEP, NodeId: nodeID, Message: message})
+		u.recordUpkeep(ctx, nodeID, message)
 	}
 	for _, turn := range after.GetTurns() {
 		if boot := pb.TurnStep_TURN_STEP_BOOT; turn.GetStep() == boot && turnOf(before, turn.GetNodeId()).GetStep() != boot {

@@ -55,7 +55,7 @@ func (s *server) InviteUser(ctx context.Context, request *pb.InviteUserRequest) 
 			return err
 		}
 		for other, old := range r.invitations {
-			if other != name && hasExpired(old.GetInvitation()) && len(b.ops) < maxTicketsSwept {
+			if other != name && hasExpired(old.GetInvitation()) && len(b.ops) < maxSwept {
 				b.delete(invitationKey + other)
 			}
 		}
