@@ -5,8 +5,6 @@ import (
 	"io/fs"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"metropolis.local/metropolis/internal/storage"
 )
 
@@ -45,13 +43,8 @@ func DropCopy() error { return storage.RemoveTree(copyDir) }
 
 // renameSynced renames a tree once all of it is on the disk, and returns once the new name is.
 func renameSynced(from, to string) error {
-	state, err := os.Open(storage.StateDir)
-	if err != nil {
+	if err := storage.SyncState(); err != nil {
 		return err
 	}
-	defer state.Close()
-	if err := unix.Syncfs(int(state.Fd())); err != nil {
-		return err
-	}
-	return errors.Join(os.Rename(from, to), state.Sync())
+	return errors.Join(os.Rename(from, to), storage.SyncDir(storage.StateDir))
 }

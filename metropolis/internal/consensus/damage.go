@@ -12,7 +12,6 @@ import (
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
-	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
@@ -104,13 +103,7 @@ func discard(ctx context.Context, dir, aside string) error {
 }
 
 func fitsTwiceMore(dir string) bool {
-	var size int64
-	_ = filepath.Walk(dir, func(_ string, info fs.FileInfo, err error) error {
-		if err == nil {
-			size += info.Size()
-		}
-		return nil // What cannot be read does not count.
-	})
-	var disk unix.Statfs_t
-	return unix.Statfs(dir, &disk) == nil && int64(disk.Bavail)*disk.Bsize >= 2*size
+	size, _ := storage.TreeSize(dir) // What cannot be read does not count.
+	_, free, err := storage.Space(dir)
+	return err == nil && free >= 2*size
 }

@@ -14,10 +14,12 @@ import (
 const metricsSocket = "metrics.sock"
 
 func etcdMetrics() metrics.Component {
-	return metrics.Component{Name: "etcd", URL: "http://etcd/metrics", Transport: &http.Transport{
-		DisableKeepAlives: true,
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, "unix", filepath.Join(runDir, metricsSocket))
-		},
+	return metrics.Component{Name: "etcd", URL: "http://etcd/metrics", Transport: socketTransport(filepath.Join(runDir, metricsSocket))}
+}
+
+// socketTransport sends each request over a new connection to a UNIX socket.
+func socketTransport(path string) *http.Transport {
+	return &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", path)
 	}}
 }

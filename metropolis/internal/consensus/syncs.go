@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net"
 	"net/http"
 	"strings"
 	"time"
@@ -36,9 +35,8 @@ func readSyncs(ctx context.Context, endpoint string) (histogram, error) {
 	if err != nil {
 		return histogram{}, err
 	}
-	transport := &http.Transport{DisableKeepAlives: true, DisableCompression: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", strings.TrimPrefix(endpoint, "unix://"))
-	}}
+	transport := socketTransport(strings.TrimPrefix(endpoint, "unix://"))
+	transport.DisableCompression = true
 	response, err := transport.RoundTrip(request)
 	if err != nil {
 		return histogram{}, err

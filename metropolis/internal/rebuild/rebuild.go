@@ -13,10 +13,8 @@ import (
 	"context"
 	"errors"
 	"io/fs"
-	"os"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/consensus"
 	"metropolis.local/metropolis/internal/storage"
@@ -35,8 +33,9 @@ const (
 	outcomeFile = workDir + "/outcome"
 )
 
+// commit first makes durable what etcd's tools have left in the page cache.
 func commit(rebuilt *storedv1.Rebuilt) error {
-	if err := syncDisk(); err != nil {
+	if err := storage.SyncState(); err != nil {
 		return err
 	}
 	return storage.Save(commitFile, rebuilt)
@@ -66,7 +65,7 @@ func finishingSteps(ctx context.Context, rebuilt *storedv1.Rebuilt) []func() err
 		func() error { return consensus.Adopt(ctx, outputDir, rebuilt.GetMembership()) },
 		func() error { return uplink.Refound(rebuilt.GetWatched(), rebuilt.GetUsers()) },
 		func() error { return certify(rebuilt.GetCertificate(), rebuilt.GetSummary().GetAuthority()) },
-		syncDisk,
+		storage.SyncState,
 		func() error { return storage.Erase(commitFile) },
 		func() error { return storage.RemoveTree(workDir) },
 	}
@@ -86,13 +85,4 @@ func certify(certificate, authority []byte) error {
 	}
 	saved.Certificate, saved.Authority, saved.Seeds = certificate, authority, nil
 	return storage.Save(storage.IdentityFile, &saved)
-}
-
-// syncDisk makes durable what etcd's tools and a rename leave in the page cache.
-func syncDisk() error {
-	dir, err := os.Open(storage.StateDir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(os.NewSyscallError("syncfs", unix.Syncfs(int(dir.Fd()))), dir.Close())
 }

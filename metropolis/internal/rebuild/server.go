@@ -4,14 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"io/fs"
 	"net/netip"
 	"os"
-	"path/filepath"
 	"sync"
 
-	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -69,7 +65,7 @@ func (s *Server) Rebuild(stream pb.NodeRebuild_RebuildServer) error {
 		err = negotiate(stream, order, first.GetBegin().GetSnapshotBytes())
 	}
 	// A commit that reports a failure may still have reached the disk.
-	if _, absent := os.Stat(commitFile); absent == nil {
+	if _, statErr := os.Stat(commitFile); statErr == nil {
 		s.Restart()
 		return err
 	}
@@ -155,13 +151,7 @@ func copyData() error {
 	if err != nil {
 		return err
 	}
-	var size int64
-	err = filepath.Walk(dir, func(_ string, info fs.FileInfo, err error) error {
-		if err == nil {
-			size += info.Size()
-		}
-		return err
-	})
+	size, err := storage.TreeSize(dir)
 	if err != nil {
 		return err
 	}
@@ -173,11 +163,11 @@ func copyData() error {
 
 // checkRoom refuses a source of this size unless both it and its output fit.
 func checkRoom(size int64) error {
-	var disk unix.Statfs_t
-	if err := unix.Statfs(workDir, &disk); err != nil {
-		return fmt.Errorf("measure %s: %w", workDir, err)
+	_, free, err := storage.Space(workDir)
+	if err != nil {
+		return err
 	}
-	if free := int64(disk.Bavail) * disk.Bsize; size > (free-spareBytes)/2 {
+	if size > (free-spareBytes)/2 {
 		return status.Errorf(codes.ResourceExhausted, "this needs %d MiB in %s, and %d MiB are free", size>>19+spareBytes>>20, storage.StateDir, free>>20)
 	}
 	return nil

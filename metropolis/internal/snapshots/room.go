@@ -7,8 +7,8 @@ import (
 	"os"
 
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -45,11 +45,10 @@ func (s *Schedule) measure(ctx context.Context) (*room, error) {
 // written with reserve still free. It fails with errNoRoom if they could not.
 func (r *room) makeFor(ctx context.Context, more, reserve int64, spared int) error {
 	for {
-		var stat unix.Statfs_t
-		if err := unix.Statfs(r.store.Dir, &stat); err != nil {
-			return &os.PathError{Op: "statfs", Path: r.store.Dir, Err: err}
+		size, free, err := storage.Space(r.store.Dir)
+		if err != nil {
+			return err
 		}
-		size, free := int64(stat.Blocks)*stat.Bsize, int64(stat.Bavail)*stat.Bsize
 		used := r.writing + more
 		for _, snapshot := range r.kept {
 			used += snapshot.GetBackup().GetSizeBytes()

@@ -45,7 +45,7 @@ func Save(path string, m proto.Message) error {
 	if err := renameio.WriteFile(path, append(data, tail...), 0o600, renameio.WithTempDir(dir)); err != nil {
 		return fmt.Errorf("save %s: %w", path, err)
 	}
-	return syncDir(dir)
+	return SyncDir(dir)
 }
 
 // Load reads into m what Save wrote at path.
@@ -92,7 +92,7 @@ func Erase(path string) error {
 	} else if err != nil {
 		return err
 	}
-	return syncDir(filepath.Dir(path))
+	return SyncDir(filepath.Dir(path))
 }
 
 // checksum is seeded with the format, so that a damaged format does not pass for a newer one.
@@ -101,8 +101,8 @@ func checksum(format uint32, content []byte) uint32 {
 	return crc32.Update(format-1, crc32.MakeTable(crc32.Castagnoli), content)
 }
 
-// syncDir makes a rename or removal in dir durable.
-func syncDir(dir string) error {
+// SyncDir makes a rename or removal in dir durable.
+func SyncDir(dir string) error {
 	d, err := os.Open(dir)
 	if err != nil {
 		return err
