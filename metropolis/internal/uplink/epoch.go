@@ -1,24 +1,11 @@
 package uplink
 
 import (
-	"errors"
 	"fmt"
 
-	"metropolis.local/metropolis/internal/storage"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
-
-// Refound saves what the only member of a new epoch would have heard, had there been a curator to ask.
-func Refound(watched *pb.WatchNodeResponse, users *storedv1.Users) error {
-	node := watched.GetNode()
-	self := &pb.Backend{NodeId: node.GetId(), Name: node.GetName(), Address: node.GetStatus().GetExternalAddress(), Curator: true}
-	return errors.Join(
-		storage.Save(assignmentFile, lasting(&storedv1.Assignment{Watched: watched})),
-		storage.Save(addressBookFile, &storedv1.AddressBook{Backends: &pb.Backends{Position: watched.GetPosition(), Members: []*pb.Backend{self}}}),
-		storage.Save(usersFile, users),
-	)
-}
 
 // checkEpoch refuses a curator from before the cluster was last rebuilt.
 func (u *Uplink) checkEpoch(heard *pb.Position) error {

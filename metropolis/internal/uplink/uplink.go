@@ -92,12 +92,15 @@ func (u *Uplink) AtEachAddress(ctx context.Context, run func(context.Context, ne
 	return supervisor.While(u.address, func(p netip.Prefix) (netip.Addr, bool) { return p.Addr(), true }, run)(ctx)
 }
 
-// Found saves what the first node of a cluster would have heard, had there been a curator to ask.
-func Found(node *pb.Node, settings *pb.ClusterSettings) error {
+// Found saves what the only member of a new cluster, or of a new epoch, would have heard, had there
+// been a curator to ask. So the node can be managed before its curator runs.
+func Found(watched *pb.WatchNodeResponse, users *storedv1.Users) error {
+	node := watched.GetNode()
 	self := &pb.Backend{NodeId: node.GetId(), Name: node.GetName(), Address: node.GetStatus().GetExternalAddress(), Curator: true}
 	return errors.Join(
-		storage.Save(assignmentFile, &storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: node, Settings: settings}}),
-		storage.Save(addressBookFile, &storedv1.AddressBook{Backends: &pb.Backends{Members: []*pb.Backend{self}}}),
+		storage.Save(assignmentFile, lasting(&storedv1.Assignment{Watched: watched})),
+		storage.Save(addressBookFile, &storedv1.AddressBook{Backends: &pb.Backends{Position: watched.GetPosition(), Members: []*pb.Backend{self}}}),
+		storage.Save(usersFile, users),
 	)
 }
 

@@ -18,12 +18,6 @@ import (
 
 const usersFile = storage.StateDir + "/users"
 
-// FoundUsers saves the owner as the only user, so that a first node can be managed before its curator runs.
-func FoundUsers(ownerPublicKey []byte) error {
-	id := identity.KeyID(ownerPublicKey)
-	return storage.Save(usersFile, &storedv1.Users{Users: access.Users{id: {Name: identity.Owner, Role: pb.UserRole_USER_ROLE_ADMIN, KeyId: id}}})
-}
-
 func (u *Uplink) loadUsers(log *zap.Logger) error {
 	var saved storedv1.Users
 	err := storage.LoadReplaceable(usersFile, &saved, log)

@@ -14,8 +14,8 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// Watch is the service that keeps Assignment and Backends current. It is healthy once Backends and
-// the hosts file hold what was saved, which needs no curator.
+// Watch is the service that keeps Assignment, Backends and Users current. It is healthy once Backends
+// and the hosts file hold what was saved, which needs no curator.
 func (u *Uplink) Watch(ctx context.Context) error {
 	if err := supervisor.Start(ctx, "addresses", u.publishAddresses).Ready(ctx); err != nil {
 		return err
