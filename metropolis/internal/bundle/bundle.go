@@ -35,8 +35,8 @@ const (
 	manifestName  = "manifest.json"
 	signatureName = "manifest.sig"
 
-	// MaxBytes is well above what fits a slot.
-	MaxBytes         = 1 << 30
+	// maxBytes is well above what fits a slot.
+	maxBytes         = 1 << 30
 	maxManifestBytes = 32 << 10
 )
 
@@ -115,8 +115,8 @@ func (b *Bundle) index() error {
 	if err != nil {
 		return err
 	}
-	if !info.Mode().IsRegular() || info.Size() > MaxBytes {
-		return fmt.Errorf("it is no update bundle, which is a plain file of at most %d MiB", MaxBytes>>20)
+	if !info.Mode().IsRegular() || info.Size() > maxBytes {
+		return fmt.Errorf("it is no update bundle, which is a plain file of at most %d MiB", maxBytes>>20)
 	}
 	archive, err := zip.NewReader(b.File, info.Size())
 	if err != nil {
@@ -127,7 +127,7 @@ func (b *Bundle) index() error {
 		if err != nil {
 			return fmt.Errorf("it is damaged: %w", err)
 		}
-		b.parts[file.Name] = io.NewSectionReader(b.File, offset, int64(min(file.CompressedSize64, MaxBytes)))
+		b.parts[file.Name] = io.NewSectionReader(b.File, offset, int64(min(file.CompressedSize64, maxBytes)))
 	}
 	return nil
 }

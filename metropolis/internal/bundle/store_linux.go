@@ -39,7 +39,7 @@ func (s Store) Add(id string, r io.Reader) error {
 		return err
 	}
 	defer func() { _ = f.Cleanup() }()
-	if _, err := io.Copy(f, io.LimitReader(r, MaxBytes+1)); err != nil {
+	if _, err := io.Copy(f, io.LimitReader(r, maxBytes+1)); err != nil {
 		return err
 	}
 	b, err := Open(f.Name())

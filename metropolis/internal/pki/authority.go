@@ -6,7 +6,8 @@
 //	aggregation      the apiserver, as a proxy to aggregated APIs
 //	kubelet serving  kubelets, which choose their own addresses and so must not share a CA with the apiserver
 //
-// The authorities live in etcd. Every other key is made by its holder, and never seen here.
+// The authorities and the service-account key live in etcd. Every other key is made by its holder,
+// and never leaves it.
 package pki
 
 import (

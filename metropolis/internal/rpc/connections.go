@@ -11,17 +11,17 @@ const maxConnectionsPerSource = 256
 // LimitConnections returns a listener that closes at once what an address opens beyond its share.
 // A connection costs memory before anyone is identified. There is no total, which a stranger could use up.
 func LimitConnections(inner net.Listener) net.Listener {
-	return &sharedListener{Listener: inner, open: map[string]int{}}
+	return &limitedListener{Listener: inner, open: map[string]int{}}
 }
 
-type sharedListener struct {
+type limitedListener struct {
 	net.Listener
 
 	mu   sync.Mutex // guards open
 	open map[string]int
 }
 
-func (l *sharedListener) Accept() (net.Conn, error) {
+func (l *limitedListener) Accept() (net.Conn, error) {
 	for {
 		conn, err := l.Listener.Accept()
 		if err != nil {
@@ -36,7 +36,7 @@ func (l *sharedListener) Accept() (net.Conn, error) {
 	}
 }
 
-func (l *sharedListener) count(source string, change int) int {
+func (l *limitedListener) count(source string, change int) int {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	open := l.open[source] + change

@@ -17,8 +17,8 @@ func (u *Updater) Rollback(dryRun bool, going func()) (*pb.RollbackResponse, err
 		return nil, errors.New("it is in the middle of an update: see `metroctl cluster update status`")
 	}
 	defer u.mu.Unlock()
-	if going := u.Machine.Going.Get(); going != "" {
-		return nil, fmt.Errorf("it is already going down, to %s", going)
+	if to := u.Machine.Going.Get(); to != "" {
+		return nil, fmt.Errorf("it is already going down, to %s", to)
 	}
 	previous, err := u.Slots.Previous()
 	if err != nil {

@@ -31,7 +31,7 @@ import (
 
 const maxFailureBytes = 400
 
-// Updater is the service.
+// Updater is the service that judges a slot on trial, and then carries out the curator's orders.
 type Updater struct {
 	Credentials *identity.Credentials
 	Uplink      *uplink.Uplink
