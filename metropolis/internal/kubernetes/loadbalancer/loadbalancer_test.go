@@ -182,10 +182,12 @@ func TestWithNoPool(t *testing.T) {
 		a.expect(want)
 		a.add("rival", corev1.ServiceSpec{Ports: on(80)})
 		a.add("api", corev1.ServiceSpec{Ports: on(6443)})
+		a.add("stats", corev1.ServiceSpec{Ports: on(7840)})
 		a.expect(want)
 		a.expectEvents(map[string]string{
 			"rival": "port 80/TCP is taken on the workers' addresses, and loadBalancer.pools is empty",
 			"api":   "port 6443/TCP is taken on the workers' addresses, and loadBalancer.pools is empty",
+			"stats": "port 7840/TCP is taken on the workers' addresses, and loadBalancer.pools is empty",
 		})
 	})
 }

@@ -149,7 +149,7 @@ func (p *plan) shareWorkers(s *corev1.Service) error {
 func nodesOwn(number int32) bool {
 	const kubelet, firstNodePort, lastNodePort = 10250, 30000, 32767
 	switch number {
-	case ports.EtcdPeer, ports.Curator, ports.Management, ports.WireGuard, ports.APIServer, kubelet:
+	case ports.EtcdPeer, ports.Curator, ports.Management, ports.WireGuard, ports.Metrics, ports.APIServer, kubelet:
 		return true
 	}
 	return firstNodePort <= number && number <= lastNodePort
