@@ -9,9 +9,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync"
 
-	"github.com/go-logr/zapr"
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -19,10 +17,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 
-	"metropolis.local/pkg/event"
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -49,28 +45,16 @@ type nodeReconciler struct {
 }
 
 func (r *nodeReconciler) run(ctx context.Context) error {
-	var nodes event.Value[struct{}] // set when any Node changes
-	informer := coreinformers.NewNodeInformer(r.client, 0, nil)
-	if err := informer.SetTransform(trimNode); err != nil {
-		return err
-	}
-	_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-		AddFunc:    func(any) { nodes.Set(struct{}{}) },
-		UpdateFunc: func(_, _ any) { nodes.Set(struct{}{}) },
-	})
+	var group mirror.Group
+	defer group.Close()
+	nodes, err := mirror.Follow(ctx, &group, coreinformers.NewNodeInformer(r.client, 0, nil), func(n *corev1.Node) { n.Status = corev1.NodeStatus{} })
 	if err != nil {
 		return err
 	}
-	var informing sync.WaitGroup
-	defer informing.Wait()
-	ctx, cancel := context.WithCancel(klog.NewContext(ctx, zapr.NewLogger(supervisor.Log(ctx).WithOptions(zap.IncreaseLevel(zap.InfoLevel)))))
-	defer cancel()
-	informing.Go(func() { informer.RunWithContext(ctx) })
-
 	supervisor.Healthy(ctx)
 	for {
-		nodesChanged, rosterChanged := nodes.Changed(), r.roster.latest.Changed()
-		if err := r.reconcile(ctx, informer.GetStore().List()); err != nil {
+		nodesChanged, rosterChanged := group.Changed(), r.roster.latest.Changed()
+		if err := r.reconcile(ctx, nodes()); err != nil {
 			return err
 		}
 		select {
@@ -82,19 +66,10 @@ func (r *nodeReconciler) run(ctx context.Context) error {
 	}
 }
 
-// trimNode keeps the bulk of a Node out of memory.
-func trimNode(object any) (any, error) {
-	if node, ok := object.(*corev1.Node); ok {
-		node.Status, node.ManagedFields = corev1.NodeStatus{}, nil
-	}
-	return object, nil
-}
-
-func (r *nodeReconciler) reconcile(ctx context.Context, objects []any) error {
+func (r *nodeReconciler) reconcile(ctx context.Context, nodes []*corev1.Node) error {
 	var suspects []*corev1.Node
 	latest := r.roster.latest.Get()
-	for _, object := range objects {
-		node := object.(*corev1.Node)
+	for _, node := range nodes {
 		if patch, remove := latest.plan(node); patch != nil || remove {
 			suspects = append(suspects, node)
 		}

@@ -70,7 +70,7 @@ func Follow[T metav1.Object](ctx context.Context, g *Group, informer cache.Share
 // service is healthy once f has succeeded.
 func (g *Group) Reconcile(ctx context.Context, f func() error) error {
 	for {
-		changed := g.changed.Changed()
+		changed := g.Changed()
 		if err := f(); err != nil {
 			return err
 		}
@@ -82,6 +82,9 @@ func (g *Group) Reconcile(ctx context.Context, f func() error) error {
 		}
 	}
 }
+
+// Changed is closed by the next change. It is for a service that waits on more than [Group.Reconcile] does.
+func (g *Group) Changed() <-chan struct{} { return g.changed.Changed() }
 
 // Wake counts as a change. It may be called from any goroutine.
 func (g *Group) Wake() { g.changed.Set(struct{}{}) }

@@ -54,15 +54,6 @@ func (p Provisioner) Run(ctx context.Context) error {
 	capacities := storageinformers.NewFilteredCSIStorageCapacityInformer(p.Client, metav1.NamespaceSystem, 0, nil, func(o *metav1.ListOptions) {
 		o.LabelSelector = driverLabel + "=" + Driver
 	})
-	err := nodes.SetTransform(func(object any) (any, error) {
-		if node, ok := object.(*corev1.Node); ok {
-			node.Status, node.ManagedFields = corev1.NodeStatus{}, nil
-		}
-		return object, nil
-	})
-	if err != nil {
-		return err
-	}
 	return follow(ctx, func(ctx context.Context) error {
 		return (&pass{
 			Provisioner: p,

@@ -18,16 +18,13 @@ package volumes
 import (
 	"context"
 	"encoding/json"
-	"sync"
 	"time"
 
-	"github.com/go-logr/zapr"
-	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
-	"k8s.io/klog/v2"
 
-	"metropolis.local/pkg/event"
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -77,29 +74,15 @@ func sizeOf(pv *corev1.PersistentVolume) int64 { return pv.Spec.Capacity.Storage
 // follow runs the informers, and calls pass once they have synced, after each
 // change, and every recheckInterval. It returns the first error of pass.
 func follow(ctx context.Context, pass func(context.Context) error, informers ...cache.SharedIndexInformer) error {
-	var informing sync.WaitGroup
-	defer informing.Wait()
-	ctx, cancel := context.WithCancel(klog.NewContext(ctx, zapr.NewLogger(supervisor.Log(ctx).WithOptions(zap.IncreaseLevel(zap.InfoLevel)))))
-	defer cancel()
-
-	var changes event.Value[struct{}]
-	signal := func(any) { changes.Set(struct{}{}) }
-	var synced []cache.DoneChecker
+	var group mirror.Group
+	defer group.Close()
 	for _, informer := range informers {
-		_, err := informer.AddEventHandler(cache.ResourceEventHandlerFuncs{
-			AddFunc: signal, DeleteFunc: signal, UpdateFunc: func(_, object any) { signal(object) },
-		})
-		if err != nil {
+		if _, err := mirror.Follow(ctx, &group, informer, trimNode); err != nil {
 			return err
 		}
-		synced = append(synced, informer.HasSyncedChecker())
-		informing.Go(func() { informer.RunWithContext(ctx) })
-	}
-	if !cache.WaitFor(ctx, "", synced...) {
-		return ctx.Err()
 	}
 	for {
-		changed := changes.Changed()
+		changed := group.Changed()
 		bounded, done := context.WithTimeout(ctx, passTimeout)
 		err := pass(bounded)
 		done()
@@ -113,6 +96,13 @@ func follow(ctx context.Context, pass func(context.Context) error, informers ...
 		case <-ctx.Done():
 			return ctx.Err()
 		}
+	}
+}
+
+// trimNode keeps the bulk of a Node out of memory, and leaves any other object whole.
+func trimNode(object metav1.Object) {
+	if node, ok := object.(*corev1.Node); ok {
+		node.Status = corev1.NodeStatus{}
 	}
 }
 
