@@ -12,7 +12,6 @@ import (
 
 	"go.uber.org/zap"
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	coreinformers "k8s.io/client-go/informers/core/v1"
@@ -83,8 +82,7 @@ func (r *nodeReconciler) reconcile(ctx context.Context, nodes []*corev1.Node) er
 	}
 	var failures []error
 	for _, node := range suspects {
-		// A Node that has changed meanwhile comes round again.
-		if err := r.correct(ctx, node, fresh); err != nil && !apierrors.IsConflict(err) && !apierrors.IsNotFound(err) {
+		if err := r.correct(ctx, node, fresh); !mirror.Settled(err) {
 			failures = append(failures, fmt.Errorf("correcting Node %s: %w", node.Name, err))
 		}
 	}

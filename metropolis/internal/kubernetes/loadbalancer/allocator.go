@@ -57,7 +57,10 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeMirror) error {
 	p := newPlan(stored.Data, services, a.Pools, nodes.addresses())
 	if !maps.Equal(p.ledger, stored.Data) {
 		if err := a.write(ctx, stored, p.ledger); err != nil {
-			return unlessOvertaken(err)
+			if mirror.Settled(err) {
+				return nil // Another controller's plan stands.
+			}
+			return err
 		}
 	}
 	var errs []error
@@ -97,7 +100,7 @@ func (a Allocator) Withdraw(ctx context.Context) error {
 				continue
 			}
 			err := a.Client.CoordinationV1().Leases(a.Namespace).Delete(ctx, lease.Name, *metav1.NewRVDeletionPrecondition(lease.ResourceVersion))
-			if unlessOvertaken(err) != nil {
+			if !mirror.Settled(err) {
 				return fmt.Errorf("deleting the Lease %s: %w", lease.Name, err)
 			}
 		}
@@ -166,7 +169,7 @@ func (a Allocator) show(ctx context.Context, s *corev1.Service, addresses []neti
 	for _, address := range addresses {
 		s.Status.LoadBalancer.Ingress = append(s.Status.LoadBalancer.Ingress, corev1.LoadBalancerIngress{IP: address.String()})
 	}
-	if _, err := a.Client.CoreV1().Services(s.Namespace).UpdateStatus(ctx, s, metav1.UpdateOptions{}); unlessOvertaken(err) != nil {
+	if _, err := a.Client.CoreV1().Services(s.Namespace).UpdateStatus(ctx, s, metav1.UpdateOptions{}); !mirror.Settled(err) {
 		return fmt.Errorf("writing the status of the Service %s/%s: %w", s.Namespace, s.Name, err)
 	}
 	return nil
@@ -187,7 +190,7 @@ func (a Allocator) report(ctx context.Context, s *corev1.Service, refusal error)
 		LastTimestamp:  now,
 		Count:          1,
 	}, metav1.CreateOptions{})
-	if unlessOvertaken(err) != nil && !apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause) {
+	if !mirror.Settled(err) && !apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause) {
 		return fmt.Errorf("reporting on the Service %s/%s: %w", s.Namespace, s.Name, err)
 	}
 	return nil
@@ -204,19 +207,10 @@ func (a Allocator) deleteLeases(ctx context.Context, given ledger) error {
 	inUse := slices.Collect(maps.Values(given))
 	for _, lease := range list.Items {
 		if address, ok := strings.CutPrefix(lease.Name, leasePrefix); ok && !slices.Contains(inUse, address) {
-			if err := leases.Delete(ctx, lease.Name, metav1.DeleteOptions{}); unlessOvertaken(err) != nil {
+			if err := leases.Delete(ctx, lease.Name, metav1.DeleteOptions{}); !mirror.Settled(err) {
 				return fmt.Errorf("deleting the Lease %s: %w", lease.Name, err)
 			}
 		}
 	}
 	return nil
-}
-
-// unlessOvertaken drops the error of a write that lost to another, since that
-// one is a change and so brings another look.
-func unlessOvertaken(err error) error {
-	if apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err) {
-		return nil
-	}
-	return err
 }

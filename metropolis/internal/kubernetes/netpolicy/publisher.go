@@ -126,8 +126,7 @@ func (p Publisher) rewrite(ctx context.Context, digest *corev1.ConfigMap) error 
 	default:
 		_, err = configMaps.Update(ctx, digest, metav1.UpdateOptions{})
 	}
-	// Another controller's write is a change, and so brings another look.
-	if err != nil && !apierrors.IsConflict(err) && !apierrors.IsAlreadyExists(err) && !apierrors.IsNotFound(err) {
+	if !mirror.Settled(err) {
 		return fmt.Errorf("writing the ConfigMap %s: %w", digest.Name, err)
 	}
 	return nil

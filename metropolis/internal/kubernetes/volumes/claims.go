@@ -11,6 +11,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -170,7 +171,7 @@ func (p *pass) warn(ctx context.Context, claim *corev1.PersistentVolumeClaim, re
 		Type:           corev1.EventTypeWarning, Reason: reason, Message: message,
 		FirstTimestamp: now, LastTimestamp: now, Count: 1,
 	}, metav1.CreateOptions{})
-	if !settled(err) {
+	if !mirror.Settled(err) {
 		supervisor.Log(ctx).Warn("cannot record an event", zap.String("event", message), zap.Error(err))
 	}
 }

@@ -10,6 +10,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
 )
 
 const (
@@ -74,12 +76,12 @@ func (p *pass) keepCapacities(ctx context.Context) error {
 			have.Capacity = want.Capacity
 			_, err = client.Update(ctx, have, metav1.UpdateOptions{})
 		}
-		if !settled(err) {
+		if !mirror.Settled(err) {
 			return err
 		}
 	}
 	for _, have := range stale {
-		if err := client.Delete(ctx, have.Name, *metav1.NewRVDeletionPrecondition(have.ResourceVersion)); !settled(err) {
+		if err := client.Delete(ctx, have.Name, *metav1.NewRVDeletionPrecondition(have.ResourceVersion)); !mirror.Settled(err) {
 			return err
 		}
 	}

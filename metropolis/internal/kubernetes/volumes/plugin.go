@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -119,7 +120,7 @@ func (p Plugin) publish(ctx context.Context, node *corev1.Node, r report) error 
 	if err != nil {
 		return err
 	}
-	if _, err := p.Node.CoreV1().Nodes().Patch(ctx, p.Name, types.MergePatchType, patch, metav1.PatchOptions{}); !settled(err) {
+	if _, err := p.Node.CoreV1().Nodes().Patch(ctx, p.Name, types.MergePatchType, patch, metav1.PatchOptions{}); !mirror.Settled(err) {
 		return fmt.Errorf("reporting on Node %s: %w", p.Name, err)
 	}
 	return nil

@@ -8,11 +8,12 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	storageinformers "k8s.io/client-go/informers/storage/v1"
 	"k8s.io/client-go/kubernetes"
+
+	"metropolis.local/metropolis/internal/kubernetes/mirror"
 )
 
 // finalizer keeps a PersistentVolume until its node has acted on its reclaim policy.
@@ -71,7 +72,7 @@ func (p Provisioner) Run(ctx context.Context) error {
 func (p *pass) run(ctx context.Context) error {
 	var failures []error
 	note := func(what string, err error) {
-		if !settled(err) {
+		if !mirror.Settled(err) {
 			failures = append(failures, fmt.Errorf("%s: %w", what, err))
 		}
 	}
@@ -86,11 +87,6 @@ func (p *pass) run(ctx context.Context) error {
 	}
 	note("publishing free space", p.keepCapacities(ctx))
 	return errors.Join(failures...)
-}
-
-// settled reports whether a write went through, or lost to another, which brings on a new pass.
-func settled(err error) bool {
-	return err == nil || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
 }
 
 func (p *pass) measure() {
