@@ -10,16 +10,10 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/component-helpers/storage/volume"
 
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
-)
-
-// The annotations through which the scheduler, the binder and a provisioner talk.
-const (
-	provisionerKey   = "volume.kubernetes.io/storage-provisioner"
-	selectedNodeKey  = "volume.kubernetes.io/selected-node"
-	provisionedByKey = "pv.kubernetes.io/provisioned-by"
 )
 
 // maxSize is beyond any disk, and keeps sums of sizes from overflowing.
@@ -45,7 +39,7 @@ func (p *pass) serve(ctx context.Context, claim *corev1.PersistentVolumeClaim) e
 		return nil
 	}
 	// The binder sets the former once it has found no existing volume to suit.
-	if claim.Annotations[provisionerKey] != Driver || claim.Annotations[selectedNodeKey] == "" {
+	if claim.Annotations[volume.AnnStorageProvisioner] != Driver || claim.Annotations[volume.AnnSelectedNode] == "" {
 		return nil
 	}
 	return p.provision(ctx, claim, class)
@@ -82,7 +76,7 @@ func (p *pass) objection(claim *corev1.PersistentVolumeClaim, class *storagev1.S
 }
 
 func (p *pass) provision(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
-	name, size := claim.Annotations[selectedNodeKey], wantedSize(claim)
+	name, size := claim.Annotations[volume.AnnSelectedNode], wantedSize(claim)
 	var id string
 	if node := p.nodes[name]; node != nil {
 		id = node.Labels[NodeLabel]
@@ -91,7 +85,7 @@ func (p *pass) provision(ctx context.Context, claim *corev1.PersistentVolumeClai
 		p.warn(ctx, claim, "ProvisioningFailed", fmt.Sprintf("node %s has no room for a volume of %s", name, quantity(size)))
 		// This has the scheduler choose again.
 		claim = claim.DeepCopy()
-		delete(claim.Annotations, selectedNodeKey)
+		delete(claim.Annotations, volume.AnnSelectedNode)
 		_, err := p.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Update(ctx, claim, metav1.UpdateOptions{})
 		return err
 	}
@@ -105,7 +99,7 @@ func newVolume(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClas
 		ObjectMeta: metav1.ObjectMeta{
 			Name:        volumeName(claim),
 			Labels:      map[string]string{NodeLabel: nodeID},
-			Annotations: map[string]string{provisionedByKey: Driver},
+			Annotations: map[string]string{volume.AnnDynamicallyProvisioned: Driver},
 			Finalizers:  []string{finalizer},
 		},
 		Spec: corev1.PersistentVolumeSpec{

@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/fake"
+	"k8s.io/component-helpers/storage/volume"
 )
 
 func newNode(name string) *corev1.Node {
@@ -56,7 +57,7 @@ func (a *api) report(r report) {
 func (a *api) claim(name, size string, mode corev1.PersistentVolumeAccessMode) *corev1.PersistentVolumeClaim {
 	claim := &corev1.PersistentVolumeClaim{
 		ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name, UID: types.UID(name),
-			Annotations: map[string]string{provisionerKey: Driver, selectedNodeKey: "a"}},
+			Annotations: map[string]string{volume.AnnStorageProvisioner: Driver, volume.AnnSelectedNode: "a"}},
 		Spec: corev1.PersistentVolumeClaimSpec{StorageClassName: new(className), AccessModes: []corev1.PersistentVolumeAccessMode{mode}},
 	}
 	claim.Spec.Resources.Requests = corev1.ResourceList{corev1.ResourceStorage: resource.MustParse(size)}
@@ -108,7 +109,7 @@ func TestSpaceIsPromisedOnce(t *testing.T) {
 		equal(t, "the room once the file is made", a.room(), "42Mi")
 
 		for name, size := range map[string]string{"second": "43Mi", "absurd": "1e30"} {
-			equal(t, "the node of a claim that does not fit", a.claim(name, size, corev1.ReadWriteOnce).Annotations[selectedNodeKey], "")
+			equal(t, "the node of a claim that does not fit", a.claim(name, size, corev1.ReadWriteOnce).Annotations[volume.AnnSelectedNode], "")
 			equal(t, "its volume", a.volume(name), nil)
 		}
 		a.warnedOnce("no room for a volume of 43Mi")
