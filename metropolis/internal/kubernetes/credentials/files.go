@@ -1,6 +1,7 @@
 package credentials
 
 import (
+	"crypto/tls"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -46,6 +47,12 @@ func (f Files) RESTConfig(server string) *rest.Config {
 		Host:            server,
 		TLSClientConfig: rest.TLSClientConfig{CAFile: f.IdentityCA, CertFile: f.Pair, KeyFile: f.Pair},
 	}
+}
+
+// ClientCertificate is for a [tls.Config]. It reads Pair for each handshake, to follow its renewals.
+func (f Files) ClientCertificate(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
+	pair, err := tls.LoadX509KeyPair(f.Pair, f.Pair)
+	return &pair, err
 }
 
 // ReloadPromptly makes client-go look for a renewed certificate every 10 seconds.

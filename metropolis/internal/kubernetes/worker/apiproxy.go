@@ -4,18 +4,13 @@ import (
 	"bytes"
 	"context"
 	"crypto/tls"
-	"errors"
 	"fmt"
-	"io"
 	"net"
 	"net/http"
 	"net/netip"
 	"os"
-	"strconv"
-	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
 	certutil "k8s.io/client-go/util/cert"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
@@ -33,19 +28,8 @@ const (
 	connectTimeout = 5 * time.Second
 )
 
-// freeBind listens on the gateway address even while no link holds it.
-func freeBind() *net.ListenConfig {
-	return &net.ListenConfig{Control: func(_, _ string, conn syscall.RawConn) error {
-		var set error
-		err := conn.Control(func(fd uintptr) { set = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_FREEBIND, 1) })
-		return errors.Join(err, set)
-	}}
-}
-
-func hostPort(host string, port int) string { return net.JoinHostPort(host, strconv.Itoa(port)) }
-
 // apiURL is the only address of the API that the worker's components know.
-func apiURL() string { return "https://" + hostPort(localhost, ports.APIProxy) }
+func apiURL() string { return "https://" + ports.On(localhost, ports.APIProxy) }
 
 // apiProxy balances the connections of this node and its pods over the apiservers.
 type apiProxy struct {
@@ -61,11 +45,11 @@ func (p *apiProxy) run(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("loading the apiservers' CA: %w", err)
 	}
-	probeTLS := &tls.Config{RootCAs: authority, ServerName: "kubernetes", GetClientCertificate: p.certificate}
+	probeTLS := &tls.Config{RootCAs: authority, ServerName: "kubernetes", GetClientCertificate: p.identity.ClientCertificate}
 
 	var listeners []net.Listener
 	for _, host := range []string{localhost, p.gateway.String()} {
-		l, err := freeBind().Listen(ctx, "tcp", hostPort(host, ports.APIProxy))
+		l, err := freeBind().Listen(ctx, "tcp", ports.On(host, ports.APIProxy))
 		if err != nil {
 			return err
 		}
@@ -99,16 +83,10 @@ func apiservers(backends *pb.Backends) []tinylb.Backend {
 	var list []tinylb.Backend
 	for _, member := range backends.GetMembers() {
 		if member.GetApiserver() {
-			list = append(list, tinylb.Backend{Name: member.GetName(), Address: hostPort(member.GetAddress(), ports.APIServer)})
+			list = append(list, tinylb.Backend{Name: member.GetName(), Address: ports.On(member.GetAddress(), ports.APIServer)})
 		}
 	}
 	return list
-}
-
-// certificate reads the pair anew for each handshake, to follow its renewals.
-func (p *apiProxy) certificate(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-	pair, err := tls.LoadX509KeyPair(p.identity.Pair, p.identity.Pair)
-	return &pair, err
 }
 
 // newProbe checks an apiserver's readiness over one connection that it keeps.
@@ -137,40 +115,4 @@ func (p *apiProxy) newProbe(b tinylb.Backend, config *tls.Config) tinylb.Probe {
 		return err
 	}
 	return tinylb.Probe{Check: check, Close: transport.CloseIdleConnections}
-}
-
-// statusError is an HTTP status other than 200.
-type statusError int
-
-func (e statusError) Error() string {
-	return fmt.Sprintf("it answers %d %s", int(e), http.StatusText(int(e)))
-}
-
-// get returns nil if url answers 200.
-func get(ctx context.Context, transport *http.Transport, url string) error {
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
-	if err != nil {
-		return err
-	}
-	response, err := transport.RoundTrip(request)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = response.Body.Close() }()
-	// The connection is reused only if the body is read to its end.
-	if _, err := io.Copy(io.Discard, response.Body); err != nil {
-		return err
-	}
-	if response.StatusCode != http.StatusOK {
-		return statusError(response.StatusCode)
-	}
-	return nil
-}
-
-// healthz probes a component's health port on localhost.
-func healthz(port int) func(context.Context) error {
-	transport := &http.Transport{DisableKeepAlives: true}
-	return func(ctx context.Context) error {
-		return get(ctx, transport, "http://"+hostPort(localhost, port)+"/healthz")
-	}
 }

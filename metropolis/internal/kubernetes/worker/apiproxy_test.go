@@ -45,7 +45,7 @@ func startAPIServer(t *testing.T, address string) *fakeAPIServer {
 	must(t, err)
 	roots, err := certutil.NewPool(serving)
 	must(t, err)
-	listener, err := net.Listen("tcp", hostPort(address, ports.APIServer))
+	listener, err := net.Listen("tcp", ports.On(address, ports.APIServer))
 	must(t, err)
 	api := &fakeAPIServer{
 		identity:  credentials.Files{Pair: writePair(t, filepath.Join(dir, "agent.pem"), "agent"), IdentityCA: serving},
@@ -75,8 +75,8 @@ func startAPIServer(t *testing.T, address string) *fakeAPIServer {
 func TestProbeKeepsItsConnectionAndFollowsRenewals(t *testing.T) {
 	api := startAPIServer(t, "127.0.0.2")
 	proxy := &apiProxy{identity: api.identity}
-	api.clientTLS.GetClientCertificate = proxy.certificate
-	probe := proxy.newProbe(tinylb.Backend{Address: hostPort("127.0.0.2", ports.APIServer)}, api.clientTLS)
+	api.clientTLS.GetClientCertificate = proxy.identity.ClientCertificate
+	probe := proxy.newProbe(tinylb.Backend{Address: ports.On("127.0.0.2", ports.APIServer)}, api.clientTLS)
 	defer probe.Close()
 
 	writePair(t, api.identity.Pair, "expired")

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -35,8 +36,8 @@ func (w *Worker) kubeProxyArgs(kubeconfig string) []string {
 		"--kubeconfig=" + kubeconfig,
 		"--hostname-override=" + w.Name,
 		"--bind-address=" + w.Address.String(),
-		"--healthz-bind-address=" + hostPort(localhost, kubeProxyHealthPort),
-		"--metrics-bind-address=" + hostPort(localhost, kubeProxyMetricsPort),
+		"--healthz-bind-address=" + ports.On(localhost, kubeProxyHealthPort),
+		"--metrics-bind-address=" + ports.On(localhost, kubeProxyMetricsPort),
 
 		"--proxy-mode=nftables",
 		"--detect-local-mode=ClusterCIDR",

@@ -10,6 +10,7 @@ import (
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/metrics"
+	"metropolis.local/metropolis/internal/ports"
 )
 
 const kubeletPort = 10250
@@ -21,16 +22,13 @@ func (w *Worker) passOnMetrics(ctx context.Context, agent credentials.Files) err
 		return fmt.Errorf("loading the kubelet's CA: %w", err)
 	}
 	transport := &http.Transport{DisableKeepAlives: true, TLSHandshakeTimeout: connectTimeout, TLSClientConfig: &tls.Config{
-		RootCAs: authority,
-		GetClientCertificate: func(*tls.CertificateRequestInfo) (*tls.Certificate, error) {
-			pair, err := tls.LoadX509KeyPair(agent.Pair, agent.Pair)
-			return &pair, err
-		},
+		RootCAs:              authority,
+		GetClientCertificate: agent.ClientCertificate,
 	}}
-	kubelet := "https://" + hostPort(w.Address.String(), kubeletPort)
+	kubelet := "https://" + ports.On(w.Address.String(), kubeletPort)
 	urls := map[string]string{"kubelet": kubelet + "/metrics", "cadvisor": kubelet + "/metrics/cadvisor"}
 	if !w.Settings.GetBuiltins().GetDisableKubeProxy() {
-		urls["kube-proxy"] = "http://" + hostPort(localhost, kubeProxyMetricsPort) + "/metrics"
+		urls["kube-proxy"] = "http://" + ports.On(localhost, kubeProxyMetricsPort) + "/metrics"
 	}
 	for name, url := range urls {
 		metrics.PassOn(ctx, metrics.Component{Name: name, URL: url, Transport: transport})

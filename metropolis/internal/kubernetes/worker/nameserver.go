@@ -9,6 +9,7 @@ import (
 
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/kubernetes/dns"
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )
@@ -44,7 +45,7 @@ func (w *Worker) nameServer(api *event.Value[*rest.Config]) supervisor.Service {
 			server.Cluster = append(server.Cluster, netip.PrefixFrom(w.Address, w.Address.BitLen()))
 		}
 
-		address := hostPort(w.gateway().String(), dns.Port)
+		address := ports.On(w.gateway().String(), dns.Port)
 		udp, err := freeBind().ListenPacket(ctx, "udp", address)
 		if err != nil {
 			return err

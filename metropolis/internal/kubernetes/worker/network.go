@@ -2,7 +2,11 @@ package worker
 
 import (
 	"context"
+	"errors"
+	"net"
+	"syscall"
 
+	"golang.org/x/sys/unix"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
@@ -50,4 +54,13 @@ func withClient(api *event.Value[*rest.Config], run func(context.Context, kubern
 		}
 		return run(ctx, client)
 	}
+}
+
+// freeBind listens on the gateway address even while no link holds it.
+func freeBind() *net.ListenConfig {
+	return &net.ListenConfig{Control: func(_, _ string, conn syscall.RawConn) error {
+		var set error
+		err := conn.Control(func(fd uintptr) { set = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_FREEBIND, 1) })
+		return errors.Join(err, set)
+	}}
 }
