@@ -5,20 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"os"
-	"strconv"
 
 	"golang.org/x/sync/errgroup"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
-)
-
-const (
-	// The kubelet notes a pod's grace period, in seconds, on each of its containers.
-	graceAnnotation = "io.kubernetes.pod.terminationGracePeriod"
-	defaultGrace    = 30
 )
 
 // Remains reports whether a worker has run on this boot and has not been torn down since.
@@ -88,31 +82,12 @@ func removePods(ctx context.Context) error {
 
 // removePod stops the containers first, because stopping a sandbox kills them outright.
 func removePod(ctx context.Context, runtime cri.RuntimeServiceClient, id string) error {
-	containers, err := runtime.ListContainers(ctx, &cri.ListContainersRequest{Filter: &cri.ContainerFilter{PodSandboxId: id}})
-	if err != nil {
-		return err
-	}
-	var stops errgroup.Group
-	for _, c := range containers.GetContainers() {
-		stops.Go(func() error {
-			_, err := runtime.StopContainer(ctx, &cri.StopContainerRequest{ContainerId: c.GetId(), Timeout: graceSeconds(c)})
-			return err
-		})
-	}
-	if err := stops.Wait(); err != nil {
+	if err := stopContainers(ctx, runtime, &cri.ContainerFilter{PodSandboxId: id}, math.MaxInt64); err != nil {
 		return err
 	}
 	if _, err := runtime.StopPodSandbox(ctx, &cri.StopPodSandboxRequest{PodSandboxId: id}); err != nil {
 		return err
 	}
-	_, err = runtime.RemovePodSandbox(ctx, &cri.RemovePodSandboxRequest{PodSandboxId: id})
+	_, err := runtime.RemovePodSandbox(ctx, &cri.RemovePodSandboxRequest{PodSandboxId: id})
 	return err
-}
-
-func graceSeconds(c *cri.Container) int64 {
-	seconds, err := strconv.ParseInt(c.GetAnnotations()[graceAnnotation], 10, 64)
-	if err != nil {
-		return defaultGrace
-	}
-	return seconds
 }
