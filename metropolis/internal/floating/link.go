@@ -27,24 +27,14 @@ func findLink(node, ip netip.Addr) (link, error) {
 	if err != nil {
 		return link{}, fmt.Errorf("listing addresses: %w", err)
 	}
-	index := 0
 	for _, address := range all {
 		floats := address.Scope == unix.RT_SCOPE_HOST && address.Flags&unix.IFA_F_PERMANENT == 0
 		if address.IP.Equal(ip.AsSlice()) && !floats {
 			return link{}, fmt.Errorf("%s cannot float: it is this node's own address on %s", ip, address.Label)
 		}
-		if address.IP.Equal(node.AsSlice()) {
-			index = address.LinkIndex
-		}
 	}
-	if index == 0 {
-		return link{}, fmt.Errorf("no link has the node's address %s", node)
-	}
-	device, err := netlink.LinkByIndex(index)
-	if err != nil {
-		return link{}, fmt.Errorf("reading the link that has %s: %w", node, err)
-	}
-	return link{device: device, ip: ip}, nil
+	device, err := netdump.LinkWith(node)
+	return link{device: device, ip: ip}, err
 }
 
 // address has host scope: the kernel answers for it, but never picks it as the

@@ -5,6 +5,9 @@ package netdump
 
 import (
 	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 )
@@ -22,6 +25,23 @@ func Whole[T any](list func() (T, error)) (T, error) {
 // Addresses lists the IPv4 addresses of a link, or of all links if it is nil.
 func Addresses(link netlink.Link) ([]netlink.Addr, error) {
 	return Whole(func() ([]netlink.Addr, error) { return netlink.AddrList(link, netlink.FAMILY_V4) })
+}
+
+// LinkWith returns the link that has the node's address.
+func LinkWith(address netip.Addr) (netlink.Link, error) {
+	all, err := Addresses(nil)
+	if err != nil {
+		return nil, fmt.Errorf("listing addresses: %w", err)
+	}
+	i := slices.IndexFunc(all, func(a netlink.Addr) bool { return a.IP.Equal(address.AsSlice()) })
+	if i < 0 {
+		return nil, fmt.Errorf("no link has the node's address, %s", address)
+	}
+	link, err := netlink.LinkByIndex(all[i].LinkIndex)
+	if err != nil {
+		return nil, fmt.Errorf("reading the link that has %s: %w", address, err)
+	}
+	return link, nil
 }
 
 // Routes lists the IPv4 routes that one protocol has made.

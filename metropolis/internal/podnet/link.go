@@ -8,6 +8,8 @@ import (
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 const (
@@ -25,22 +27,11 @@ func MTU(nodeAddress netip.Addr) (int, error) {
 	if !nodeAddress.Is4() {
 		return 0, fmt.Errorf("the node's address %s is not IPv4", nodeAddress)
 	}
-	links, err := net.Interfaces()
+	link, err := netdump.LinkWith(nodeAddress)
 	if err != nil {
-		return 0, fmt.Errorf("listing links: %w", err)
+		return 0, err
 	}
-	for _, link := range links {
-		addresses, err := link.Addrs()
-		if err != nil {
-			return 0, fmt.Errorf("listing the addresses of %s: %w", link.Name, err)
-		}
-		for _, address := range addresses {
-			if n, ok := address.(*net.IPNet); ok && n.IP.Equal(nodeAddress.AsSlice()) {
-				return link.MTU - overhead, nil
-			}
-		}
-	}
-	return 0, fmt.Errorf("no link has the node's address, %s", nodeAddress)
+	return link.Attrs().MTU - overhead, nil
 }
 
 // refuseClusterRange keeps the cluster's range off the default route while

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -14,6 +13,9 @@ import (
 	"sync"
 
 	"github.com/fsnotify/fsnotify"
+	"github.com/vishvananda/netlink"
+
+	"metropolis.local/metropolis/internal/netdump"
 )
 
 // linkName is how the ptp plugin names the node's end of a pod's veth. The name
@@ -34,7 +36,7 @@ func readLinks(dir string) ([]link, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	present, err := net.Interfaces()
+	present, err := netdump.Whole(netlink.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("listing links: %w", err)
 	}
@@ -45,7 +47,7 @@ func readLinks(dir string) ([]link, error) {
 			return nil, err
 		}
 		// Records outlast a power cut, and their links do not.
-		if l, ok := parseLink(data); ok && slices.ContainsFunc(present, func(i net.Interface) bool { return i.Name == l.name }) {
+		if l, ok := parseLink(data); ok && slices.ContainsFunc(present, func(p netlink.Link) bool { return p.Attrs().Name == l.name }) {
 			links = append(links, l)
 		}
 	}

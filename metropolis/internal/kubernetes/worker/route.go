@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"slices"
 
 	"github.com/vishvananda/netlink"
 
@@ -22,15 +21,11 @@ func (w *Worker) routeServices() error {
 	if err != nil {
 		return err
 	}
-	addresses, err := netdump.Addresses(nil)
+	link, err := netdump.LinkWith(w.Address)
 	if err != nil {
-		return fmt.Errorf("listing addresses: %w", err)
+		return err
 	}
-	i := slices.IndexFunc(addresses, func(a netlink.Addr) bool { return a.IP.Equal(w.Address.AsSlice()) })
-	if i < 0 {
-		return fmt.Errorf("no link has the node's address, %s", w.Address)
-	}
-	route := &netlink.Route{Dst: services, LinkIndex: addresses[i].LinkIndex, Src: addresses[i].IP, Scope: netlink.SCOPE_LINK, Protocol: routeProtocol}
+	route := &netlink.Route{Dst: services, LinkIndex: link.Attrs().Index, Src: w.Address.AsSlice(), Scope: netlink.SCOPE_LINK, Protocol: routeProtocol}
 	if err := netlink.RouteReplace(route); err != nil {
 		return fmt.Errorf("routing %s: %w", services, err)
 	}
