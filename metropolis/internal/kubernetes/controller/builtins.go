@@ -52,9 +52,15 @@ func builtins() []runtime.ApplyConfiguration {
 
 // bind gives a user or group a ClusterRole, in a binding named after the former.
 func bind(kind, name, role string) runtime.ApplyConfiguration {
-	return rbac.ClusterRoleBinding(name).
-		WithSubjects(rbac.Subject().WithAPIGroup(rbacv1.GroupName).WithKind(kind).WithName(name)).
-		WithRoleRef(rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind("ClusterRole").WithName(role))
+	return rbac.ClusterRoleBinding(name).WithSubjects(subject(kind, name)).WithRoleRef(roleRef("ClusterRole", role))
+}
+
+func subject(kind, name string) *rbac.SubjectApplyConfiguration {
+	return rbac.Subject().WithAPIGroup(rbacv1.GroupName).WithKind(kind).WithName(name)
+}
+
+func roleRef(kind, name string) *rbac.RoleRefApplyConfiguration {
+	return rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind(kind).WithName(name)
 }
 
 func read(group string, resources ...string) *rbac.PolicyRuleApplyConfiguration {

@@ -25,9 +25,7 @@ func networkBuiltins() []runtime.ApplyConfiguration {
 			read("", "configmaps"),
 			read("coordination.k8s.io", "leases").WithVerbs("create", "update"),
 		),
-		rbac.RoleBinding(name, namespace).
-			WithSubjects(rbac.Subject().WithAPIGroup(rbacv1.GroupName).WithKind(rbacv1.GroupKind).WithName(identity.WorkerAgentsGroup)).
-			WithRoleRef(rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind("Role").WithName(name)),
+		rbac.RoleBinding(name, namespace).WithSubjects(subject(rbacv1.GroupKind, identity.WorkerAgentsGroup)).WithRoleRef(roleRef("Role", name)),
 	}
 }
 

@@ -18,12 +18,10 @@ import (
 
 // userBuiltins gives viewers and operators their rights.
 func userBuiltins() []runtime.ApplyConfiguration {
-	group := func(name string) *rbac.SubjectApplyConfiguration {
-		return rbac.Subject().WithAPIGroup(rbacv1.GroupName).WithKind(rbacv1.GroupKind).WithName(name)
-	}
 	bindBoth := func(name, role string) runtime.ApplyConfiguration {
-		return rbac.ClusterRoleBinding(name).WithSubjects(group(identity.ViewersGroup), group(identity.OperatorsGroup)).
-			WithRoleRef(rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind("ClusterRole").WithName(role))
+		return rbac.ClusterRoleBinding(name).
+			WithSubjects(subject(rbacv1.GroupKind, identity.ViewersGroup), subject(rbacv1.GroupKind, identity.OperatorsGroup)).
+			WithRoleRef(roleRef("ClusterRole", role))
 	}
 	return append(confine.Roles(),
 		bindBoth(identity.ViewersGroup, confine.ViewerRole),
