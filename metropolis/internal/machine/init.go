@@ -25,8 +25,8 @@ const (
 	CrashedPrefix    = "node process crashed: "
 )
 
-// StopTimeout is the longest that Init takes to exit after SIGTERM.
-const StopTimeout = nodeStopTimeout + killTimeout + strayStopTimeout
+// stopTimeout is the longest that Init takes to exit after SIGTERM.
+const stopTimeout = nodeStopTimeout + killTimeout + strayStopTimeout
 
 const (
 	nodeStopTimeout  = 90 * time.Second

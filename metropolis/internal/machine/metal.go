@@ -18,6 +18,16 @@ import (
 // retryBoot is how often a machine that failed to boot says why, and tries again if it can.
 const retryBoot = time.Minute
 
+// initialPIDNamespace is the inode number that the kernel gives its own.
+const initialPIDNamespace = 0xEFFFFFFC
+
+// OnMetal reports whether this node has a kernel to itself, on hardware or in
+// a virtual machine. It is false in namespaces, and anywhere outside a node.
+func OnMetal() bool {
+	namespace, _ := os.Readlink("/proc/self/ns/pid") // empty on error
+	return namespace == fmt.Sprintf("pid:[%d]", initialPIDNamespace) && checkRoot() == nil
+}
+
 // metal is PID 1 of a kernel.
 type metal struct {
 	*pid1
@@ -45,7 +55,7 @@ func runMetal(p *pid1) {
 	// Nothing that hangs, on a disk or on the console, can hold up this goroutine.
 	select {
 	case <-down:
-	case <-time.After(StopTimeout + unmountTimeout + eraseTimeout):
+	case <-time.After(stopTimeout + unmountTimeout + eraseTimeout):
 	}
 	m.cutPower(action)
 }
@@ -55,7 +65,7 @@ func (m *metal) live() {
 	if err := m.boot(); errors.Is(err, errInstalled) {
 		m.say("%v", err)
 		m.pause(10 * time.Second) // to be read
-		_ = RequestPower(PowerOff)
+		_ = requestPower(PowerOff)
 		return
 	} else if err != nil {
 		m.giveUpTrial(err.Error())

@@ -12,8 +12,23 @@ import (
 	"github.com/mdlayher/genetlink"
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
+
+// Power is a way for a machine to go down.
+type Power string
+
+// The ways to go down. Reset erases the node's identity and data, and reboots.
+const (
+	Reboot   Power = "reboot"
+	PowerOff Power = "power off"
+	Reset    Power = "reset"
+)
+
+// powerFile tells Init what the next SIGTERM means. Without it, that is Reboot.
+const powerFile = storage.RunDir + "/power"
 
 // CheckPower returns why the node cannot go down in this way.
 func (m *Machine) CheckPower(action Power) error {
@@ -47,7 +62,7 @@ func Halt(action Power) error {
 	}
 	switch {
 	case OnMetal():
-		return RequestPower(action)
+		return requestPower(action)
 	case action == PowerOff:
 		return unix.Kill(1, unix.SIGTERM)
 	}
@@ -60,6 +75,37 @@ func (m *Machine) ExitStatus() int {
 		return exitReboot
 	}
 	return 0
+}
+
+// requestPower asks Init to take the machine down, and returns at once. The
+// node process then gets SIGTERM, and has 90 seconds to exit.
+func requestPower(action Power) error {
+	if !OnMetal() {
+		return errors.New("this node shares its kernel with a host, and has no power of its own")
+	}
+	if action == Reset {
+		if err := markReset(); err != nil {
+			return err
+		}
+	}
+	if err := storage.WriteDerived(powerFile, []byte(action)); err != nil {
+		return err
+	}
+	return unix.Kill(1, unix.SIGTERM)
+}
+
+// markReset makes a reset outlast a power cut: the next boot completes it.
+func markReset() error {
+	b, err := openBootDisk()
+	if err != nil {
+		return err
+	}
+	return errors.Join(b.setStage(storedv1.Label_STAGE_RESET), b.file.Close())
+}
+
+func requestedPower() Power {
+	action, _ := os.ReadFile(powerFile) // empty on error
+	return cmp.Or(Power(action), Reboot)
 }
 
 // watchButton is the service that powers off when the power button is pressed. ACPI's own

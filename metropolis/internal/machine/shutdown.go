@@ -1,7 +1,6 @@
 package machine
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -13,68 +12,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/storage"
-	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
-
-// Power is a way for a machine to go down.
-type Power string
-
-// Reset erases the node's identity and data, and reboots.
-const (
-	Reboot   Power = "reboot"
-	PowerOff Power = "power off"
-	Reset    Power = "reset"
-)
-
-// powerFile tells Init what the next SIGTERM means. Without it, that is Reboot.
-const powerFile = storage.RunDir + "/power"
 
 const (
 	unmountTimeout = 20 * time.Second
 	// An erasure that is cut short is repeated by the next boot.
 	eraseTimeout = 30 * time.Second
 )
-
-// initialPIDNamespace is the inode number that the kernel gives its own.
-const initialPIDNamespace = 0xEFFFFFFC
-
-// OnMetal reports whether this node has a kernel to itself, on hardware or in
-// a virtual machine. It is false in namespaces, and anywhere outside a node.
-func OnMetal() bool {
-	namespace, _ := os.Readlink("/proc/self/ns/pid") // empty on error
-	return namespace == fmt.Sprintf("pid:[%d]", initialPIDNamespace) && checkRoot() == nil
-}
-
-// RequestPower asks Init to take the machine down, and returns at once. The
-// node process then gets SIGTERM, and has 90 seconds to exit.
-func RequestPower(action Power) error {
-	if !OnMetal() {
-		return errors.New("this node shares its kernel with a host, and has no power of its own")
-	}
-	if action == Reset {
-		if err := markReset(); err != nil {
-			return err
-		}
-	}
-	if err := storage.WriteDerived(powerFile, []byte(action)); err != nil {
-		return err
-	}
-	return unix.Kill(1, unix.SIGTERM)
-}
-
-// markReset makes a reset outlast a power cut: the next boot completes it.
-func markReset() error {
-	b, err := openBootDisk()
-	if err != nil {
-		return err
-	}
-	return errors.Join(b.setStage(storedv1.Label_STAGE_RESET), b.file.Close())
-}
-
-func requestedPower() Power {
-	action, _ := os.ReadFile(powerFile) // empty on error
-	return cmp.Or(Power(action), Reboot)
-}
 
 // shutDown leaves the disk clean, as far as it can in time.
 func (m *metal) shutDown() {
