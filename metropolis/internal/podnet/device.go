@@ -34,7 +34,7 @@ func openDevice(log *zap.Logger, key wgtypes.Key, mtu int) (device, error) {
 	attrs.Name, attrs.MTU = linkName, mtu
 	err := netlink.LinkAdd(&netlink.Wireguard{LinkAttrs: attrs})
 	if errors.Is(err, unix.EOPNOTSUPP) {
-		log.Info("The kernel has no WireGuard; using wireguard-go")
+		log.Info("the kernel has no WireGuard; using wireguard-go")
 		return openUserspace(log, key, mtu)
 	}
 	if err != nil {

@@ -66,7 +66,7 @@ func (w *watcher) apply(log *zap.Logger, nodes map[string]peer, update *pb.Watch
 		}
 		p, err := w.mesh.parsePeer(record)
 		if err != nil {
-			log.Warn("Leaving a node out of the mesh", zap.String("node", id), zap.Error(err))
+			log.Warn("leaving a node out of the mesh", zap.String("node", id), zap.Error(err))
 			continue
 		}
 		nodes[id] = p
@@ -76,7 +76,7 @@ func (w *watcher) apply(log *zap.Logger, nodes map[string]peer, update *pb.Watch
 	for _, id := range slices.Sorted(maps.Keys(nodes)) {
 		p := nodes[id]
 		if _, taken := peers[p.key]; taken || p.key == w.ownKey {
-			log.Warn("Leaving a node out of the mesh, since another has its key", zap.String("node", id))
+			log.Warn("leaving a node out of the mesh, since another has its key", zap.String("node", id))
 			continue
 		}
 		peers[p.key] = p
