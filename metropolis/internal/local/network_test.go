@@ -180,4 +180,8 @@ func TestResolvers(t *testing.T) {
 	if got := resolvers(filepath.Join(dir, "absent"), stub, upstream); !slices.Equal(got, []string{"192.0.2.53"}) {
 		t.Errorf("got %v", got)
 	}
+	must(t, os.WriteFile(upstream, []byte("nameserver 192.0.2.1\nnameserver 192.0.2.2\nnameserver 192.0.2.3\nnameserver 192.0.2.4\n"), 0o644))
+	if got := resolvers(upstream); !slices.Equal(got, []string{"192.0.2.1", "192.0.2.2", "192.0.2.3"}) {
+		t.Errorf("of four, got %v", got)
+	}
 }

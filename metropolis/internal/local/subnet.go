@@ -105,7 +105,7 @@ func takenRanges(clusters []*Cluster) ([]takenRange, error) {
 }
 
 // resolvers returns the name servers that a node can reach, from the first of
-// the files that lists any.
+// the files that lists any. A host may list more than a node accepts.
 func resolvers(files ...string) []string {
 	for _, file := range files {
 		data, _ := os.ReadFile(file) // a host need not have it
@@ -120,7 +120,7 @@ func resolvers(files ...string) []string {
 			}
 		}
 		if len(servers) > 0 {
-			return servers
+			return servers[:min(len(servers), config.MaxNameservers)]
 		}
 	}
 	return nil
