@@ -73,6 +73,7 @@ bench: image kubectl ## Measure Metropolis beside its baselines, into out/bench;
 
 generate: out/tools/buf metroctl ## Format the protos, and generate their Go and the reference
 	$(METROCTL) manual markdown >docs/reference/metroctl.md
+	$(GO) run ./metropolis/internal/config/mkreference >docs/reference/settings.md
 	$(GO) build -o out/tools/ ./build/protoc-gen-reference
 	cd proto && ../out/tools/buf format --write && PATH="$$PWD/../out/tools:$$PATH" ../out/tools/buf generate
 

@@ -8,6 +8,7 @@ package config
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"net/netip"
 	"strings"
 	"time"
@@ -59,47 +60,53 @@ func Parse(fileName string, data []byte) (*pb.ClusterSettings, error) {
 	return s, err
 }
 
-// clusterFile describes the cluster file, and stores what it holds in s.
+// clusterFile describes the cluster file, and stores what it holds in s. Reference is made from it.
 func clusterFile(s *pb.ClusterSettings) mapping {
 	return mapping{
-		"name": text(&s.Name),
+		"name": setting{text(&s.Name), "The cluster's name: up to 63 lower-case letters, digits and hyphens."},
 		"network": mapping{
-			"podCIDR":     text(&s.Network.PodCidr),
-			"serviceCIDR": text(&s.Network.ServiceCidr),
-			"domain": scalar(func(v string) error {
+			"podCIDR": setting{text(&s.Network.PodCidr),
+				"Pods' addresses, from a /8 to a /24. Each node takes a /24, so the default has room for 8,192."},
+			"serviceCIDR": setting{text(&s.Network.ServiceCidr),
+				"Services' addresses, from a /12 to a /28. The first is the Kubernetes API's, and the tenth is DNS's."},
+			"domain": setting{scalar(func(v string) error {
 				s.Network.Domain = strings.ToLower(v)
 				return nil
-			}),
+			}), "The DNS domain of Services."},
 		},
 		"api": mapping{
-			"address": text(&s.Api.Address),
-			"names": list(func() shape {
+			"address": setting{text(&s.Api.Address), "A free address on the nodes' network, which floats among the controllers."},
+			"names": setting{list(func() shape {
 				return scalar(func(v string) error {
 					s.Api.Names = append(s.Api.Names, strings.ToLower(v))
 					return nil
 				})
-			}),
+			}), fmt.Sprintf("Up to %d more DNS names and addresses for the Kubernetes API's certificate. Quote a wildcard: `\"*.example.com\"`.", maxNames)},
 		},
 		"certificates": mapping{
-			"lifetime": scalar(func(v string) error {
+			"lifetime": setting{scalar(func(v string) error {
 				lifetime, err := parseDuration(v)
 				s.Certificates.Lifetime = durationpb.New(lifetime)
 				return err
-			}),
+			}), "How long Kubernetes' certificates last, " + between(minLifetime, maxLifetime, formatDuration) +
+				". They [renew themselves](../upkeep.md#certificates)."},
 		},
 		"etcd": mapping{
-			"quota": scalar(func(v string) (err error) {
+			"quota": setting{scalar(func(v string) (err error) {
 				s.Etcd.QuotaBytes, err = parseSize(v)
 				return err
-			}),
+			}), "The most that etcd stores, " + between(minQuota, maxQuota, formatSize) +
+				". When it is reached, see [upkeep](../upkeep.md#etcd-is-full)."},
 		},
-		"snapshots":    snapshotsShape(s.Snapshots),
-		"updates":      mapping{"keys": texts(&s.Updates.Keys)},
-		"builtins":     builtinsShape(s.Builtins),
-		"loadBalancer": mapping{"pools": texts(&s.LoadBalancer.Pools)},
-		"registries":   registriesShape(&s.Registries),
-		"proxy":        proxyShape(s.Proxy),
-		"extraArgs":    extraArgsShape(s.ExtraArgs),
+		"snapshots": snapshotsShape(s.Snapshots),
+		"updates": mapping{"keys": setting{texts(&s.Updates.Keys),
+			fmt.Sprintf("Up to %d public keys that may [sign updates](../update.md#keys), beside that of the cluster's first image.", maxUpdateKeys)}},
+		"builtins": builtinsShape(s.Builtins),
+		"loadBalancer": mapping{"pools": setting{texts(&s.LoadBalancer.Pools),
+			"Free addresses on the nodes' network for [LoadBalancer Services](../network.md#services): CIDRs, or ranges with a hyphen."}},
+		"registries": registriesShape(&s.Registries),
+		"proxy":      proxyShape(s.Proxy),
+		"extraArgs":  extraArgsShape(s.ExtraArgs),
 	}
 }
 

@@ -23,6 +23,11 @@ type (
 	list func() shape
 	// A scalar gets a value as it was written, whatever type YAML would give it.
 	scalar func(value string) error
+	// A setting is a shape, with what the reference says of it.
+	setting struct {
+		shape
+		meaning string
+	}
 	// An optional shape tells when it is there.
 	optional struct {
 		shape   shape

@@ -18,19 +18,20 @@ const (
 
 func snapshotsShape(s *pb.ClusterSettings_Snapshots) mapping {
 	return mapping{
-		"interval": scalar(func(v string) error {
+		"interval": setting{scalar(func(v string) error {
 			interval, err := parseDuration(v)
 			s.Interval = durationpb.New(interval)
 			return err
-		}),
-		"keep": scalar(func(v string) error {
+		}), "How often each member takes a [snapshot](../backup.md#fetch-a-snapshot), " +
+			between(minSnapshotInterval, maxSnapshotInterval, formatDuration) + "."},
+		"keep": setting{scalar(func(v string) error {
 			keep, err := strconv.ParseUint(v, 10, 32)
 			if err != nil {
 				return fmt.Errorf("%s is not a number of snapshots, from 0 to %d", quote(v), maxSnapshots)
 			}
 			s.Keep = uint32(keep)
 			return nil
-		}),
+		}), fmt.Sprintf("How many each member keeps, if it has room, up to %d. With `0` it takes none, and erases those it has.", maxSnapshots)},
 	}
 }
 

@@ -11,45 +11,48 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// A field is a key of the cluster file, and where its value is kept.
+const passwordMeaning = "The [password](../settings.md#passwords) of `username`."
+
+// A field is a key of the cluster file, where its value is kept, and the part of a cluster that it is about.
 type field[T any] struct {
 	key   string
 	value *T
+	part  string
 }
 
 // switches lists the keys under builtins. The file says what is on, and b what is off.
 func switches(b *pb.ClusterSettings_Builtins) []field[bool] {
 	return []field[bool]{
-		{"podNetwork", &b.DisablePodNetwork},
-		{"kubeProxy", &b.DisableKubeProxy},
-		{"dns", &b.DisableDns},
-		{"volumes", &b.DisableVolumes},
-		{"networkPolicy", &b.DisableNetworkPolicy},
-		{"loadBalancer", &b.DisableLoadBalancer},
+		{"podNetwork", &b.DisablePodNetwork, "the WireGuard pod network"},
+		{"kubeProxy", &b.DisableKubeProxy, "kube-proxy"},
+		{"dns", &b.DisableDns, "the cluster's DNS"},
+		{"volumes", &b.DisableVolumes, "node-local volumes"},
+		{"networkPolicy", &b.DisableNetworkPolicy, "NetworkPolicy, which needs `podNetwork`"},
+		{"loadBalancer", &b.DisableLoadBalancer, "LoadBalancer Services"},
 	}
 }
 
 // components lists the keys under extraArgs.
 func components(a *pb.ClusterSettings_ExtraArgs) []field[[]string] {
 	return []field[[]string]{
-		{"apiserver", &a.Apiserver},
-		{"controllerManager", &a.ControllerManager},
-		{"scheduler", &a.Scheduler},
-		{"kubelet", &a.Kubelet},
-		{"kubeProxy", &a.KubeProxy},
+		{"apiserver", &a.Apiserver, "the apiserver"},
+		{"controllerManager", &a.ControllerManager, "the controller-manager"},
+		{"scheduler", &a.Scheduler, "the scheduler"},
+		{"kubelet", &a.Kubelet, "the kubelet"},
+		{"kubeProxy", &a.KubeProxy, "kube-proxy"},
 	}
 }
 
 func builtinsShape(b *pb.ClusterSettings_Builtins) mapping {
 	m := mapping{}
 	for _, disabled := range switches(b) {
-		m[disabled.key] = scalar(func(v string) error {
+		m[disabled.key] = setting{scalar(func(v string) error {
 			if v != "true" && v != "false" {
 				return fmt.Errorf("%s is neither true nor false", quote(v))
 			}
 			*disabled.value = v == "false"
 			return nil
-		})
+		}), "`false` [turns off](../workloads.md#replacing-a-built-in) " + disabled.part + "."}
 	}
 	return m
 }
@@ -57,7 +60,7 @@ func builtinsShape(b *pb.ClusterSettings_Builtins) mapping {
 func extraArgsShape(a *pb.ClusterSettings_ExtraArgs) mapping {
 	m := mapping{}
 	for _, args := range components(a) {
-		m[args.key] = texts(args.value)
+		m[args.key] = setting{texts(args.value), "[More flags](../settings.md#extra-flags) for " + args.part + "."}
 	}
 	return m
 }
@@ -67,26 +70,26 @@ func registriesShape(registries *[]*pb.ClusterSettings_Registry) list {
 		r := &pb.ClusterSettings_Registry{Login: &pb.ClusterSettings_Login{}}
 		*registries = append(*registries, r)
 		return mapping{
-			"host":    text(&r.Host),
-			"mirrors": texts(&r.Mirrors),
-			"ca": scalar(func(v string) error {
+			"host":    setting{text(&r.Host), "Required: a registry as images name it, or a mirror as its URL names it, with the port if there is one."},
+			"mirrors": setting{texts(&r.Mirrors), "URLs to try in order, before the host itself."},
+			"ca": setting{scalar(func(v string) error {
 				if r.Ca = strings.TrimSpace(v); strings.Contains(v, "PRIVATE KEY") {
 					return errors.New("this holds a private key; give only the certificates")
 				}
 				return nil
-			}),
-			"username": text(&r.Login.Username),
-			"password": text(&r.Login.Password),
+			}), "The text of PEM certificates to trust for this host, beside the public ones."},
+			"username": setting{text(&r.Login.Username), "The login at this host, for pods that bring no pull secret for the image."},
+			"password": setting{text(&r.Login.Password), passwordMeaning},
 		}
 	}
 }
 
 func proxyShape(p *pb.ClusterSettings_Proxy) mapping {
 	return mapping{
-		"url":      text(&p.Url),
-		"username": text(&p.Login.Username),
-		"password": text(&p.Login.Password),
-		"except":   texts(&p.Except),
+		"url":      setting{text(&p.Url), "An HTTP proxy for pulling images. Pods do not inherit it."},
+		"username": setting{text(&p.Login.Username), "The login at the proxy."},
+		"password": setting{text(&p.Login.Password), passwordMeaning},
+		"except":   setting{texts(&p.Except), "Domains, addresses and CIDRs to reach directly."},
 	}
 }
 
