@@ -57,7 +57,7 @@ func (s *backupStory) bootstrap(t *testing.T) {
 	defer f.Close()
 	info, err := f.Stat()
 	must(t, err)
-	equal(t, "the key's mode", info.Mode(), 0o600)
+	cluster.Equal(t, "the key's mode", info.Mode(), 0o600)
 	s.key, err = backup.ReadKey(f)
 	must(t, err)
 	s.Metroctl(t, "kubectl create secret generic precious --from-literal", "word="+s.secret)
@@ -71,9 +71,9 @@ func (s *backupStory) takeOut(t *testing.T) {
 	var snapshot bytes.Buffer
 	manifest, err := backup.Read(bytes.NewReader(file), s.key, &snapshot)
 	must(t, err)
-	equal(t, "the cluster's name", manifest.GetClusterName(), "local")
-	equal(t, "the snapshot has the secret", bytes.Contains(snapshot.Bytes(), []byte(s.secret)), true)
-	equal(t, "the file shows the secret", bytes.Contains(file, []byte(s.secret)), false)
+	cluster.Equal(t, "the cluster's name", manifest.GetClusterName(), "local")
+	cluster.Equal(t, "the snapshot has the secret", bytes.Contains(snapshot.Bytes(), []byte(s.secret)), true)
+	cluster.Equal(t, "the file shows the secret", bytes.Contains(file, []byte(s.secret)), false)
 	must(t, os.Remove(s.files["prod.backup"]))
 }
 

@@ -58,11 +58,11 @@ func TestCertificates(t *testing.T) {
 	step(t, "the second has renewed its certificates, and restarted nothing", func(t *testing.T) {
 		running.useUntil(t, end)
 		running.awaitWorking(t)
-		equal(t, "the pod", running.AwaitPod(t, "name=old"), running.pod)
+		cluster.Equal(t, "the pod", running.AwaitPod(t, "name=old"), running.pod)
 		for _, p := range processes {
-			equal(t, "the process of "+p.Program, running.Node(t, "node-1").Process(t, p.Program), p)
+			cluster.Equal(t, "the process of "+p.Program, running.Node(t, "node-1").Process(t, p.Program), p)
 		}
-		equal(t, "what the node logged of old certificates", certificateFault.FindString(running.Metroctl(t, "node logs node-1")), "")
+		cluster.Equal(t, "what the node logged of old certificates", certificateFault.FindString(running.Metroctl(t, "node logs node-1")), "")
 	})
 }
 
@@ -87,7 +87,7 @@ func (s *shortLived) lastExpiry(t *testing.T) (last time.Time) {
 			}
 		}
 	}
-	equal(t, "the number of certificates", len(pairs), 11)
+	cluster.Equal(t, "the number of certificates", len(pairs), 11)
 	for _, pair := range pairs {
 		certificate, err := x509.ParseCertificate(pair.Certificate[0])
 		must(t, err)

@@ -86,7 +86,7 @@ func (c *checkup) findings(t *testing.T) string {
 		lines += fmt.Sprintf("%s %s: %s; %s\n", f.Severity, f.Node, f.Cause, f.Next)
 	}
 	_, failed := errors.AsType[*exec.ExitError](err)
-	equal(t, "a failure, with the findings\n"+lines, failed, strings.Contains("\n"+lines, "\nproblem "))
+	cluster.Equal(t, "a failure, with the findings\n"+lines, failed, strings.Contains("\n"+lines, "\nproblem "))
 	return lines
 }
 
@@ -141,7 +141,7 @@ func (c *checkup) stall(t *testing.T) {
 	c.awaitFindings(t, "notice node-2: its etcd stalled for")
 	c.awaitHealthy(t)
 	must(t, errors.Join(traffic.Finish(t).Failures...))
-	equal(t, "the pod", c.AwaitPod(t, "name=web"), c.pod)
+	cluster.Equal(t, "the pod", c.AwaitPod(t, "name=web"), c.pod)
 }
 
 func (c *checkup) cutPodNetwork(t *testing.T) {

@@ -63,7 +63,7 @@ func (s *recoverStory) write(t *testing.T) {
 
 func (s *recoverStory) checkNothingLost(t *testing.T) {
 	s.AwaitMembers(t, "node-1")
-	equal(t, "the worker's pod", s.AwaitPod(t, "name=steady"), s.pod)
+	cluster.Equal(t, "the worker's pod", s.AwaitPod(t, "name=steady"), s.pod)
 	s.Kubectl(t, "get configmap", s.written...)
 }
 
@@ -128,7 +128,7 @@ func (s *recoverStory) awaitUnseated(t *testing.T) {
 func (s *recoverStory) scribble(t *testing.T, node, pattern string) {
 	paths, err := filepath.Glob(s.Node(t, node).Disk(pattern))
 	must(t, err)
-	equal(t, "files like "+pattern, len(paths), 1)
+	cluster.Equal(t, "files like "+pattern, len(paths), 1)
 	file, err := os.OpenFile(paths[0], os.O_WRONLY, 0)
 	must(t, err)
 	_, err = file.Write(slices.Repeat([]byte("damage"), 1<<14))

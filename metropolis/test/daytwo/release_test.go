@@ -71,7 +71,7 @@ func (s *releaseStory) checkWorkloads(t *testing.T) {
 	s.Metroctl(t, "kubeconfig")
 	s.LoadKubeconfig(t)
 	s.AwaitPod(t, "app=web")
-	equal(t, "the secret", s.Kubectl(t, "get secret kept -o go-template={{.data.word|base64decode}}"), "marmalade")
+	cluster.Equal(t, "the secret", s.Kubectl(t, "get secret kept -o go-template={{.data.word|base64decode}}"), "marmalade")
 }
 
 func (s *releaseStory) checkOutputs(t *testing.T) {
@@ -113,7 +113,7 @@ func (s *releaseStory) restore(t *testing.T) {
 	s.Rebootstrap(t, "node-1", "heir")
 	s.Metroctl(t, "cluster restore --yes", s.path("backup"), "--key", s.path("recovery.key"))
 	contains(t, s.Metroctl(t, "user list"), "owner", "colleague", "late")
-	equal(t, "the label", s.Record(t, "node-1").GetLabels()["rack"], "a")
+	cluster.Equal(t, "the label", s.Record(t, "node-1").GetLabels()["rack"], "a")
 	s.checkWorkloads(t)
 }
 
@@ -159,7 +159,7 @@ func TestOutputMayOnlyGrow(t *testing.T) {
 	} {
 		var got any
 		must(t, json.Unmarshal([]byte(printed), &got))
-		equal(t, printed, includes(got, want) == nil, readable)
+		cluster.Equal(t, printed, includes(got, want) == nil, readable)
 	}
 }
 

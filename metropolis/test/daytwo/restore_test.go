@@ -106,7 +106,7 @@ func (s *restoreStory) refuseBadInput(t *testing.T) {
 		"nothing was changed", "wrong recovery key")
 	contains(t, s.Refusal(t, "cluster restore", s.files["prod.backup"]), "It has a node-1 too", "nothing was changed")
 
-	equal(t, "the node's boot", s.Record(t, "node-1").GetStatus().GetBootId(), before.GetStatus().GetBootId())
+	cluster.Equal(t, "the node's boot", s.Record(t, "node-1").GetStatus().GetBootId(), before.GetStatus().GetBootId())
 	if left, _ := filepath.Glob(s.Node(t, "node-1").Disk("/state/rebuil*")); left != nil {
 		t.Fatalf("the node still holds %v", left)
 	}
@@ -142,7 +142,7 @@ func (s *restoreStory) finish(t *testing.T) {
 	contains(t, s.colleague.Metroctl(t, "cluster status --timeout 1m"), s.Node(t, "node-1").Address.String())
 	// The first owner's kubeconfig is as it was.
 	s.checkWorkloads(t)
-	equal(t, "the surviving pod", s.AwaitPod(t, "app=agent"), s.survivor)
+	cluster.Equal(t, "the surviving pod", s.AwaitPod(t, "app=agent"), s.survivor)
 	s.writeWhatWillBeLost(t)
 }
 
@@ -167,8 +167,8 @@ func (s *restoreStory) startOver(t *testing.T, heir *cluster.Cluster) {
 func (s *restoreStory) checkWorkloads(t *testing.T) {
 	web, agent := s.AwaitPod(t, "app=web"), s.AwaitPod(t, "app=agent")
 	cluster.Eventually(t, "the pods to reach each other", func() error { return web.Reach(agent.Process) })
-	equal(t, "the secret", s.Kubectl(t, "get secret kept -o go-template={{.data.word|base64decode}}"), "marmalade")
-	equal(t, "what came after the backup", s.Kubectl(t, "get configmap lost --ignore-not-found"), "")
+	cluster.Equal(t, "the secret", s.Kubectl(t, "get secret kept -o go-template={{.data.word|base64decode}}"), "marmalade")
+	cluster.Equal(t, "what came after the backup", s.Kubectl(t, "get configmap lost --ignore-not-found"), "")
 
 	// A watcher that resumed here would go on believing in what was lost.
 	cluster.Eventually(t, "a watch from before the restore to be told to list again", func() error {

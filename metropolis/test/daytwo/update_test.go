@@ -141,8 +141,8 @@ func (u *updating) refuse(t *testing.T) {
 	contains(t, plan, "node-1 1 to take next node-2 2 to take next node-3 3 to take next node-4 4 to take next")
 	contains(t, u.Metroctl(t, "cluster update status"), "never been updated")
 	contains(t, u.Refusal(t, "node rollback --yes node-4"), "holds no release")
-	equal(t, "the cordoned nodes", u.cordoned(t), "")
-	equal(t, "the boots", u.boots(t, u.nodes...), before)
+	cluster.Equal(t, "the cordoned nodes", u.cordoned(t), "")
+	cluster.Equal(t, "the boots", u.boots(t, u.nodes...), before)
 }
 
 // startWrites writes through the floating address. Like any client of a highly available API, it
@@ -193,9 +193,9 @@ func (u *updating) fallBack(t *testing.T) {
 	before := u.boots(t, others...)
 	bad := u.publisher.Bundle(t, u.publisher.Release(t, "bad"), "usr/bin/nft")
 	contains(t, u.Refusal(t, "cluster update", bad), "has halted", "node-1: it stays on "+u.first, "keeps failing")
-	equal(t, "the version of node-1", u.Record(t, "node-1").GetStatus().GetVersion(), u.first)
-	equal(t, "the cordoned nodes", u.cordoned(t), "")
-	equal(t, "the other nodes' boots", u.boots(t, others...), before)
+	cluster.Equal(t, "the version of node-1", u.Record(t, "node-1").GetStatus().GetVersion(), u.first)
+	cluster.Equal(t, "the cordoned nodes", u.cordoned(t), "")
+	cluster.Equal(t, "the other nodes' boots", u.boots(t, others...), before)
 	for _, name := range others {
 		if _, err := os.Stat(u.Node(t, name).Disk("/var/lib/metropolis/slots/b")); !errors.Is(err, os.ErrNotExist) {
 			t.Errorf("the idle slot of %s: %v", name, err)
@@ -215,10 +215,10 @@ func (u *updating) holdUp(t *testing.T) {
 	cluster.Eventually(t, "the status to name the budget", func() error {
 		return cluster.Contains(u.Metroctl(t, "cluster update status"), "node-1: pod default/guarded cannot be evicted", "guard")
 	})
-	equal(t, "the snapshots", strings.Count(u.Metroctl(t, "cluster snapshots"), "\n"), snapshots+1)
-	equal(t, "the cordoned nodes", u.cordoned(t), "node-1")
+	cluster.Equal(t, "the snapshots", strings.Count(u.Metroctl(t, "cluster snapshots"), "\n"), snapshots+1)
+	cluster.Equal(t, "the cordoned nodes", u.cordoned(t), "node-1")
 	contains(t, u.Metroctl(t, "cluster update pause"), "paused, with 0 of 4 nodes done")
-	equal(t, "the cordoned nodes", u.cordoned(t), "")
+	cluster.Equal(t, "the cordoned nodes", u.cordoned(t), "")
 	u.Kubectl(t, "delete poddisruptionbudget guard")
 }
 
@@ -226,12 +226,12 @@ func (u *updating) finish(t *testing.T) {
 	u.Kubectl(t, "cordon node-4")
 	contains(t, u.Metroctl(t, "cluster update resume"), "The cluster runs next")
 	for _, name := range u.nodes {
-		equal(t, "the version of "+name, u.Record(t, name).GetStatus().GetVersion(), "next")
+		cluster.Equal(t, "the version of "+name, u.Record(t, name).GetStatus().GetVersion(), "next")
 	}
-	equal(t, "the cordoned nodes", u.cordoned(t), "node-4")
+	cluster.Equal(t, "the cordoned nodes", u.cordoned(t), "node-4")
 	before := u.boots(t, u.nodes...)
 	contains(t, u.Runbook(t, "update.md", "Updating", map[string]string{"out/metropolis.bundle": u.next}), "The cluster runs next")
-	equal(t, "the boots after a second run", u.boots(t, u.nodes...), before)
+	cluster.Equal(t, "the boots after a second run", u.boots(t, u.nodes...), before)
 }
 
 // TestUpdateOfOneNode takes bundles that claim new minor versions of etcd and Kubernetes.
@@ -270,14 +270,14 @@ func TestUpdateOfOneNode(t *testing.T) {
 			}
 			return errors.Join(err, cluster.Contains(status.GetUpdate().GetFailure(), "power cut"))
 		})
-		equal(t, "the label", u.Record(t, "node-1").GetLabels()["during"], "")
+		cluster.Equal(t, "the label", u.Record(t, "node-1").GetLabels()["during"], "")
 	})
 	step(t, "a good bundle is kept, and raises the cluster's Kubernetes", func(t *testing.T) {
 		next := release("next")
 		contains(t, u.Warnings(t, "cluster update", u.publisher.Bundle(t, next)), "fewer than three members", "only worker")
 		status, err := cluster.Get[pb.GetClusterResponse](u.Cluster, "cluster status")
 		must(t, err)
-		equal(t, "the cluster's Kubernetes", status.GetSettings().GetKubernetesMinor(), version.Minor(next.GetKubernetes()))
+		cluster.Equal(t, "the cluster's Kubernetes", status.GetSettings().GetKubernetesMinor(), version.Minor(next.GetKubernetes()))
 		u.Metroctl(t, "local kill node-1")
 		u.Metroctl(t, "local start node-1")
 		settled(t, "next")

@@ -50,7 +50,7 @@ func (u *upkeep) seatFile(t *testing.T, name, pattern string) string {
 	t.Helper()
 	files, err := filepath.Glob(u.Node(t, name).Disk("/state/etcd/*/member/" + pattern))
 	must(t, err)
-	equal(t, "the files that match "+pattern, len(files), 1)
+	cluster.Equal(t, "the files that match "+pattern, len(files), 1)
 	return files[0]
 }
 
@@ -68,7 +68,7 @@ func (u *upkeep) damageOnlyCopy(t *testing.T) {
 		return strings.Contains(s.GetNote(), "damaged") && strings.Contains(s.GetNote(), "crc mismatch")
 	})
 	u.Metroctl(t, "local kill node-1")
-	equal(t, "the log", u.seatFile(t, "node-1", "wal/*.wal"), log)
+	cluster.Equal(t, "the log", u.seatFile(t, "node-1", "wal/*.wal"), log)
 	must(t, os.WriteFile(log, sound, 0o600))
 	u.Metroctl(t, "local start node-1")
 }
@@ -117,7 +117,7 @@ func (u *upkeep) damageOne(t *testing.T) {
 	u.awaitWhole(t)
 	aside, err := os.ReadFile(u.Node(t, "node-1").Disk("/state/etcd.damaged/member/snap/db"))
 	must(t, err)
-	equal(t, "the damaged database is kept", bytes.Equal(aside, data), true)
+	cluster.Equal(t, "the damaged database is kept", bytes.Equal(aside, data), true)
 	contains(t, u.Runbook(t, "upkeep.md", "A member's data is damaged", map[string]string{"NODE": "node-1"}), "etcd's data is damaged", "Failures tolerated:")
 }
 
@@ -188,8 +188,8 @@ func (u *upkeep) repair(t *testing.T) {
 
 	members, err := cluster.List[pb.MemberUpkeep](u.Cluster, "cluster repair")
 	must(t, err)
-	equal(t, "the members", len(members), len(u.nodes))
+	cluster.Equal(t, "the members", len(members), len(u.nodes))
 	for _, m := range members {
-		equal(t, fmt.Sprintf("the quota of %s after a second run", m.GetName()), m.GetQuotaBytes(), 32<<20)
+		cluster.Equal(t, fmt.Sprintf("the quota of %s after a second run", m.GetName()), m.GetQuotaBytes(), 32<<20)
 	}
 }

@@ -176,7 +176,7 @@ func (s team) closeNamespaces(t *testing.T) {
 
 func (s team) drainAndReboot(t *testing.T) {
 	s.olga.does(t, "node remove role kw node-2")
-	equal(t, "the pods left in the closed namespace", s.Kubectl(t, "get pods -o name"), "")
+	cluster.Equal(t, "the pods left in the closed namespace", s.Kubectl(t, "get pods -o name"), "")
 	s.olga.does(t, "node reboot node-2")
 }
 

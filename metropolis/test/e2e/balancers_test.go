@@ -118,7 +118,7 @@ func (b *balancers) silence(inflict fault) func(*testing.T) {
 			}
 			return err
 		})
-		equal(t, "when the worker became Ready", readySince(t, kube, "node-4"), before)
+		cluster.Equal(t, "when the worker became Ready", readySince(t, kube, "node-4"), before)
 		undo()
 	}
 }

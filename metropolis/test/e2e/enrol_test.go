@@ -44,7 +44,7 @@ func TestEnrolment(t *testing.T) {
 func (e *enrolment) addNode(t *testing.T) {
 	contains(t, e.Metroctl(t, "local add-node"), "node approve node-2")
 	waiting := e.Record(t, "node-2")
-	equal(t, "its state", waiting.GetState(), pb.NodeState_NODE_STATE_NEW)
+	cluster.Equal(t, "its state", waiting.GetState(), pb.NodeState_NODE_STATE_NEW)
 	contains(t, e.Metroctl(t, "node approve"), waiting.GetId())
 	contains(t, e.Refusal(t, "node add role kw node-2"), "waiting for approval")
 	e.Node(t, "node-2").AwaitConsole(t, "waiting for approval")
@@ -57,7 +57,7 @@ func (e *enrolment) approve(t *testing.T) {
 	runsOnly(t, node)
 	var parameters storedv1.Parameters
 	must(t, storage.Load(node.Disk(storage.ParametersFile), &parameters))
-	equal(t, "the length of its saved ticket", len(parameters.GetTicket()), 0)
+	cluster.Equal(t, "the length of its saved ticket", len(parameters.GetTicket()), 0)
 
 	e.Metroctl(t, "node add role kw node-2")
 	pod := e.RunPod(t, "second", "node-2")
@@ -97,8 +97,8 @@ func (e *enrolment) returnDeleted(t *testing.T) {
 		return s.GetState() == "done" || s.GetState() == "idle"
 	})
 	runsOnly(t, node)
-	equal(t, "the nodes", e.Metroctl(t, "node list --columns name"), "NAME\nnode-1\n")
-	equal(t, "the Nodes", e.Kubectl(t, "get nodes -o name"), "node/node-1\n")
+	cluster.Equal(t, "the nodes", e.Metroctl(t, "node list --columns name"), "NAME\nnode-1\n")
+	cluster.Equal(t, "the Nodes", e.Kubectl(t, "get nodes -o name"), "node/node-1\n")
 	if e.web.Reach(node.Init()) == nil {
 		t.Error("it still reaches the pod network")
 	}
@@ -120,7 +120,7 @@ func (e *enrolment) joinByTicket(t *testing.T) {
 	if joined.GetId() == e.deleted.GetId() {
 		t.Error("it has the deleted node's ID")
 	}
-	equal(t, "its pod range, which the deletion freed", joined.GetPodCidr(), e.deleted.GetPodCidr())
+	cluster.Equal(t, "its pod range, which the deletion freed", joined.GetPodCidr(), e.deleted.GetPodCidr())
 	pod := e.RunPod(t, "third", "node-2")
 	cluster.Eventually(t, "pods to reach each other", func() error { return e.web.Reach(pod.Process) })
 
@@ -146,7 +146,7 @@ func (e *enrolment) refuseTickets(t *testing.T) {
 	} {
 		e.Reinstall(t, "node-3", "node-3", c.ticket).AwaitConsole(t, "boot failed: ", c.cause)
 	}
-	equal(t, "the nodes", e.Metroctl(t, "node list --columns name"), "NAME\nnode-1\nnode-2\n")
+	cluster.Equal(t, "the nodes", e.Metroctl(t, "node list --columns name"), "NAME\nnode-1\nnode-2\n")
 }
 
 func (e *enrolment) claimName(t *testing.T) {
@@ -154,14 +154,14 @@ func (e *enrolment) claimName(t *testing.T) {
 	before := list()
 	_, ticket := e.ticket(t, "--roles kw --auto-approve")
 	e.Reinstall(t, "node-3", "node-2", ticket).AwaitConsole(t, "the name node-2 belongs to node "+e.Record(t, "node-2").GetId())
-	equal(t, "the nodes", list(), before)
+	cluster.Equal(t, "the nodes", list(), before)
 	e.Metroctl(t, "local kill node-3")
 }
 
 func (e *enrolment) sideBySide(t *testing.T) {
 	e.Metroctl(t, "local up --name other")
-	equal(t, "the new context's nodes", e.Metroctl(t, "node list --columns name"), "NAME\nnode-1\n")
-	equal(t, "the new context's pods", e.Metroctl(t, "kubectl get pods -o name"), "")
+	cluster.Equal(t, "the new context's nodes", e.Metroctl(t, "node list --columns name"), "NAME\nnode-1\n")
+	cluster.Equal(t, "the new context's pods", e.Metroctl(t, "kubectl get pods -o name"), "")
 	contains(t, e.Metroctl(t, "--context local kubectl get pods -o name"), "pod/web")
 
 	other := e.NodeOf(t, "other", "node-1").Address.String()
@@ -174,5 +174,5 @@ func (e *enrolment) sideBySide(t *testing.T) {
 	}
 	e.Metroctl(t, "context use local")
 	e.AwaitMembers(t, "node-1")
-	equal(t, "the first cluster's pod", e.AwaitPod(t, "name=web"), e.web)
+	cluster.Equal(t, "the first cluster's pod", e.AwaitPod(t, "name=web"), e.web)
 }

@@ -74,6 +74,6 @@ func downLeavesNothing(t *testing.T, c *cluster.Cluster, before []string) {
 	if left := without(c.Footprint(t), before...); len(left) > 0 {
 		t.Errorf("the host is left with %q", left)
 	}
-	equal(t, "the local nodes", c.Metroctl(t, "local list -o json"), "[]\n")
+	cluster.Equal(t, "the local nodes", c.Metroctl(t, "local list -o json"), "[]\n")
 	contains(t, c.Refusal(t, "node list"), "no context is in use")
 }

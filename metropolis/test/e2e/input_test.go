@@ -21,7 +21,7 @@ func TestSpellingsOfAClusterFile(t *testing.T) {
 		"flow style":      "{name: prod, network: {podCIDR: 10.64.0.0/12}, etcd: {quota: 2Gi}}",
 	} {
 		t.Run(name, func(t *testing.T) {
-			equal(t, "the settings", c.Metroctl(t, "config check", cluster.File(t, "cluster.yaml", text)), want)
+			cluster.Equal(t, "the settings", c.Metroctl(t, "config check", cluster.File(t, "cluster.yaml", text)), want)
 		})
 	}
 }

@@ -88,8 +88,8 @@ func (s machines) readdress(t *testing.T) {
 	to := node.SpareAddress()
 	text := strings.ReplaceAll(s.Metroctl(t, "node config get node-3"), node.Address.String()+"/", to.String()+"/")
 	contains(t, s.Metroctl(t, "node config set node-3", cluster.File(t, "moved.yaml", text)), "answers at "+to.String())
-	equal(t, "the saved parameters", s.Metroctl(t, "node config get", to.String()), text)
-	equal(t, "whether it has its old address", node.Holds(t, node.Address), false)
+	cluster.Equal(t, "the saved parameters", s.Metroctl(t, "node config get", to.String()), text)
+	cluster.Equal(t, "whether it has its old address", node.Holds(t, node.Address), false)
 	s.AwaitMembers(t, "node-1", "node-2", "node-3")
 }
 

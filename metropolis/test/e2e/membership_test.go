@@ -233,11 +233,11 @@ func (m *membership) wipeMember(t *testing.T) {
 	old := m.Record(t, name)
 	m.Metroctl(t, "local wipe --yes", name)
 	m.Node(t, name).AwaitConsole(t, "the name "+name+" belongs to node "+old.GetId())
-	equal(t, "the name's holder", m.Record(t, name).GetId(), old.GetId())
+	cluster.Equal(t, "the name's holder", m.Record(t, name).GetId(), old.GetId())
 
 	m.Metroctl(t, "node delete --yes", name)
 	fresh := m.AwaitRecord(t, name, "register anew", func(n *pb.Node) bool { return n.GetId() != old.GetId() })
-	equal(t, "its address", fresh.GetStatus().GetExternalAddress(), old.GetStatus().GetExternalAddress())
+	cluster.Equal(t, "its address", fresh.GetStatus().GetExternalAddress(), old.GetStatus().GetExternalAddress())
 	m.Metroctl(t, "node approve", name)
 	m.Metroctl(t, "node add role cm", name)
 	m.settle(t)

@@ -44,9 +44,9 @@ func TestMovingTheControlPlane(t *testing.T) {
 	t.Logf("%d exchanges between pods; the longest gap was %.2f s", tally.Successes, tally.LongestGap.Seconds())
 	step(t, "traffic never stopped", func(t *testing.T) { must(t, errors.Join(tally.Failures...)) })
 	step(t, "no pod restarted", func(t *testing.T) {
-		equal(t, "the pod on node-2", m.AwaitPod(t, "name=left"), m.left)
-		equal(t, "the pod on node-3", m.AwaitPod(t, "name=right"), m.right)
-		equal(t, "the restarts", m.left.Restarts+m.right.Restarts, 0)
+		cluster.Equal(t, "the pod on node-2", m.AwaitPod(t, "name=left"), m.left)
+		cluster.Equal(t, "the pod on node-3", m.AwaitPod(t, "name=right"), m.right)
+		cluster.Equal(t, "the restarts", m.left.Restarts+m.right.Restarts, 0)
 	})
 	checkLeft()
 	checkRight()
@@ -55,7 +55,7 @@ func TestMovingTheControlPlane(t *testing.T) {
 func (m *move) up(t *testing.T) {
 	m.Up(t, "--nodes 3")
 	m.AwaitMembers(t, "node-1")
-	equal(t, "the controllers", m.controllers(t), "NAME\nnode-1\n")
+	cluster.Equal(t, "the controllers", m.controllers(t), "NAME\nnode-1\n")
 }
 
 func (m *move) controllers(t *testing.T) string {
@@ -91,9 +91,9 @@ func (m *move) callAPIFromPods(t *testing.T) {
 func (m *move) label(t *testing.T) {
 	inRack := func() string { return m.Kubectl(t, "get nodes --selector example.com/rack=r7 -o name") }
 	m.Metroctl(t, "node label node-2 example.com/rack=r7")
-	equal(t, "the labelled Nodes", inRack(), "node/node-2\n")
+	cluster.Equal(t, "the labelled Nodes", inRack(), "node/node-2\n")
 	m.Metroctl(t, "node label node-2 example.com/rack-")
-	equal(t, "the labelled Nodes", inRack(), "")
+	cluster.Equal(t, "the labelled Nodes", inRack(), "")
 }
 
 func (m *move) dropWorkerRole(t *testing.T) {
@@ -104,7 +104,7 @@ func (m *move) dropWorkerRole(t *testing.T) {
 
 func (m *move) reachThroughAPIServer(t *testing.T) {
 	contains(t, m.Kubectl(t, "logs left"), "serving HTTP")
-	equal(t, "the pod's host name", m.Kubectl(t, "exec right -- hostname"), "right\n")
+	cluster.Equal(t, "the pod's host name", m.Kubectl(t, "exec right -- hostname"), "right\n")
 	contains(t, m.Kubectl(t, "get --raw /api/v1/namespaces/default/services/right/proxy/hostname"), "right")
 }
 
@@ -112,7 +112,7 @@ func (m *move) grow(t *testing.T) {
 	contains(t, m.Warnings(t, "node add role cm,kc node-2"), "an odd number is better")
 	m.Metroctl(t, "node add role cm,kc node-3")
 	m.AwaitMembers(t, "node-1", "node-2", "node-3")
-	equal(t, "the controllers", m.controllers(t), "NAME\nnode-1\nnode-2\nnode-3\n")
+	cluster.Equal(t, "the controllers", m.controllers(t), "NAME\nnode-1\nnode-2\nnode-3\n")
 }
 
 func (m *move) strip(t *testing.T) {
@@ -143,8 +143,8 @@ func (m *move) deleteFirst(t *testing.T) {
 }
 
 func (m *move) stillManaged(t *testing.T) {
-	equal(t, "the nodes", m.Metroctl(t, "node list --columns name"), "NAME\nnode-2\nnode-3\n")
-	equal(t, "the Nodes", m.Kubectl(t, "get nodes -o name"), "node/node-2\nnode/node-3\n")
+	cluster.Equal(t, "the nodes", m.Metroctl(t, "node list --columns name"), "NAME\nnode-2\nnode-3\n")
+	cluster.Equal(t, "the Nodes", m.Kubectl(t, "get nodes -o name"), "node/node-2\nnode/node-3\n")
 	m.reachThroughAPIServer(t)
 	m.RunPod(t, "newcomer", "node-2")
 }

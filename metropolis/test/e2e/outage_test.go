@@ -64,7 +64,7 @@ func (o *outage) restartAll(verb string, order ...string) func(*testing.T) {
 		o.AwaitReturn(t, records...)
 		o.awaitWhole(t)
 		o.Kubectl(t, "get configmap", mark)
-		equal(t, "the label", o.Record(t, "node-1").GetLabels()["mark"], mark)
+		cluster.Equal(t, "the label", o.Record(t, "node-1").GetLabels()["mark"], mark)
 	}
 }
 

@@ -32,8 +32,8 @@ func (s *singleNode) cycleController(t *testing.T) {
 	must(t, s.demo.Reach(s.node.Init()))
 
 	s.Metroctl(t, "node add role kc node-1")
-	equal(t, "the objects", s.objects(t), objects)
-	equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
+	cluster.Equal(t, "the objects", s.objects(t), objects)
+	cluster.Equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
 	check()
 }
 
@@ -46,7 +46,7 @@ func (s *singleNode) removeWorker(t *testing.T) {
 	contains(t, strings.Join(s.workerRemains(t), "\n"), "mount ", "link ", "rule ", "cgroup ")
 	s.Metroctl(t, "node remove role kw node-1")
 	// Without the cordon, the evicted pod's replacement would have come to this node too.
-	equal(t, "the node's pods", s.Kubectl(t, "get pods --field-selector spec.nodeName=node-1 -o name"), "")
+	cluster.Equal(t, "the node's pods", s.Kubectl(t, "get pods --field-selector spec.nodeName=node-1 -o name"), "")
 	s.Kubectl(t, "wait --for=delete node/node-1")
 	s.checkWorkerIsGone(t)
 	s.Metroctl(t, "node remove role kw node-1")
@@ -56,7 +56,7 @@ func (s *singleNode) removeWorker(t *testing.T) {
 func (s *singleNode) addWorker(t *testing.T) {
 	check := undisturbed(t, s.node, controlPlane()...)
 	s.Metroctl(t, "node add role kw node-1")
-	equal(t, "cordoned", s.cordoned(t), false)
+	cluster.Equal(t, "cordoned", s.cordoned(t), false)
 	s.demo = s.AwaitPod(t, "app=demo")
 	check()
 }
@@ -64,8 +64,8 @@ func (s *singleNode) addWorker(t *testing.T) {
 func (s *singleNode) forceRemoval(t *testing.T) {
 	s.Kubectl(t, "create poddisruptionbudget keep-one --selector app=demo --min-available 1")
 	contains(t, s.Refusal(t, "node remove role kw node-1 --timeout 4s"), s.demo.Name, "keep-one", "--force")
-	equal(t, "cordoned", s.cordoned(t), false)
-	equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
+	cluster.Equal(t, "cordoned", s.cordoned(t), false)
+	cluster.Equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
 
 	contains(t, s.Warnings(t, "node remove role kw node-1 --force"), "keep-one", "deleting it")
 	s.checkWorkerIsGone(t)
@@ -99,7 +99,7 @@ func (s *singleNode) removeWorkerWhileBusy(t *testing.T) {
 	s.Kubectl(t, "exec daemonset/keeper -- sh -c", "echo precious >/data/note")
 	paths, err := filepath.Glob(s.node.Path("/var/lib/kubelet/pods/*/volume-subpaths/data/keeper/*/note"))
 	must(t, err)
-	equal(t, "the volume's mounts", len(paths), 1)
+	cluster.Equal(t, "the volume's mounts", len(paths), 1)
 	busy, err := os.Open(paths[0])
 	must(t, err)
 	defer busy.Close()
@@ -117,7 +117,7 @@ func (s *singleNode) removeWorkerWhileBusy(t *testing.T) {
 	s.checkWorkerIsGone(t)
 	s.addWorker(t)
 	s.AwaitPod(t, "app=keeper")
-	equal(t, "the volume's data", s.Kubectl(t, "exec daemonset/keeper -- cat /data/note"), "precious\n")
+	cluster.Equal(t, "the volume's data", s.Kubectl(t, "exec daemonset/keeper -- cat /data/note"), "precious\n")
 }
 
 func (s *singleNode) checkWorkerIsGone(t *testing.T) {

@@ -60,7 +60,7 @@ func (s *singleNode) up(t *testing.T) {
 }
 
 func (s *singleNode) checkNamespaces(t *testing.T) {
-	equal(t, "the pid of init", s.node.Process(t, "metropolis").PID, 1)
+	cluster.Equal(t, "the pid of init", s.node.Process(t, "metropolis").PID, 1)
 	for _, kind := range []string{"pid", "mnt", "net", "uts", "ipc", "cgroup"} {
 		its, err := s.node.Init().Namespace(kind)
 		must(t, err)
@@ -84,14 +84,14 @@ func (s *singleNode) describe(t *testing.T) {
 		"has(node.roles.kubernetes_worker)":               "NAME\nnode-1\n",
 		"!has(node.roles.kubernetes_worker)":              "NAME\n",
 	} {
-		equal(t, filter, s.Metroctl(t, "node list --columns name --filter", filter), want)
+		cluster.Equal(t, filter, s.Metroctl(t, "node list --columns name --filter", filter), want)
 	}
 }
 
 func (s *singleNode) useKubectl(t *testing.T) {
 	contains(t, s.Kubectl(t, "logs deployment/demo"), "serving HTTP")
-	equal(t, "the pod's host name", s.Kubectl(t, "exec deployment/demo -- hostname"), s.demo.Name+"\n")
-	equal(t, "the nodes in metroctl's own kubectl", s.Metroctl(t, "kubectl get nodes -o name"), "node/node-1\n")
+	cluster.Equal(t, "the pod's host name", s.Kubectl(t, "exec deployment/demo -- hostname"), s.demo.Name+"\n")
+	cluster.Equal(t, "the nodes in metroctl's own kubectl", s.Metroctl(t, "kubectl get nodes -o name"), "node/node-1\n")
 
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	defer cancel()
@@ -109,7 +109,7 @@ func (s *singleNode) useKubectl(t *testing.T) {
 	contains(t, line, "Forwarding from 127.0.0.1:")
 	name, err := cluster.Fetch(&http.Transport{}, "http://"+strings.Fields(line)[2]+"/hostname", nil)
 	must(t, err)
-	equal(t, "the pod behind the port", name, s.demo.Name)
+	cluster.Equal(t, "the pod behind the port", name, s.demo.Name)
 }
 
 func (s *singleNode) resolve(t *testing.T) {
@@ -133,10 +133,10 @@ func (s *singleNode) debug(t *testing.T) {
 	}
 	contains(t, s.Metroctl(t, "debug tree node-1"), "roleserver.worker.apiproxy", "node-1 healthy")
 	contains(t, s.Metroctl(t, "node logs node-1 enrol"), "enrolled", s.Record(t, "node-1").GetId())
-	equal(t, "the lines of --tail 3", strings.Count(s.Metroctl(t, "node logs node-1 roleserver.worker.kubelet --tail 3 -o json"), "\n"), 3)
+	cluster.Equal(t, "the lines of --tail 3", strings.Count(s.Metroctl(t, "node logs node-1 roleserver.worker.kubelet --tail 3 -o json"), "\n"), 3)
 
 	kubeconfig := cluster.File(t, "kubeconfig", s.Metroctl(t, "debug kubeconfig node-1"))
-	equal(t, "the debug kubeconfig's rights", s.Kubectl(t, "auth can-i * * --kubeconfig", kubeconfig), "yes\n")
+	cluster.Equal(t, "the debug kubeconfig's rights", s.Kubectl(t, "auth can-i * * --kubeconfig", kubeconfig), "yes\n")
 
 	compressed, err := gzip.NewReader(strings.NewReader(s.Metroctl(t, "debug pprof node-1 goroutine")))
 	must(t, err)
@@ -173,7 +173,7 @@ func (s *singleNode) killComponents(t *testing.T) {
 	// A new pod shows that the kubelet has caught up, and has left the old one alone for good.
 	s.RunPod(t, "witness", "node-1")
 	s.Kubectl(t, "delete pod witness")
-	equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
+	cluster.Equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
 }
 
 // objects identifies what a cluster that started afresh would not have.
@@ -184,11 +184,11 @@ func (s *singleNode) objects(t *testing.T) string {
 func (s *singleNode) killNode(t *testing.T) {
 	record, objects := s.Record(t, "node-1"), s.objects(t)
 	s.Metroctl(t, "local kill node-1")
-	equal(t, "the node's state", s.Node(t, "node-1").State, "stopped")
+	cluster.Equal(t, "the node's state", s.Node(t, "node-1").State, "stopped")
 	s.Metroctl(t, "local start node-1")
 	s.AwaitReturn(t, record)
 	s.node, s.demo = s.Node(t, "node-1"), s.AwaitPod(t, "app=demo")
-	equal(t, "the objects", s.objects(t), objects)
+	cluster.Equal(t, "the objects", s.objects(t), objects)
 }
 
 func (s *singleNode) damageIdentity(t *testing.T) {
@@ -202,7 +202,7 @@ func (s *singleNode) damageIdentity(t *testing.T) {
 
 	must(t, os.WriteFile(path, intact, 0o600))
 	s.Metroctl(t, "local up")
-	equal(t, "the node's ID", s.Record(t, "node-1").GetId(), id)
+	cluster.Equal(t, "the node's ID", s.Record(t, "node-1").GetId(), id)
 	s.AwaitPod(t, "app=demo")
 }
 
@@ -211,5 +211,5 @@ func (s *singleNode) down(t *testing.T) {
 	footprint := strings.Join(without(s.Footprint(t), s.hostBefore...), "\n")
 	contains(t, footprint, "process ", "mount ", "link ", "rule ", "cgroup ", "disk ")
 	downLeavesNothing(t, s.Cluster, s.hostBefore)
-	equal(t, "kubectl's contexts", s.Kubectl(t, "config get-contexts -o name"), "")
+	cluster.Equal(t, "kubectl's contexts", s.Kubectl(t, "config get-contexts -o name"), "")
 }

@@ -12,30 +12,11 @@ import (
 	"metropolis.local/metropolis/test/internal/cluster"
 )
 
-// step ends the story if f fails, since what follows builds on it.
-func step(t *testing.T, name string, f func(*testing.T)) {
-	t.Helper()
-	if !t.Run(name, f) {
-		t.FailNow()
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	cluster.Must(t, err)
-}
-
-func contains(t *testing.T, text string, parts ...string) {
-	t.Helper()
-	must(t, cluster.Contains(text, parts...))
-}
-
-func equal[T comparable](t *testing.T, what string, got, want T) {
-	t.Helper()
-	if got != want {
-		t.Fatalf("%s:\n got %+v\nwant %+v", what, got, want)
-	}
-}
+var (
+	step     = cluster.Step
+	must     = cluster.Must
+	contains = cluster.MustContain
+)
 
 // within logs how long something took, and holds it to a bound that the product promises.
 func within(t *testing.T, what string, took, bound time.Duration) {
@@ -73,7 +54,7 @@ func undisturbed(t *testing.T, node cluster.Node, programs ...string) func() {
 	return func() {
 		t.Helper()
 		for _, p := range before {
-			equal(t, "the process of "+p.Program, node.Process(t, p.Program), p)
+			cluster.Equal(t, "the process of "+p.Program, node.Process(t, p.Program), p)
 		}
 	}
 }

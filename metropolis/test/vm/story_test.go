@@ -24,36 +24,16 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// step ends the story if f fails, since what follows builds on it.
-func step(t *testing.T, name string, f func(*testing.T)) {
-	t.Helper()
-	if !t.Run(name, f) {
-		t.FailNow()
-	}
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	cluster.Must(t, err)
-}
-
-func contains(t *testing.T, text string, parts ...string) {
-	t.Helper()
-	must(t, cluster.Contains(text, parts...))
-}
+var (
+	step     = cluster.Step
+	must     = cluster.Must
+	contains = cluster.MustContain
+)
 
 // await is cluster.Eventually for slow machines, which a busy test would slow further.
 func await(t *testing.T, what string, pause time.Duration, check func() error) {
 	t.Helper()
-	for began := time.Now(); ; time.Sleep(pause) {
-		err := check()
-		if err == nil {
-			return
-		}
-		if time.Since(began) > patience {
-			t.Fatalf("timed out waiting for %s: %v", what, err)
-		}
-	}
+	cluster.Poll(t, what, patience, pause, check)
 }
 
 // operator has metroctl, and no other way into a machine than through pods.

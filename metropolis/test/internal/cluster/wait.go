@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"fmt"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -15,26 +14,14 @@ const (
 	pause = 100 * time.Millisecond
 )
 
-// Must ends the test if err is not nil.
-func Must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
-// Contains returns an error unless text holds all the parts.
-func Contains(text string, parts ...string) error {
-	for _, part := range parts {
-		if !strings.Contains(text, part) {
-			return fmt.Errorf("want %q in:\n%s", part, text[max(0, len(text)-4096):])
-		}
-	}
-	return nil
-}
-
 // Eventually waits for check to return nil, or ends the test with its last error.
 func Eventually(t *testing.T, what string, check func() error) {
+	t.Helper()
+	Poll(t, what, patience, pause, check)
+}
+
+// Poll is Eventually with a patience and a pause of the caller's.
+func Poll(t *testing.T, what string, patience, pause time.Duration, check func() error) {
 	t.Helper()
 	for began := time.Now(); ; time.Sleep(pause) {
 		err := check()
