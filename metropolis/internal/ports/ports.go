@@ -2,7 +2,7 @@
 // needs to know to reach it.
 package ports
 
-// These listen on every address, and authenticate their callers.
+// Other machines can reach these, which authenticate their callers.
 const (
 	EtcdPeer   = 7834
 	Curator    = 7835
@@ -10,10 +10,12 @@ const (
 	WireGuard  = 7838 // UDP
 	Metrics    = 7840
 	APIServer  = 6443
+	Kubelet    = 10250
 )
 
-// These are the node's balancers, which only the node and its pods can reach.
+// These serve only the node and its pods.
 const (
+	DNS          = 53
 	CuratorProxy = 7836
 	APIProxy     = 6445
 )

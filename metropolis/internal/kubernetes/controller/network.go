@@ -12,6 +12,7 @@ import (
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/loadbalancer"
 	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -44,6 +45,13 @@ func (c *Controller) allocateAddresses(agent *agent) supervisor.Service {
 		allocator := loadbalancer.Allocator{Client: agent.typed, Namespace: identity.NetworkNamespace}
 		if c.Settings.GetBuiltins().GetDisableLoadBalancer() {
 			return allocator.Withdraw(ctx)
+		}
+		if c.Settings.GetBuiltins().GetDisablePodNetwork() {
+			// With no gateway address, a worker serves its pods on its own.
+			allocator.OwnPorts = []int32{ports.APIProxy}
+			if !c.Settings.GetBuiltins().GetDisableDns() {
+				allocator.OwnPorts = append(allocator.OwnPorts, ports.DNS)
+			}
 		}
 		for _, text := range c.Settings.GetLoadBalancer().GetPools() {
 			first, last, err := config.ParsePool(text)

@@ -28,9 +28,6 @@ import (
 )
 
 const (
-	// Port is where name servers listen: a resolv.conf can name no other.
-	Port = 53
-
 	maxTCPClients = 1024
 )
 

@@ -16,6 +16,8 @@ import (
 	"github.com/coredns/coredns/plugin/pkg/transport"
 	"github.com/miekg/dns"
 	"go.uber.org/zap"
+
+	"metropolis.local/metropolis/internal/ports"
 )
 
 // maxForwarded limits the queries that wait for an upstream. It also ends a loop
@@ -100,7 +102,7 @@ type forwarder struct {
 func newForwarder(servers []netip.Addr) *forwarder {
 	f := &forwarder{servers: servers, cache: cache.New(), forward: forward.New()}
 	for _, server := range servers {
-		f.forward.SetProxy(proxy.NewProxy("forward", netip.AddrPortFrom(server, Port).String(), transport.DNS))
+		f.forward.SetProxy(proxy.NewProxy("forward", netip.AddrPortFrom(server, ports.DNS).String(), transport.DNS))
 	}
 	f.cache.Next = plugin.HandlerFunc(f.ask)
 	return f

@@ -28,6 +28,8 @@ type Allocator struct {
 	Client    kubernetes.Interface
 	Namespace string // where the ledger and the Leases are
 	Pools     []Pool
+	// OwnPorts are those that this cluster's workers serve on their addresses, beyond the usual ones.
+	OwnPorts []int32
 }
 
 // Run allocates until ctx ends.
@@ -54,7 +56,7 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeMirror) error {
 	if err != nil {
 		return err
 	}
-	p := newPlan(stored.Data, services, a.Pools, nodes.addresses())
+	p := a.newPlan(stored.Data, services, nodes.addresses())
 	if !maps.Equal(p.ledger, stored.Data) {
 		if err := a.write(ctx, stored, p.ledger); err != nil {
 			if mirror.Settled(err) {

@@ -60,7 +60,9 @@ func newAPI(t *testing.T, objects ...runtime.Object) api {
 }
 
 // allocate runs three controllers until the function that it returns is called.
-func (a api) allocate(pools ...Pool) (stop func()) { return a.run(Allocator{a, "ledger", pools}.Run) }
+func (a api) allocate(pools ...Pool) (stop func()) {
+	return a.run(Allocator{Client: a, Namespace: "ledger", Pools: pools}.Run)
+}
 
 func (a api) run(service supervisor.Service) (stop func()) {
 	ctx, cancel := context.WithCancel(a.t.Context())
@@ -190,6 +192,16 @@ func TestWithNoPool(t *testing.T) {
 			"stats": "port 7840/TCP is taken on the workers' addresses, and loadBalancer.pools is empty",
 		})
 	})
+}
+
+func TestWorkersKeepTheirOwnPorts(t *testing.T) {
+	service := &corev1.Service{Spec: corev1.ServiceSpec{Type: corev1.ServiceTypeLoadBalancer, Ports: []corev1.ServicePort{{Protocol: "UDP", Port: 53}}}}
+	if err := (Allocator{}).newPlan(nil, []*corev1.Service{service}, nil).refusals[service]; err != nil {
+		t.Errorf("a free port is refused: %v", err)
+	}
+	if (Allocator{OwnPorts: []int32{53}}).newPlan(nil, []*corev1.Service{service}, nil).refusals[service] == nil {
+		t.Error("a Service is given the port of the pods' DNS")
+	}
 }
 
 func TestAddressesAreUniqueAndStable(t *testing.T) {

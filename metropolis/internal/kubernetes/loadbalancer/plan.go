@@ -20,6 +20,7 @@ func (p Pool) contains(a netip.Addr) bool { return !a.Less(p.First) && !p.Last.L
 // A plan is the next ledger, and why each Service that is not in it is not.
 type plan struct {
 	pools    []Pool
+	ownPorts []int32
 	ledger   ledger
 	refusals map[*corev1.Service]error
 
@@ -34,8 +35,11 @@ type port struct {
 
 // newPlan lets Services keep what the old ledger gave them. Then it serves those
 // that name an address, and then the rest, the oldest first.
-func newPlan(old ledger, services []*corev1.Service, pools []Pool, reserved []netip.Addr) *plan {
-	p := &plan{pools: pools, ledger: ledger{}, refusals: map[*corev1.Service]error{}, owners: map[netip.Addr]string{}, ports: map[port]bool{}}
+func (a Allocator) newPlan(old ledger, services []*corev1.Service, reserved []netip.Addr) *plan {
+	p := &plan{
+		pools: a.Pools, ownPorts: a.OwnPorts,
+		ledger: ledger{}, refusals: map[*corev1.Service]error{}, owners: map[netip.Addr]string{}, ports: map[port]bool{},
+	}
 	for _, s := range services {
 		// kube-proxy acts on a status, so what one shows is not free yet.
 		for _, address := range shown(s) {
@@ -134,7 +138,7 @@ func (p *plan) give(s *corev1.Service, address netip.Addr) {
 // shareWorkers puts a Service on the workers' addresses, if its ports are free there.
 func (p *plan) shareWorkers(s *corev1.Service) error {
 	for _, want := range s.Spec.Ports {
-		if nodesOwn(want.Port) || p.ports[port{want.Protocol, want.Port}] {
+		if p.nodesOwn(want.Port) || p.ports[port{want.Protocol, want.Port}] {
 			return fmt.Errorf("port %d/%s is taken on the workers' addresses, and loadBalancer.pools is empty", want.Port, want.Protocol)
 		}
 	}
@@ -146,11 +150,11 @@ func (p *plan) shareWorkers(s *corev1.Service) error {
 }
 
 // nodesOwn reports whether a Service on this port would take a node's own traffic.
-func nodesOwn(number int32) bool {
-	const kubelet, firstNodePort, lastNodePort = 10250, 30000, 32767
+func (p *plan) nodesOwn(number int32) bool {
+	const firstNodePort, lastNodePort = 30000, 32767
 	switch number {
-	case ports.EtcdPeer, ports.Curator, ports.Management, ports.WireGuard, ports.Metrics, ports.APIServer, kubelet:
+	case ports.EtcdPeer, ports.Curator, ports.Management, ports.WireGuard, ports.Metrics, ports.APIServer, ports.Kubelet:
 		return true
 	}
-	return firstNodePort <= number && number <= lastNodePort
+	return firstNodePort <= number && number <= lastNodePort || slices.Contains(p.ownPorts, number)
 }

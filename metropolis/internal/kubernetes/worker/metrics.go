@@ -13,8 +13,6 @@ import (
 	"metropolis.local/metropolis/internal/ports"
 )
 
-const kubeletPort = 10250
-
 // passOnMetrics keeps no connection, so that none can outlive the agent's certificate.
 func (w *Worker) passOnMetrics(ctx context.Context, agent credentials.Files) error {
 	authority, err := certutil.NewPool(agent.KubeletServingCA)
@@ -25,7 +23,7 @@ func (w *Worker) passOnMetrics(ctx context.Context, agent credentials.Files) err
 		RootCAs:              authority,
 		GetClientCertificate: agent.ClientCertificate,
 	}}
-	kubelet := "https://" + ports.On(w.Address.String(), kubeletPort)
+	kubelet := "https://" + ports.On(w.Address.String(), ports.Kubelet)
 	urls := map[string]string{"kubelet": kubelet + "/metrics", "cadvisor": kubelet + "/metrics/cadvisor"}
 	if !w.Settings.GetBuiltins().GetDisableKubeProxy() {
 		urls["kube-proxy"] = "http://" + ports.On(localhost, kubeProxyMetricsPort) + "/metrics"

@@ -45,7 +45,7 @@ func (w *Worker) nameServer(api *event.Value[*rest.Config]) supervisor.Service {
 			server.Cluster = append(server.Cluster, netip.PrefixFrom(w.Address, w.Address.BitLen()))
 		}
 
-		address := ports.On(w.gateway().String(), dns.Port)
+		address := ports.On(w.gateway().String(), ports.DNS)
 		udp, err := freeBind().ListenPacket(ctx, "udp", address)
 		if err != nil {
 			return err
