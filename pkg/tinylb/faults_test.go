@@ -128,7 +128,7 @@ func TestClientIsClosedWhenNothingServes(t *testing.T) {
 			r := start(t, Balancer{ConnectTimeout: test.timeout})
 			test.prepare(r, newServer(t, "a"))
 			wantEnd(t, r.dial(), io.EOF)
-			if r.countLogs("No backend for a client") != 1 {
+			if r.countLogs("no backend for a client") != 1 {
 				t.Error("the refusal was not logged")
 			}
 		})

@@ -77,9 +77,9 @@ func (p *pool) record(m *member, began time.Time, err error) {
 	m.health = before.after(began, time.Now(), err)
 	if m.health.streak == 1 {
 		if err != nil {
-			p.log.Warn("Backend is failing", zap.String("backend", m.Name), zap.Error(err))
+			p.log.Warn("backend is failing", zap.String("backend", m.Name), zap.Error(err))
 		} else {
-			p.log.Info("Backend is healthy", zap.String("backend", m.Name))
+			p.log.Info("backend is healthy", zap.String("backend", m.Name))
 		}
 	}
 	if m.health.String() != before.String() {
@@ -102,7 +102,7 @@ func (p *pool) evict() {
 	for _, m := range p.members {
 		outlasts := func(witness *member) bool { return m.health.outlastedBy(witness.health, p.Patience) }
 		if len(m.links) > 0 && slices.ContainsFunc(p.members, outlasts) {
-			p.log.Warn("Resetting a failing backend's connections",
+			p.log.Warn("resetting a failing backend's connections",
 				zap.String("backend", m.Name), zap.Int("connections", len(m.links)))
 			m.evicted += uint64(len(m.links))
 			m.resetLinks()

@@ -76,7 +76,7 @@ func (p *pool) setBackends(ctx context.Context, list []Backend) {
 	for _, backend := range list {
 		same := func(m *member) bool { return m.Backend == backend }
 		if err := checkAddress(backend.Address); err != nil {
-			p.log.Warn("Dropping a malformed backend", zap.String("backend", backend.Name), zap.Error(err))
+			p.log.Warn("dropping a malformed backend", zap.String("backend", backend.Name), zap.Error(err))
 		} else if slices.ContainsFunc(members, same) {
 			continue
 		} else if i := slices.IndexFunc(p.members, same); i >= 0 {
@@ -87,7 +87,7 @@ func (p *pool) setBackends(ctx context.Context, list []Backend) {
 	}
 	for _, m := range p.members {
 		if !slices.Contains(members, m) {
-			p.log.Info("Backend removed", zap.String("backend", m.Name), zap.Int("connections", len(m.links)))
+			p.log.Info("backend removed", zap.String("backend", m.Name), zap.Int("connections", len(m.links)))
 			m.remove()
 		}
 	}
@@ -111,7 +111,7 @@ func checkAddress(address string) error {
 }
 
 func (p *pool) add(ctx context.Context, backend Backend) *member {
-	p.log.Info("Backend added", zap.String("backend", backend.Name), zap.String("address", backend.Address))
+	p.log.Info("backend added", zap.String("backend", backend.Name), zap.String("address", backend.Address))
 	m := &member{Backend: backend, reschedule: make(chan struct{}, 1), links: map[*link]struct{}{}}
 	m.ctx, m.remove = context.WithCancel(ctx)
 	p.tasks.Go(func() {

@@ -126,7 +126,7 @@ func (p *pool) accept(ctx context.Context, l net.Listener) error {
 		client, err := l.Accept()
 		if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
 			// A restart would free descriptors only by cutting off every client.
-			p.refusals.Warn("Cannot accept a client", zap.Error(err))
+			p.refusals.Warn("cannot accept a client", zap.Error(err))
 			time.Sleep(descriptorPause)
 			continue
 		}
@@ -144,7 +144,7 @@ func (p *pool) accept(ctx context.Context, l net.Listener) error {
 			})
 		default:
 			p.refused.Add(1)
-			p.refusals.Warn("Too many clients", zap.Stringer("listener", l.Addr()), zap.Int("limit", p.MaxClients))
+			p.refusals.Warn("too many clients", zap.Stringer("listener", l.Addr()), zap.Int("limit", p.MaxClients))
 			_ = client.Close()
 		}
 	}
@@ -155,7 +155,7 @@ func (p *pool) serve(ctx context.Context, client net.Conn) {
 	if err != nil {
 		if ctx.Err() == nil {
 			p.refused.Add(1)
-			p.refusals.Warn("No backend for a client", zap.Error(err))
+			p.refusals.Warn("no backend for a client", zap.Error(err))
 		}
 		_ = client.Close()
 		return

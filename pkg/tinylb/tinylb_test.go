@@ -111,7 +111,7 @@ func TestEachListenerHasItsOwnLimit(t *testing.T) {
 	for range 3 {
 		wantEnd(t, r.dial(), io.EOF)
 	}
-	if n := r.countLogs("Too many clients"); n == 0 {
+	if n := r.countLogs("too many clients"); n == 0 {
 		t.Error("the refusals were not logged")
 	}
 	r.address = other.Addr().String()

@@ -60,7 +60,7 @@ func TestSeeing(t *testing.T) {
 		dashboard.Resize(t, 5, 2)
 		dashboard.Resize(t, 80, 24)
 		dashboard.Press(t, "Home")
-		dashboard.Await(t, `Logs of node-2`, `Backend added`, `\A(.*\n){23} q quit`)
+		dashboard.Await(t, `Logs of node-2`, `backend added`, `\A(.*\n){23} q quit`)
 		dashboard.Resize(t, 140, 60)
 	})
 	step(t, "both work without a quorum", func(t *testing.T) {
