@@ -40,7 +40,8 @@ func newSupportCommand(env *environment) *cobra.Command {
 		Use: "support FILE [NODE...]", Short: "Collect the cluster's health, state and logs in one archive, without secrets", Args: arguments(1, unlimited),
 		Long: "FILE is a tar file, compressed with gzip. It holds the logs of the nodes that are named, or else of all.\n" +
 			"What cannot be collected is left out, and listed.",
-		Example: "  metroctl cluster support support.tar.gz",
+		Example:           "  metroctl cluster support support.tar.gz",
+		ValidArgsFunction: byPosition(completeFiles, env.completeNodes),
 		RunE: env.withSession(supportTimeout, func(ctx context.Context, s *session, args []string) error {
 			bundle, err := support.Create(args[0])
 			if err != nil {

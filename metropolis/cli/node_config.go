@@ -27,6 +27,8 @@ func newNodeConfigCommand(env *environment) *cobra.Command {
 		Args:              arguments(1, 1),
 		ValidArgsFunction: byPosition(env.completeNodes, nil),
 		RunE: env.withNode(func(ctx context.Context, node *client.Node, _ []string) error {
+			ctx, cancel := env.limit(ctx, queryTimeout)
+			defer cancel()
 			reply, err := node.GetConfig(ctx, &pb.GetConfigRequest{})
 			if err != nil {
 				return err
@@ -43,9 +45,10 @@ func newNodeConfigCommand(env *environment) *cobra.Command {
 	}
 	var revertAfter time.Duration
 	set := &cobra.Command{
-		Use:   "set NODE FILE",
-		Short: "Change a node's network, which reverts unless the node can be reached again",
-		Args:  arguments(2, 2),
+		Use:               "set NODE FILE",
+		Short:             "Change a node's network, which reverts unless the node can be reached again",
+		Args:              arguments(2, 2),
+		ValidArgsFunction: byPosition(env.completeNodes, completeFiles),
 		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
 			parameters, err := config.LoadParameters(args[1])
 			if err != nil {
