@@ -47,5 +47,9 @@ func UserGroups(user *pb.User) (role, own string) {
 // policy and load balancers. WorkerAgentsGroup may read it.
 const NetworkNamespace = "metropolis-network"
 
+// NodeIDLabel holds a node's ID, on its Node and on its PersistentVolumes. A kubelet registers with it,
+// and from then on an annotation of the same name marks the Node as ours.
+const NodeIDLabel = "metropolis.local/node-id"
+
 // CordonAnnotation marks a Node's cordon as metroctl's. Operators may write it, and no other.
 const CordonAnnotation = "metropolis.local/cordoned-by-metroctl"

@@ -12,7 +12,6 @@ import (
 	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
 
 	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/storage"
 )
 
@@ -47,9 +46,17 @@ func watchesOwnVolumes(review authorizationv1.SubjectAccessReviewSpec) bool {
 		return false
 	}
 	return slices.ContainsFunc(r.LabelSelector.Requirements, func(only metav1.LabelSelectorRequirement) bool {
-		return only.Key == volumes.NodeLabel && only.Operator == metav1.LabelSelectorOpIn && len(only.Values) == 1 &&
+		return only.Key == identity.NodeIDLabel && only.Operator == metav1.LabelSelectorOpIn && len(only.Values) == 1 &&
 			slices.Contains(review.Groups, identity.WorkerGroupPrefix+only.Values[0])
 	})
+}
+
+// readsOwnMetrics reports whether a worker's agent asks for the metrics of its own kubelet. RBAC
+// could only grant it those of all.
+func readsOwnMetrics(review authorizationv1.SubjectAccessReviewSpec) bool {
+	r := review.ResourceAttributes
+	return r != nil && r.Verb == "get" && r.Group == "" && r.Resource == "nodes" && r.Subresource == "metrics" &&
+		review.User == identity.WorkerAgentUserPrefix+r.Name && slices.Contains(review.Groups, identity.WorkerAgentsGroup)
 }
 
 func deny(format string, args ...any) authorizationv1.SubjectAccessReviewStatus {

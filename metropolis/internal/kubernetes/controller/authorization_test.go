@@ -7,7 +7,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/kubernetes/volumes"
 )
 
 func TestWorkersWatchOnlyTheirOwnVolumes(t *testing.T) {
@@ -31,9 +30,33 @@ func TestWorkersWatchOnlyTheirOwnVolumes(t *testing.T) {
 			ResourceAttributes: &authorizationv1.ResourceAttributes{
 				Verb: c.verb, Resource: c.resource,
 				LabelSelector: &authorizationv1.LabelSelectorAttributes{Requirements: []metav1.LabelSelectorRequirement{
-					{Key: volumes.NodeLabel, Operator: c.operator, Values: c.nodes},
+					{Key: identity.NodeIDLabel, Operator: c.operator, Values: c.nodes},
 				}},
 			},
+		})
+		if got != c.want {
+			t.Errorf("%+v: got %v", c, got)
+		}
+	}
+}
+
+func TestWorkersReadOnlyTheirOwnMetrics(t *testing.T) {
+	const agents = identity.WorkerAgentsGroup
+	for _, c := range []struct {
+		group, verb, subresource, node string
+		want                           bool
+	}{
+		{agents, "get", "metrics", "own", true},
+		{agents, "get", "metrics", "other", false},
+		{agents, "get", "metrics", "", false},
+		{agents, "get", "proxy", "own", false},
+		{agents, "create", "metrics", "own", false},
+		{"system:nodes", "get", "metrics", "own", false},
+	} {
+		got := readsOwnMetrics(authorizationv1.SubjectAccessReviewSpec{
+			User:               identity.WorkerAgentUserPrefix + "own",
+			Groups:             []string{c.group},
+			ResourceAttributes: &authorizationv1.ResourceAttributes{Verb: c.verb, Resource: "nodes", Subresource: c.subresource, Name: c.node},
 		})
 		if got != c.want {
 			t.Errorf("%+v: got %v", c, got)

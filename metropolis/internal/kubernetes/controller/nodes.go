@@ -17,15 +17,13 @@ import (
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const (
-	// nodeIDKey is the label that our kubelets register with, and the annotation
-	// that marks a Node as ours from then on.
-	nodeIDKey = "metropolis.local/node-id"
 	// ownedLabelsKey is the annotation that lists the labels set from the roster.
 	ownedLabelsKey = "metropolis.local/labels"
 
@@ -110,8 +108,8 @@ func (r *nodeReconciler) correct(ctx context.Context, node *corev1.Node, fresh m
 
 // plan says what node needs: a merge patch, removal, or neither.
 func (m members) plan(node *corev1.Node) (patch map[string]any, remove bool) {
-	marked := node.Annotations[nodeIDKey]
-	id := cmp.Or(marked, node.Labels[nodeIDKey])
+	marked := node.Annotations[identity.NodeIDLabel]
+	id := cmp.Or(marked, node.Labels[identity.NodeIDLabel])
 	entry := m[id]
 	switch {
 	case id == "" || node.DeletionTimestamp != nil:
@@ -137,8 +135,8 @@ func patchFor(node *corev1.Node, entry *pb.RosterEntry) map[string]any {
 		}
 	}
 	annotations := differences(node.Annotations, map[string]string{
-		nodeIDKey:      entry.GetNodeId(),
-		ownedLabelsKey: strings.Join(slices.Sorted(maps.Keys(want)), ","),
+		identity.NodeIDLabel: entry.GetNodeId(),
+		ownedLabelsKey:       strings.Join(slices.Sorted(maps.Keys(want)), ","),
 	})
 	spec := map[string]any{}
 	if node.Spec.PodCIDR == "" && entry.GetPodCidr() != "" { // once set, it cannot change
@@ -156,7 +154,7 @@ func patchFor(node *corev1.Node, entry *pb.RosterEntry) map[string]any {
 func labelsOf(entry *pb.RosterEntry) map[string]string {
 	labels := map[string]string{}
 	maps.Copy(labels, entry.GetLabels())
-	labels[nodeIDKey], labels[workerLabel] = entry.GetNodeId(), ""
+	labels[identity.NodeIDLabel], labels[workerLabel] = entry.GetNodeId(), ""
 	if entry.GetRoles().GetKubernetesController() != nil {
 		labels[controlPlaneLabel] = ""
 	}

@@ -13,6 +13,8 @@ import (
 	ktesting "k8s.io/client-go/testing"
 
 	pb "metropolis.local/proto/metropolis/v1"
+
+	"metropolis.local/metropolis/internal/identity"
 )
 
 // A nodeTest is a running reconciler, in a synctest bubble.
@@ -70,22 +72,22 @@ func (n nodeTest) writes() (writes []ktesting.Action) {
 func TestNodeFollowsItsEntry(t *testing.T) {
 	testNodes(t, func(t nodeTest) {
 		before := entry("a", "mcw")
-		before.Labels = map[string]string{"rack": "1", "disk": "ssd", nodeIDKey: "b"}
+		before.Labels = map[string]string{"rack": "1", "disk": "ssd", identity.NodeIDLabel: "b"}
 		t.setRoster(before)
-		t.register("node-a", map[string]string{nodeIDKey: "a", "theirs": "x"})
+		t.register("node-a", map[string]string{identity.NodeIDLabel: "a", "theirs": "x"})
 		node := t.get("node-a")
-		want := map[string]string{nodeIDKey: "a", "theirs": "x", "rack": "1", "disk": "ssd", workerLabel: "", controlPlaneLabel: ""}
+		want := map[string]string{identity.NodeIDLabel: "a", "theirs": "x", "rack": "1", "disk": "ssd", workerLabel: "", controlPlaneLabel: ""}
 		if diff := cmp.Diff(want, node.Labels); diff != "" {
 			t.Errorf("labels at first (-want +got):\n%s", diff)
 		}
-		if node.Spec.PodCIDR != before.GetPodCidr() || node.Annotations[nodeIDKey] != "a" {
+		if node.Spec.PodCIDR != before.GetPodCidr() || node.Annotations[identity.NodeIDLabel] != "a" {
 			t.Errorf("the pod range is %q and the annotations are %v", node.Spec.PodCIDR, node.Annotations)
 		}
 
 		after := entry("a", "w")
 		after.Labels = map[string]string{"rack": "2"}
 		t.setRoster(after)
-		want = map[string]string{nodeIDKey: "a", "theirs": "x", "rack": "2", workerLabel: ""}
+		want = map[string]string{identity.NodeIDLabel: "a", "theirs": "x", "rack": "2", workerLabel: ""}
 		if diff := cmp.Diff(want, t.get("node-a").Labels); diff != "" {
 			t.Errorf("labels after a change (-want +got):\n%s", diff)
 		}
@@ -99,10 +101,10 @@ func TestOnlyOurFormerWorkersAreDeleted(t *testing.T) {
 	testNodes(t, func(t nodeTest) {
 		t.setRoster(entry("kept", "w"), entry("demoted", "w"), entry("deleted", "w"))
 		for _, id := range []string{"kept", "demoted", "deleted", "never-seen"} {
-			t.register("node-"+id, map[string]string{nodeIDKey: id})
+			t.register("node-"+id, map[string]string{identity.NodeIDLabel: id})
 		}
 		t.register("virtual", nil)
-		t.register("copy", map[string]string{nodeIDKey: "kept"})
+		t.register("copy", map[string]string{identity.NodeIDLabel: "kept"})
 		t.setRoster(entry("kept", "w"), entry("demoted", "m"))
 
 		for name, want := range map[string]bool{
@@ -124,7 +126,7 @@ func TestStaleRosterDecidesNothing(t *testing.T) {
 		added := entry("a", "w")
 		added.Labels = map[string]string{"rack": "2"}
 		t.curator.list.Set([]*pb.RosterEntry{added})
-		t.register("node-a", map[string]string{nodeIDKey: "a"})
+		t.register("node-a", map[string]string{identity.NodeIDLabel: "a"})
 		if t.get("node-a") == nil {
 			t.Fatal("a worker that the watch has yet to report was deleted")
 		}
@@ -140,7 +142,7 @@ func TestStaleRosterDecidesNothing(t *testing.T) {
 func TestNodeWritesAreConditional(t *testing.T) {
 	testNodes(t, func(t nodeTest) {
 		t.setRoster(entry("a", "w"))
-		t.register("node-a", map[string]string{nodeIDKey: "a"})
+		t.register("node-a", map[string]string{identity.NodeIDLabel: "a"})
 		t.setRoster()
 		writes := t.writes()
 		if patch := writes[0].(ktesting.PatchAction).GetPatch(); !strings.Contains(string(patch), `"resourceVersion":"7"`) {

@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/component-helpers/storage/volume"
 
+	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 )
@@ -79,7 +80,7 @@ func (p *pass) provision(ctx context.Context, claim *corev1.PersistentVolumeClai
 	name, size := claim.Annotations[volume.AnnSelectedNode], wantedSize(claim)
 	var id string
 	if node := p.nodes[name]; node != nil {
-		id = node.Labels[NodeLabel]
+		id = node.Labels[identity.NodeIDLabel]
 	}
 	if size > p.room[id] {
 		p.warn(ctx, claim, "ProvisioningFailed", fmt.Sprintf("node %s has no room for a volume of %s", name, quantity(size)))
@@ -98,7 +99,7 @@ func newVolume(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClas
 	pv := &corev1.PersistentVolume{
 		ObjectMeta: metav1.ObjectMeta{
 			Name:        volumeName(claim),
-			Labels:      map[string]string{NodeLabel: nodeID},
+			Labels:      map[string]string{identity.NodeIDLabel: nodeID},
 			Annotations: map[string]string{volume.AnnDynamicallyProvisioned: Driver},
 			Finalizers:  []string{finalizer},
 		},
@@ -112,7 +113,7 @@ func newVolume(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClas
 			MountOptions:                  class.MountOptions,
 			// By ID, since a node that takes over the name does not have the data.
 			NodeAffinity: &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
-				MatchExpressions: []corev1.NodeSelectorRequirement{{Key: NodeLabel, Operator: corev1.NodeSelectorOpIn, Values: []string{nodeID}}},
+				MatchExpressions: []corev1.NodeSelectorRequirement{{Key: identity.NodeIDLabel, Operator: corev1.NodeSelectorOpIn, Values: []string{nodeID}}},
 			}}}},
 		},
 	}
@@ -127,7 +128,7 @@ func referenceTo(claim *corev1.PersistentVolumeClaim) corev1.ObjectReference {
 // expand takes one step: it raises the volume's size, and in a later pass hands the claim to the kubelet.
 func (p *pass) expand(ctx context.Context, claim *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) error {
 	if claim.Spec.Resources.Requests.Storage().Cmp(*pv.Spec.Capacity.Storage()) > 0 {
-		id, size := pv.Labels[NodeLabel], wantedSize(claim)
+		id, size := pv.Labels[identity.NodeIDLabel], wantedSize(claim)
 		if size-sizeOf(pv) > p.room[id] {
 			p.warn(ctx, claim, "VolumeResizeFailed", fmt.Sprintf("the volume's node is no worker, or has no room to grow it to %s", quantity(size)))
 			return nil

@@ -11,6 +11,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 )
 
@@ -102,7 +103,7 @@ func (p *pass) wantedCapacities() (wanted []*storagev1.CSIStorageCapacity) {
 					Labels:    map[string]string{driverLabel: Driver},
 				},
 				StorageClassName: class.Name,
-				NodeTopology:     &metav1.LabelSelector{MatchLabels: map[string]string{NodeLabel: id}},
+				NodeTopology:     &metav1.LabelSelector{MatchLabels: map[string]string{identity.NodeIDLabel: id}},
 				Capacity:         quantity(max(0, p.room[id])),
 			})
 		}

@@ -16,6 +16,8 @@ import (
 	"google.golang.org/grpc/status"
 	corev1 "k8s.io/api/core/v1"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+
+	"metropolis.local/metropolis/internal/identity"
 )
 
 // A nodeServer is CSI's node service. It remembers nothing, so it can restart
@@ -60,7 +62,7 @@ func (n *nodeServer) volume(id string) (*corev1.PersistentVolume, error) {
 	if pv := n.lookup(id); pv != nil && ours(pv) {
 		return pv, nil
 	}
-	return nil, status.Errorf(codes.NotFound, "no PersistentVolume has %q as both name and volumeHandle, and the label %s=%s", id, NodeLabel, n.nodeID)
+	return nil, status.Errorf(codes.NotFound, "no PersistentVolume has %q as both name and volumeHandle, and the label %s=%s", id, identity.NodeIDLabel, n.nodeID)
 }
 
 func (n *nodeServer) NodePublishVolume(_ context.Context, r *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {

@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
+	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 )
@@ -48,7 +49,7 @@ func (p Plugin) Run(ctx context.Context) error {
 		return err
 	}
 	volumes := coreinformers.NewFilteredPersistentVolumeInformer(p.Volumes, 0, nil, func(o *metav1.ListOptions) {
-		o.LabelSelector = NodeLabel + "=" + p.NodeID
+		o.LabelSelector = identity.NodeIDLabel + "=" + p.NodeID
 	})
 	nodes := coreinformers.NewFilteredNodeInformer(p.Node, 0, nil, func(o *metav1.ListOptions) {
 		o.FieldSelector = metav1.ObjectNameField + "=" + p.Name

@@ -18,6 +18,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/fake"
+
+	"metropolis.local/metropolis/internal/identity"
 )
 
 const diskRoom = 256 * mib
@@ -36,7 +38,7 @@ func newWorker(t *testing.T, sizes map[string]int64) *worker {
 	w := &worker{T: t, api: fake.NewSimpleClientset(newNode("a"))}
 	for name, size := range sizes {
 		must(t, w.api.Tracker().Add(&corev1.PersistentVolume{
-			ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{NodeLabel: "id-a"}},
+			ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{identity.NodeIDLabel: "id-a"}},
 			Spec: corev1.PersistentVolumeSpec{
 				Capacity:               corev1.ResourceList{corev1.ResourceStorage: *quantity(size)},
 				PersistentVolumeSource: corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: Driver, VolumeHandle: name}},

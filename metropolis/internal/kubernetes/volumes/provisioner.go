@@ -13,6 +13,7 @@ import (
 	storageinformers "k8s.io/client-go/informers/storage/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 )
 
@@ -92,12 +93,12 @@ func (p *pass) run(ctx context.Context) error {
 func (p *pass) measure() {
 	p.reports, p.room = map[string]report{}, map[string]int64{}
 	for _, node := range p.nodes {
-		if r, ok := reportOf(node); ok && node.Labels[NodeLabel] != "" {
-			p.reports[node.Labels[NodeLabel]], p.room[node.Labels[NodeLabel]] = r, r.Free
+		if r, ok := reportOf(node); ok && node.Labels[identity.NodeIDLabel] != "" {
+			p.reports[node.Labels[identity.NodeIDLabel]], p.room[node.Labels[identity.NodeIDLabel]] = r, r.Free
 		}
 	}
 	for _, pv := range p.volumes {
-		if id := pv.Labels[NodeLabel]; ours(pv) && !doomed(pv) {
+		if id := pv.Labels[identity.NodeIDLabel]; ours(pv) && !doomed(pv) {
 			p.room[id] -= max(0, sizeOf(pv)-p.reports[id].Sizes[pv.Name])
 		}
 	}
@@ -108,7 +109,7 @@ func (p *pass) reclaim(ctx context.Context, pv *corev1.PersistentVolume) error {
 	if !ours(pv) {
 		return nil
 	}
-	id, client := pv.Labels[NodeLabel], p.Client.CoreV1().PersistentVolumes()
+	id, client := pv.Labels[identity.NodeIDLabel], p.Client.CoreV1().PersistentVolumes()
 	erased := doomed(pv) && (slices.Contains(p.reports[id].Erased, pv.Name) || !p.Enrolled(id))
 	kept := pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete || pv.Spec.ClaimRef == nil
 	switch {

@@ -12,10 +12,12 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes/fake"
 	"k8s.io/component-helpers/storage/volume"
+
+	"metropolis.local/metropolis/internal/identity"
 )
 
 func newNode(name string) *corev1.Node {
-	return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{NodeLabel: "id-" + name}}}
+	return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{identity.NodeIDLabel: "id-" + name}}}
 }
 
 // An api is a Provisioner's cluster, with the test as the rest of Kubernetes. Its methods return once all is still.
@@ -152,10 +154,10 @@ func TestReclaiming(t *testing.T) {
 		a.report(report{Free: 100 * mib, Erased: []string{"pvc-plain", "pvc-deleted"}})
 		equal(t, "gone once it is erased", a.volume("plain") == nil && len(a.volume("deleted").Finalizers) == 0, true)
 
-		release("orphan", func(pv *corev1.PersistentVolume) { pv.Labels[NodeLabel] = "id-gone" })
+		release("orphan", func(pv *corev1.PersistentVolume) { pv.Labels[identity.NodeIDLabel] = "id-gone" })
 		equal(t, "the volume of a deleted node", a.volume("orphan"), nil)
 		release("retained", func(pv *corev1.PersistentVolume) {
-			pv.Labels[NodeLabel], pv.Spec.PersistentVolumeReclaimPolicy = "id-gone", corev1.PersistentVolumeReclaimRetain
+			pv.Labels[identity.NodeIDLabel], pv.Spec.PersistentVolumeReclaimPolicy = "id-gone", corev1.PersistentVolumeReclaimRetain
 		})
 		equal(t, "a retained one stays", a.volume("retained") != nil, true)
 	})

@@ -31,8 +31,6 @@ import (
 const (
 	// Driver is the name of the CSI driver, and of the provisioner in a StorageClass.
 	Driver = "volumes.metropolis.local"
-	// NodeLabel holds a node's ID, on its Node and on its PersistentVolumes.
-	NodeLabel = "metropolis.local/node-id"
 
 	reportKey = Driver + "/report"
 

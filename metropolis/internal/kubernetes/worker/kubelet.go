@@ -9,6 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1 "k8s.io/kubelet/config/v1beta1"
 
+	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/pkg/supervisor"
@@ -18,9 +19,6 @@ const (
 	kubeletConfigFile = runDir + "/kubelet.json"
 	kubeletRoot       = "/var/lib/kubelet"
 	kubeletHealthPort = 10248
-
-	// nodeIDLabel ties a Kubernetes Node to the node that registered it.
-	nodeIDLabel = "metropolis.local/node-id"
 )
 
 func (w *Worker) kubelet(client, serving credentials.Files) supervisor.Service {
@@ -37,7 +35,7 @@ func (w *Worker) kubelet(client, serving credentials.Files) supervisor.Service {
 			"--kubeconfig="+kubeconfig,
 			"--hostname-override="+w.Name,
 			"--node-ip="+w.Address.String(),
-			"--node-labels="+nodeIDLabel+"="+w.NodeID,
+			"--node-labels="+identity.NodeIDLabel+"="+w.NodeID,
 		)
 		p.Args = append(p.Args, w.Settings.GetExtraArgs().GetKubelet()...)
 		p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeletHealthPort)
