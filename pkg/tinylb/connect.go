@@ -105,7 +105,8 @@ func (p *pool) dial(ctx context.Context, m *member, attempts chan<- attempt) {
 	defer cancel()
 	defer context.AfterFunc(m.ctx, cancel)()
 
-	server, err := new(net.Dialer).DialContext(dialCtx, "tcp", m.Address)
+	dialer := net.Dialer{KeepAlive: -1} // See keepAliveAfter.
+	server, err := dialer.DialContext(dialCtx, "tcp", m.Address)
 	if err != nil {
 		p.suspect(m)
 	}

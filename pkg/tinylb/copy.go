@@ -19,6 +19,7 @@ var buffers = sync.Pool{New: func() any { return new(buffer) }}
 
 // copyStream is io.Copy for connections that mostly wait. That would hold a pipe, which is two more
 // descriptors, all the while. This holds nothing until data comes, and a pipe only for bulk.
+// The connections must come unwrapped, or it cannot use splice(2).
 func copyStream(dst, src net.Conn) error {
 	tcp, ok := src.(*net.TCPConn)
 	if !ok {

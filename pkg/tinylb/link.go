@@ -1,7 +1,9 @@
 package tinylb
 
 import (
+	"errors"
 	"net"
+	"os"
 	"sync"
 	"time"
 )
@@ -9,6 +11,10 @@ import (
 // drainTimeout is how long one direction of a link goes on after the other has
 // broken, so that a server's last words reach a client that is still sending.
 const drainTimeout = time.Second
+
+// keepAliveAfter is the age at which a link starts to watch for a backend that
+// has vanished. Short links are spared the four system calls.
+const keepAliveAfter = time.Second
 
 // link is a client's connection and the one made to a backend for it.
 type link struct {
@@ -18,18 +24,35 @@ type link struct {
 
 // relay copies both ways until both have ended, and closes the connections.
 func (l *link) relay() {
+	defer time.AfterFunc(keepAliveAfter, l.keepAlive).Stop()
 	var upstream sync.WaitGroup
-	upstream.Go(func() { forward(l.server, l.client) })
-	forward(l.client, l.server)
+	upstream.Go(func() {
+		if err := copyStream(l.server, l.client); failedToRead(err) {
+			// The client has aborted, so nobody is left to hear last words.
+			l.reset()
+		} else {
+			passOnEnd(l.server, l.client, err)
+		}
+	})
+	passOnEnd(l.client, l.server, copyStream(l.client, l.server))
 	upstream.Wait()
 	_ = l.client.Close()
 	_ = l.server.Close()
 }
 
-// forward copies src to dst, and then passes on the end of the stream. The
-// connections must reach copyStream unwrapped, or it cannot use splice(2).
-func forward(dst, src net.Conn) {
-	err := copyStream(dst, src)
+func (l *link) keepAlive() {
+	if tcp, ok := l.server.(*net.TCPConn); ok {
+		_ = tcp.SetKeepAliveConfig(net.KeepAliveConfig{Enable: true})
+	}
+}
+
+func failedToRead(err error) bool {
+	failure, ok := errors.AsType[*os.SyscallError](err)
+	return ok && failure.Syscall == "read"
+}
+
+// passOnEnd tells dst that the copy from src has ended, with err if it broke.
+func passOnEnd(dst, src net.Conn, err error) {
 	half, ok := dst.(interface{ CloseWrite() error })
 	if ok {
 		_ = half.CloseWrite()

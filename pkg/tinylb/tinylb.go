@@ -3,8 +3,8 @@
 //
 // A new connection goes round-robin to a healthy backend, or to any backend
 // if none is healthy. A dial that fails or is slow is followed by one to the
-// next backend, so the client notices neither. Bytes and half-closes pass
-// through untouched.
+// next backend, so the client notices neither. Bytes, half-closes and a
+// client's reset pass through untouched.
 //
 // An open connection is reset when its backend leaves the list, and when its
 // backend goes on failing while another goes on passing: a client that

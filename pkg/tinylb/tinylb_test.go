@@ -57,19 +57,22 @@ func TestHalfCloseByServer(t *testing.T) {
 	}
 }
 
-func TestBrokenClientReleasesServer(t *testing.T) {
-	connected, released := make(chan struct{}), make(chan struct{})
+func TestClientsResetReachesServer(t *testing.T) {
+	connected, ended := make(chan struct{}), make(chan error, 1)
 	r := start(t, Balancer{}, newServerFunc(t, func(conn net.Conn) {
 		close(connected)
-		_, _ = io.Copy(io.Discard, conn)
-		close(released)
+		_, err := io.Copy(io.Discard, conn)
+		ended <- err
 	}))
 	conn := r.dial()
 	<-connected
 	must(0, conn.SetLinger(0))
 	must(0, conn.Close())
 	select {
-	case <-released:
+	case err := <-ended:
+		if !errors.Is(err, syscall.ECONNRESET) {
+			t.Errorf("the server's connection ended with %v, want a reset", err)
+		}
 	case <-time.After(hung):
 		t.Error("the server's connection is still open")
 	}
