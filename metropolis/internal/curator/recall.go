@@ -2,6 +2,7 @@ package curator
 
 import (
 	"context"
+	"math/rand/v2"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -15,6 +16,8 @@ import (
 const (
 	recallInterval = 3 * time.Second
 	recallsAtOnce  = 32
+	// recallsInRound keeps thousands of silent nodes from taking up the leader just as they come back.
+	recallsInRound = 64
 )
 
 // recall is the leader's service that tells silent nodes where the members are. A node that was
@@ -30,10 +33,7 @@ func (s *server) recall(ctx context.Context) error {
 		request := &pb.UpdateAddressesRequest{Backends: s.currentBackends()}
 		var calls errgroup.Group
 		calls.SetLimit(recallsAtOnce)
-		for _, node := range s.describeNodes() {
-			if !isEnrolled(node) || node.GetHealth() == pb.Health_HEALTH_HEALTHY {
-				continue
-			}
+		for _, node := range read(s.store, s.toRecall) {
 			calls.Go(func() error {
 				address := ports.On(node.GetStatus().GetExternalAddress(), ports.Management)
 				return s.call(ctx, address, node.GetId(), node.GetId(), func(ctx context.Context, conn *grpc.ClientConn) error {
@@ -44,4 +44,19 @@ func (s *server) recall(ctx context.Context) error {
 		}
 		_ = calls.Wait() // A silent node is most likely off, and its health says so already.
 	}
+}
+
+// toRecall returns the silent nodes, or a sample of them if they are many.
+func (s *server) toRecall(r *records) []*pb.Node {
+	var silent []*pb.Node
+	for id, node := range r.nodes {
+		if isEnrolled(node) && s.health(id) != pb.Health_HEALTH_HEALTHY {
+			silent = append(silent, node)
+		}
+	}
+	sample := make([]*pb.Node, min(len(silent), recallsInRound))
+	for i, chosen := range rand.Perm(len(silent))[:len(sample)] {
+		sample[i] = r.describe(silent[chosen])
+	}
+	return sample
 }
