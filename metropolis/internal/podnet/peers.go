@@ -17,6 +17,10 @@ import (
 // sessions, and be ignored, for 15 s.
 const keepalive = 25 * time.Second
 
+// maxKeptAlive is the size of mesh past which a session waits for its first packet. Otherwise each
+// node would for ever shake hands with thousands that it never talks to.
+const maxKeptAlive = 500
+
 // peer is another node's end of the mesh.
 type peer struct {
 	key     wgtypes.Key
@@ -58,7 +62,7 @@ func changes(from, to map[wgtypes.Key]peer) []wgtypes.PeerConfig {
 			continue
 		}
 		config := wgtypes.PeerConfig{PublicKey: key}
-		if !known {
+		if !known && len(to) <= maxKeptAlive {
 			config.PersistentKeepaliveInterval = new(keepalive)
 		}
 		if p.address != old.address {

@@ -55,6 +55,19 @@ func TestChangesTouchOnlyWhatDiffers(t *testing.T) {
 	}
 }
 
+func TestLargeMeshIsNotKeptAlive(t *testing.T) {
+	for size, want := range map[int]bool{maxKeptAlive: true, maxKeptAlive + 1: false} {
+		peers := map[wgtypes.Key]peer{}
+		for i := range size {
+			key := wgtypes.Key{byte(i), byte(i >> 8)}
+			peers[key] = peer{key: key, address: underlay(2)}
+		}
+		if got := changes(nil, peers)[0].PersistentKeepaliveInterval != nil; got != want {
+			t.Errorf("among %d peers, one is kept alive: %t, want %t", size, got, want)
+		}
+	}
+}
+
 func TestBadRecordCostsOnlyItsNode(t *testing.T) {
 	own, good := record(testMesh(1)), record(testMesh(2))
 	want := must(testMesh(1).parsePeer(good))
