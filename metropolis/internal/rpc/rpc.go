@@ -41,6 +41,7 @@ func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logge
 		grpc.InTapHandle(g.identify),
 		grpc.UnaryInterceptor(g.unary),
 		grpc.StreamInterceptor(g.stream),
+		grpc.ReadBufferSize(0), // TLS has one already, and another would be 32 KiB for each connection.
 		grpc.MaxRecvMsgSize(maxRequestBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.MaxConcurrentStreams(maxStreamsPerClient),
@@ -69,6 +70,7 @@ func Dial(address string, config *tls.Config, options ...grpc.DialOption) (*grpc
 	return grpc.NewClient("passthrough:///"+address, append([]grpc.DialOption{
 		grpc.WithTransportCredentials(credentials.NewTLS(config)),
 		grpc.WithNoProxy(),
+		grpc.WithReadBufferSize(0),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: keepaliveInterval, Timeout: keepaliveTimeout}),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 25 * time.Millisecond, Multiplier: 1.3, Jitter: 0.2, MaxDelay: maxReconnectInterval},
