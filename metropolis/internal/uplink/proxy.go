@@ -2,13 +2,11 @@ package uplink
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/netip"
 	"time"
 
-	"google.golang.org/grpc/health/grpc_health_v1"
-
+	"metropolis.local/metropolis/internal/curator"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/rpc"
@@ -63,14 +61,5 @@ func (u *Uplink) newProbe(backend tinylb.Backend) tinylb.Probe {
 	if err != nil {
 		return tinylb.Probe{Check: func(context.Context) error { return err }}
 	}
-	return tinylb.Probe{
-		Check: func(ctx context.Context) error {
-			health, err := grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
-			if err == nil && health.GetStatus() != grpc_health_v1.HealthCheckResponse_SERVING {
-				return errors.New("it has no quorum")
-			}
-			return err
-		},
-		Close: func() { _ = conn.Close() },
-	}
+	return tinylb.Probe{Check: curator.NewCheck(conn), Close: func() { _ = conn.Close() }}
 }

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/mem"
 
 	"metropolis.local/metropolis/internal/curator"
@@ -149,8 +148,9 @@ func (s *simulated) probe(ctx context.Context) error {
 		return err
 	}
 	defer conn.Close()
+	check := curator.NewCheck(conn)
 	for tick := time.Tick(uplink.ProbeInterval); err == nil; <-tick {
-		_, err = grpc_health_v1.NewHealthClient(conn).Check(ctx, &grpc_health_v1.HealthCheckRequest{})
+		err = check(ctx)
 	}
 	return err
 }
