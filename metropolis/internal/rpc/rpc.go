@@ -29,6 +29,8 @@ const (
 	keepaliveTimeout     = 20 * time.Second
 	minClientKeepalive   = 5 * time.Second
 	maxReconnectInterval = time.Second
+	// tlsRecordBytes is the most that TLS writes at once, so a larger buffer saves no system call.
+	tlsRecordBytes = 16 << 10
 )
 
 // NewServer returns a server that guards every call, with reflection for users who may read.
@@ -42,6 +44,7 @@ func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logge
 		grpc.UnaryInterceptor(g.unary),
 		grpc.StreamInterceptor(g.stream),
 		grpc.ReadBufferSize(0), // TLS has one already, and another would be 32 KiB for each connection.
+		grpc.WriteBufferSize(tlsRecordBytes),
 		grpc.MaxRecvMsgSize(maxRequestBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.MaxConcurrentStreams(maxStreamsPerClient),

@@ -136,29 +136,38 @@ func (f *fleet) slowRoleChange(t *testing.T) time.Duration {
 }
 
 func (f *fleet) fetchPeers(t *testing.T) time.Duration {
-	began := time.Now()
-	f.each(t, len(f.nodes), func(i int) error {
-		ctx, cancel := context.WithCancel(t.Context())
-		defer cancel()
-		n := f.nodes[i]
-		before := n.peersHeard.Get()
-		go n.supervise(ctx, n.watchPeers)
-		_, err := n.peersHeard.Await(ctx, func(now int) bool { return now > before })
-		return err
+	ctx, cancel := context.WithCancel(t.Context())
+	defer cancel()
+	return f.untilAllHavePeers(t, func() {
+		for _, n := range f.nodes {
+			go n.supervise(ctx, n.watchPeers)
+		}
 	})
-	return time.Since(began)
 }
 
 func (f *fleet) reconnect(t *testing.T) time.Duration {
+	curator := f.host.Process(t, "metropolis-node")
+	return f.untilAllHavePeers(t, func() { curator.Signal(t, unix.SIGKILL) })
+}
+
+// untilAllHavePeers returns how long after cause every node has had the whole list once more.
+func (f *fleet) untilAllHavePeers(t *testing.T, cause func()) time.Duration {
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Minute)
+	defer cancel()
 	before := make([]int, len(f.nodes))
 	for i, n := range f.nodes {
 		before[i] = n.peersHeard.Get()
 	}
-	began := time.Now()
-	f.host.Process(t, "metropolis-node").Signal(t, unix.SIGKILL)
-	f.each(t, 1, func(i int) error {
-		_, err := f.nodes[i].peersHeard.Await(t.Context(), func(now int) bool { return now > before[i] })
-		return err
-	})
+	began, waiting := time.Now(), 0
+	cause()
+	for i, n := range f.nodes {
+		if _, err := n.peersHeard.Await(ctx, func(now int) bool { return now > before[i] }); err != nil {
+			waiting++
+		}
+	}
+	if waiting > 0 {
+		t.Fatalf("after %.0f s, %d nodes do not have their peers", secondsSince(began), waiting)
+	}
+	t.Logf("all have their peers after %.1f s", secondsSince(began))
 	return time.Since(began)
 }

@@ -38,7 +38,7 @@ type simulated struct {
 	failures   atomic.Int64
 }
 
-// enrol makes the n-th simulated node a part of the cluster.
+// enrol makes the n-th simulated node a part of the cluster, with a heartbeat until ctx ends.
 func enrol(ctx context.Context, host cluster.Process, owner *identity.Credentials, secret []byte, n int) (*simulated, error) {
 	s := &simulated{host: host, address: netip.AddrFrom4([4]byte{127, 1, byte(n / 250), byte(1 + n%250)})}
 	stranger, err := cluster.NewStranger(owner.Authority)
@@ -65,6 +65,7 @@ func enrol(ctx context.Context, host cluster.Process, owner *identity.Credential
 	status := &pb.NodeStatus{ExternalAddress: s.address.String(), Version: "simulated", BootId: rand.Text(), WireguardPublicKey: make([]byte, 32)}
 	rand.Read(status.WireguardPublicKey)
 	_, err = s.curator.UpdateStatus(ctx, &pb.UpdateStatusRequest{Status: status})
+	go s.supervise(ctx, s.heartbeat)
 	return s, err
 }
 
@@ -81,9 +82,9 @@ func (s *simulated) dial(credentials *identity.Credentials) (*grpc.ClientConn, e
 		}))
 }
 
-// start runs the node until ctx ends.
+// start runs the rest of the node until ctx ends.
 func (s *simulated) start(ctx context.Context) {
-	for _, service := range []func(context.Context) error{s.watchNode, s.watchBackends, s.watchUsers, s.watchPeers, s.heartbeat, s.probe} {
+	for _, service := range []func(context.Context) error{s.watchNode, s.watchBackends, s.watchUsers, s.watchPeers, s.probe} {
 		go s.supervise(ctx, service)
 	}
 }
