@@ -9,6 +9,10 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
+// healthEventsInRound keeps etcd free for the nodes when thousands fall silent at once. The others
+// wait their turn, and one that is back by then has no event.
+const healthEventsInRound = 50
+
 // chronicle is the leader's service that records when a node's heartbeats stop, and when they return.
 func (s *server) chronicle(ctx context.Context) error {
 	// The last leader may have been the very node that fell silent.
@@ -22,7 +26,7 @@ func (s *server) chronicle(ctx context.Context) error {
 	}
 	supervisor.Healthy(ctx)
 	for tick := time.Tick(HeartbeatInterval); ; {
-		for _, event := range s.healthChanges(silent) {
+		for _, event := range s.healthChanges(read(s.store, enrolledIDs), silent) {
 			storing, cancel := context.WithTimeout(ctx, eventTimeout)
 			err := s.storeEvent(storing, event)
 			cancel()
@@ -39,17 +43,18 @@ func (s *server) chronicle(ctx context.Context) error {
 	}
 }
 
-// healthChanges returns an event for each node whose health is known, and is not what silent says.
-func (s *server) healthChanges(silent map[string]bool) (events []*pb.Event) {
-	ids := read(s.store, func(r *records) (ids []string) {
-		for id, node := range r.nodes {
-			if isEnrolled(node) {
-				ids = append(ids, id)
-			}
+func enrolledIDs(r *records) (ids []string) {
+	for id, node := range r.nodes {
+		if isEnrolled(node) {
+			ids = append(ids, id)
 		}
-		return ids
-	})
+	}
 	slices.Sort(ids)
+	return ids
+}
+
+// healthChanges returns a round's events, for nodes whose health is known and is not what silent says.
+func (s *server) healthChanges(ids []string, silent map[string]bool) (events []*pb.Event) {
 	for _, id := range ids {
 		health, _ := s.heartbeats.health(id)
 		event := &pb.Event{Kind: pb.EventKind_EVENT_KIND_HEALTH, NodeId: id, Health: health}
@@ -61,7 +66,9 @@ func (s *server) healthChanges(silent map[string]bool) (events []*pb.Event) {
 		default:
 			continue
 		}
-		events = append(events, event)
+		if events = append(events, event); len(events) == healthEventsInRound {
+			break
+		}
 	}
 	return events
 }

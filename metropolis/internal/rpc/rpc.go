@@ -24,6 +24,7 @@ const (
 	maxRequestBytes      = 256 << 10
 	maxHeaderBytes       = 16 << 10
 	maxStreamsPerClient  = 256
+	dialTimeout          = 5 * time.Second
 	handshakeTimeout     = 20 * time.Second
 	keepaliveInterval    = 30 * time.Second
 	keepaliveTimeout     = 20 * time.Second
@@ -69,15 +70,22 @@ func Serve(ctx context.Context, server *grpc.Server, listener net.Listener) erro
 }
 
 // Dial returns a connection to host:port that is made on first use, and made again quickly when lost.
+//
+// It soon gives up on silence, but waits as long for a handshake as a server does. If thousands that
+// came at once each gave up and began again, the server would never finish with any.
 func Dial(address string, config *tls.Config, options ...grpc.DialOption) (*grpc.ClientConn, error) {
+	dialer := net.Dialer{Timeout: dialTimeout, KeepAlive: -1} // gRPC has pings of its own.
 	return grpc.NewClient("passthrough:///"+address, append([]grpc.DialOption{
 		grpc.WithTransportCredentials(credentials.NewTLS(config)),
 		grpc.WithNoProxy(),
+		grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+			return dialer.DialContext(ctx, "tcp", address)
+		}),
 		grpc.WithReadBufferSize(0),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: keepaliveInterval, Timeout: keepaliveTimeout}),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 25 * time.Millisecond, Multiplier: 1.3, Jitter: 0.2, MaxDelay: maxReconnectInterval},
-			MinConnectTimeout: 5 * time.Second,
+			MinConnectTimeout: handshakeTimeout,
 		}),
 	}, options...)...)
 }
