@@ -32,6 +32,9 @@ const (
 	maxReconnectInterval = time.Second
 	// tlsRecordBytes is the most that TLS writes at once, so a larger buffer saves no system call.
 	tlsRecordBytes = 16 << 10
+	// windowBytes allows 10 MB/s at a round trip of 50 ms. To size a window itself, gRPC would answer
+	// every heartbeat and its reply with a ping.
+	windowBytes = 512 << 10
 )
 
 // NewServer returns a server that guards every call, with reflection for users who may read.
@@ -46,6 +49,8 @@ func NewServer(creds *identity.Credentials, authorize Authorizer, log *zap.Logge
 		grpc.StreamInterceptor(g.stream),
 		grpc.ReadBufferSize(0), // TLS has one already, and another would be 32 KiB for each connection.
 		grpc.WriteBufferSize(tlsRecordBytes),
+		grpc.StaticConnWindowSize(windowBytes),
+		grpc.StaticStreamWindowSize(windowBytes),
 		grpc.MaxRecvMsgSize(maxRequestBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.MaxConcurrentStreams(maxStreamsPerClient),
@@ -82,6 +87,9 @@ func Dial(address string, config *tls.Config, options ...grpc.DialOption) (*grpc
 			return dialer.DialContext(ctx, "tcp", address)
 		}),
 		grpc.WithReadBufferSize(0),
+		grpc.WithWriteBufferSize(tlsRecordBytes),
+		grpc.WithStaticConnWindowSize(windowBytes),
+		grpc.WithStaticStreamWindowSize(windowBytes),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: keepaliveInterval, Timeout: keepaliveTimeout}),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 25 * time.Millisecond, Multiplier: 1.3, Jitter: 0.2, MaxDelay: maxReconnectInterval},
