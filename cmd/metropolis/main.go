@@ -22,6 +22,7 @@ import (
 	scheduler "k8s.io/kubernetes/cmd/kube-scheduler/app"
 	kubelet "k8s.io/kubernetes/cmd/kubelet/app"
 
+	"metropolis.local/internal/gcpace"
 	"metropolis.local/metropolis/node"
 )
 
@@ -31,27 +32,22 @@ func main() {
 	// Otherwise top and the kernel's log call every program "exe". This fails
 	// for a machine's init, which has no /proc yet and the right name already.
 	_ = os.WriteFile("/proc/self/comm", []byte(name), 0)
-	os.Exit(run(name))
+	program, found := upstream[name]
+	if !found {
+		go gcpace.Run(gcpace.Lean) // A large cluster keeps its curators busy for good, and their heaps large.
+		os.Exit(node.Main(name))
+	}
+	go gcpace.Run(gcpace.Default)
+	os.Exit(program())
 }
 
-func run(name string) int {
-	switch name {
-	case "etcd":
-		etcdmain.Main(os.Args)
-		return 0
-	case "containerd":
-		return runContainerd()
-	case "kube-apiserver":
-		return cli.Run(apiserver.NewAPIServerCommand())
-	case "kube-controller-manager":
-		return cli.Run(controllermanager.NewControllerManagerCommand())
-	case "kube-scheduler":
-		return cli.Run(scheduler.NewSchedulerCommand())
-	case "kubelet":
-		return cli.Run(kubelet.NewKubeletCommand(context.Background()))
-	case "kube-proxy":
-		return cli.Run(proxy.NewProxyCommand())
-	default:
-		return node.Main(name)
-	}
+// upstream has the programs of other projects. Each returns its exit status.
+var upstream = map[string]func() int{
+	"etcd":                    func() int { etcdmain.Main(os.Args); return 0 },
+	"containerd":              runContainerd,
+	"kube-apiserver":          func() int { return cli.Run(apiserver.NewAPIServerCommand()) },
+	"kube-controller-manager": func() int { return cli.Run(controllermanager.NewControllerManagerCommand()) },
+	"kube-scheduler":          func() int { return cli.Run(scheduler.NewSchedulerCommand()) },
+	"kubelet":                 func() int { return cli.Run(kubelet.NewKubeletCommand(context.Background())) },
+	"kube-proxy":              func() int { return cli.Run(proxy.NewProxyCommand()) },
 }

@@ -5,10 +5,14 @@ import (
 	"os"
 
 	"metropolis.local/metropolis/internal/consensus"
+	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/rebuild"
 )
+
+// PrepareProcess must come first in every program on a node, Kubernetes' own included.
+func PrepareProcess() { credentials.ReloadPromptly() }
 
 // Main runs the node's own program of that name, and returns its exit status. Under any other name
 // it is init, which refuses to run unless it is PID 1.

@@ -47,7 +47,7 @@ func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, quota int
 	return supervisor.Process{
 		Path:  "/proc/self/exe",
 		Args:  append(m.etcdArgs(quota), bootstrap...),
-		Env:   []string{"GOGC=50"},
+		Env:   []string{}, // It takes flags from its environment too.
 		Parse: m.parseEtcd(ctx),
 		Dir:   runDir,
 		Ready: func(ctx context.Context) error {

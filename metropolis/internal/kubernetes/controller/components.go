@@ -3,7 +3,6 @@ package controller
 import (
 	"context"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -30,10 +29,8 @@ func localURL(port int) string {
 // component runs the program of the multi-call binary that args[0] names.
 func (c *Controller) component(args, extra []string, ready func(context.Context) error) supervisor.Service {
 	return supervisor.Process{
-		Path: "/proc/self/exe",
-		Args: slices.Concat(args, emulationArgs(c.Settings.GetKubernetesMinor(), kubeversion.Get().GitVersion), extra),
-		// These heaps are mostly caches that live on, so collecting sooner is cheap.
-		Env:         append(os.Environ(), "GOGC=40"),
+		Path:        "/proc/self/exe",
+		Args:        slices.Concat(args, emulationArgs(c.Settings.GetKubernetesMinor(), kubeversion.Get().GitVersion), extra),
 		StopTimeout: 5 * time.Second,
 		Parse:       supervisor.ParseKlog,
 		Ready:       ready,

@@ -161,10 +161,5 @@ func (w *Worker) keepIdentities(ctx context.Context, issued *event.Value[identit
 
 // component describes a program of the multi-call binary.
 func component(args ...string) supervisor.Process {
-	return supervisor.Process{
-		Path: "/proc/self/exe",
-		Args: args,
-		// These heaps are small and mostly idle: collecting sooner is cheap.
-		Env: append(os.Environ(), "GOGC=40"),
-	}
+	return supervisor.Process{Path: "/proc/self/exe", Args: args, Env: os.Environ()}
 }
