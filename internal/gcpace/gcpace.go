@@ -24,25 +24,25 @@ const (
 	// A program is calm after so many seconds in a row that are not.
 	calmSeconds = 15
 
-	maxStartupSeconds = 300
-	// ballastBytes spares a small heap many collections as it grows. It is never touched, so it takes
-	// no memory. Unlike a higher GOGC it adds a fixed headroom, which is safe for a large heap too.
+	maxStartupSeconds = 60
+	// ballastBytes spares a heap many collections while it is small. It is never touched, so it takes
+	// no memory. A higher GOGC would do too, but scatters what lives on over many more pages.
 	ballastBytes = 96 << 20
 )
 
-// Run keeps GOGC at whenBusy under load, and at Lean otherwise. It never returns.
+// Run keeps GOGC at whenBusy under load, and at Lean at the start and otherwise. It never returns.
 func Run(whenBusy int) {
 	load := load(isNextSecondBusy)
 	ballast := make([]byte, ballastBytes)
-	debug.SetGCPercent(whenBusy)
+	debug.SetGCPercent(Lean)
 	load.awaitCalm(maxStartupSeconds)
 	runtime.KeepAlive(ballast)
 	for {
-		debug.SetGCPercent(Lean)
 		debug.FreeOSMemory()
 		load.awaitBusy()
 		debug.SetGCPercent(whenBusy)
 		load.awaitCalm(math.MaxInt)
+		debug.SetGCPercent(Lean)
 	}
 }
 
