@@ -51,6 +51,45 @@ func (p *pool) pick(tried, pending []*member) *member {
 	return nil
 }
 
+// connect finds client a backend. Nearly always the first dial is answered at
+// once, and then that needs no race.
+func (p *pool) connect(ctx context.Context, client net.Conn) (*link, error) {
+	deadline := time.Now().Add(p.ConnectTimeout)
+	var r race
+	if m := p.pickIfFresh(); m != nil {
+		brief, cancel := context.WithTimeout(m.ctx, min(p.RaceDelay, p.ConnectTimeout))
+		l, err := p.conclude(p.dial(brief, m), client)
+		cancel()
+		if err == nil {
+			return l, nil
+		}
+		// One that was only slow gets another turn.
+		if timeout, ok := errors.AsType[net.Error](err); !ok || !timeout.Timeout() {
+			r = race{tried: []*member{m}, failures: []error{err}}
+		}
+	}
+	ctx, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	return p.race(ctx, client, r)
+}
+
+// pickIfFresh is pick, if no member needs a probe first.
+func (p *pool) pickIfFresh() *member {
+	p.mu.Lock()
+	stale := slices.ContainsFunc(p.members, p.stale)
+	p.mu.Unlock()
+	if stale {
+		return nil
+	}
+	return p.pick(nil, nil)
+}
+
+// race is the dials for one client.
+type race struct {
+	tried, pending []*member
+	failures       []error
+}
+
 // attempt is the outcome of one dial.
 type attempt struct {
 	member *member
@@ -58,65 +97,74 @@ type attempt struct {
 	err    error
 }
 
-// connect finds client a backend. It starts another dial whenever one fails or
-// RaceDelay passes, each time from the list as it then is, and the first to
-// succeed wins.
-func (p *pool) connect(ctx context.Context, client net.Conn) (*link, error) {
-	ctx, cancel := context.WithTimeout(ctx, p.ConnectTimeout)
-	defer cancel()
+// race starts another dial whenever one fails or RaceDelay passes, each time
+// from the list as it then is, and the first to succeed wins.
+func (p *pool) race(ctx context.Context, client net.Conn, r race) (*link, error) {
 	if _, err := p.news.Await(ctx, nil); err != nil {
 		return nil, errors.New("the backends are not known yet")
 	}
 	p.refresh(ctx)
 
-	var tried, pending []*member
-	var failures []error
 	attempts := make(chan attempt)
 	for {
-		if m := p.pick(tried, pending); m != nil {
-			tried, pending = append(tried, m), append(pending, m)
-			p.tasks.Go(func() { p.dial(ctx, m, attempts) })
-		} else if len(tried) == 0 {
+		if m := p.pick(r.tried, r.pending); m != nil {
+			r.tried, r.pending = append(r.tried, m), append(r.pending, m)
+			p.tasks.Go(func() { p.compete(ctx, m, attempts) })
+		} else if len(r.tried) == 0 {
 			return nil, errors.New("there are no backends")
-		} else if len(pending) == 0 {
-			return nil, errors.Join(failures...)
+		} else if len(r.pending) == 0 {
+			return nil, errors.Join(r.failures...)
 		}
 		select {
 		case <-time.After(p.RaceDelay):
 		case <-ctx.Done():
-			return nil, errors.Join(append(failures, fmt.Errorf("no answer within %v", p.ConnectTimeout))...)
+			return nil, errors.Join(append(r.failures, fmt.Errorf("no answer within %v", p.ConnectTimeout))...)
 		case a := <-attempts:
-			if a.err == nil {
-				l := &link{member: a.member, client: client, server: a.server}
-				if a.err = p.attach(l); a.err == nil {
-					return l, nil
-				}
-				_ = a.server.Close()
+			l, err := p.conclude(a, client)
+			if err == nil {
+				return l, nil
 			}
-			failures = append(failures, fmt.Errorf("%s: %w", a.member.Name, a.err))
-			pending = slices.DeleteFunc(pending, func(m *member) bool { return m == a.member })
+			r.failures = append(r.failures, err)
+			r.pending = slices.DeleteFunc(r.pending, func(m *member) bool { return m == a.member })
 		}
 	}
 }
 
-// dial reports one attempt on m, unless ctx ends first.
-func (p *pool) dial(ctx context.Context, m *member, attempts chan<- attempt) {
+// conclude makes a link of an attempt that has succeeded.
+func (p *pool) conclude(a attempt, client net.Conn) (*link, error) {
+	if a.err == nil {
+		l := &link{member: a.member, client: client, server: a.server}
+		if a.err = p.attach(l); a.err == nil {
+			return l, nil
+		}
+		_ = a.server.Close()
+	}
+	return nil, fmt.Errorf("%s: %w", a.member.Name, a.err)
+}
+
+// compete reports one attempt on m, unless ctx ends first.
+func (p *pool) compete(ctx context.Context, m *member, attempts chan<- attempt) {
 	dialCtx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	defer context.AfterFunc(m.ctx, cancel)()
 
+	a := p.dial(dialCtx, m)
+	select {
+	case attempts <- a:
+	case <-ctx.Done():
+		if a.err == nil {
+			_ = a.server.Close()
+		}
+	}
+}
+
+func (p *pool) dial(ctx context.Context, m *member) attempt {
 	dialer := net.Dialer{KeepAlive: -1} // See keepAliveAfter.
-	server, err := dialer.DialContext(dialCtx, "tcp", m.Address)
+	server, err := dialer.DialContext(ctx, "tcp", m.Address)
 	if err != nil {
 		p.suspect(m)
 	}
-	select {
-	case attempts <- attempt{m, server, err}:
-	case <-ctx.Done():
-		if err == nil {
-			_ = server.Close()
-		}
-	}
+	return attempt{m, server, err}
 }
 
 // suspect has m probed now, so that later clients are spared a failed dial.
