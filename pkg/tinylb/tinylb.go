@@ -68,7 +68,7 @@ type Balancer struct {
 	// to pass. The default is 2.5 s.
 	Patience time.Duration
 	// RaceDelay is how long a client waits for one backend before the next is
-	// tried as well. The default is 250 ms.
+	// tried. The default is 250 ms.
 	RaceDelay time.Duration
 	// ConnectTimeout is how long a client waits in all, for the first list and
 	// then for a backend, before it is closed. The default is 3 s.
