@@ -37,8 +37,8 @@ func Run(whenBusy int) {
 	debug.SetGCPercent(Lean)
 	load.awaitCalm(maxStartupSeconds)
 	runtime.KeepAlive(ballast)
+	debug.FreeOSMemory()
 	for {
-		debug.FreeOSMemory()
 		load.awaitBusy()
 		debug.SetGCPercent(whenBusy)
 		load.awaitCalm(math.MaxInt)

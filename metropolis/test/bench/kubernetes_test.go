@@ -16,8 +16,11 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+	watchtools "k8s.io/client-go/tools/watch"
 
 	"metropolis.local/metropolis/test/internal/cluster"
 )
@@ -48,9 +51,8 @@ func awaitNodeReady(t *testing.T, kube kubernetes.Interface, name string) {
 func runPods(t *testing.T, kube kubernetes.Interface, name string, count int) {
 	t.Helper()
 	pods := kube.CoreV1().Pods(metav1.NamespaceDefault)
-	watch, err := pods.Watch(t.Context(), metav1.ListOptions{LabelSelector: "name=" + name, TimeoutSeconds: new(int64(600))})
+	before, err := pods.List(t.Context(), metav1.ListOptions{})
 	must(t, err)
-	defer watch.Stop()
 	for i := range count {
 		// The first has to wait for the default ServiceAccount.
 		await(t, "a pod to be admitted", func() error {
@@ -61,17 +63,24 @@ func runPods(t *testing.T, kube kubernetes.Interface, name string, count int) {
 			return err
 		})
 	}
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Minute)
+	defer cancel()
+	named := cache.NewFilteredListWatchFromClient(kube.CoreV1().RESTClient(), "pods", metav1.NamespaceDefault, func(options *metav1.ListOptions) {
+		options.LabelSelector = "name=" + name
+	})
+	// This watch resumes: an emulated controller can be slow enough to lose the API's address for a while.
 	ready := map[string]bool{}
-	for event := range watch.ResultChan() {
+	_, err = watchtools.Until(ctx, before.ResourceVersion, named, func(event watch.Event) (bool, error) {
 		if pod, ok := event.Object.(*corev1.Pod); ok && slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
 			return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue
 		}) {
-			if ready[pod.Name] = true; len(ready) == count {
-				return
-			}
+			ready[pod.Name] = true
 		}
+		return len(ready) == count, nil
+	})
+	if err != nil {
+		t.Fatalf("only %d of %d pods became Ready: %v", len(ready), count, err)
 	}
-	t.Fatalf("only %d of %d pods became Ready", len(ready), count)
 }
 
 // rate returns how many times a second some clients together get their work done.
