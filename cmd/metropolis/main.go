@@ -22,7 +22,7 @@ import (
 	scheduler "k8s.io/kubernetes/cmd/kube-scheduler/app"
 	kubelet "k8s.io/kubernetes/cmd/kubelet/app"
 
-	"metropolis.local/internal/gcpace"
+	"metropolis.local/internal/pace"
 	"metropolis.local/metropolis/node"
 )
 
@@ -34,10 +34,10 @@ func main() {
 	_ = os.WriteFile("/proc/self/comm", []byte(name), 0)
 	program, found := upstream[name]
 	if !found {
-		go gcpace.Run(gcpace.Lean) // A large cluster keeps its curators busy for good, and their heaps large.
+		go pace.Run(pace.Lean) // A large cluster keeps its curators busy for good, and their heaps large.
 		os.Exit(node.Main(name))
 	}
-	go gcpace.Run(gcpace.Default)
+	go pace.Run(pace.Default)
 	os.Exit(program())
 }
 
