@@ -9,6 +9,7 @@
 //	others       renewal seen ───────── 7 s ─────────► the Lease may be taken
 //
 // Each node measures with its own monotonic clock, so clocks need not agree.
+// A node with no rival takes the Lease for longer, since nobody gains if it lapses.
 package floating
 
 import (
@@ -26,11 +27,11 @@ import (
 )
 
 const (
-	leaseDuration = 7 * time.Second
-	// The kernel can be a second late to drop an address.
-	addressLifetime = leaseDuration - 1500*time.Millisecond
-	renewInterval   = time.Second
-	releaseTimeout  = 2 * time.Second
+	leaseDuration, renewInterval         = 7 * time.Second, time.Second
+	soleLeaseDuration, soleRenewInterval = 20 * time.Second, 5 * time.Second
+	// An address lapses this much before its Lease, since the kernel can be a second late to drop it.
+	lapseMargin    = 1500 * time.Millisecond
+	releaseTimeout = 2 * time.Second
 	// A new holder announces itself after this many renewals, in case one is lost.
 	announcements = 3
 )
@@ -45,6 +46,9 @@ type Address struct {
 	Leases    coordinationclient.LeaseInterface
 	LeaseName string
 	Holder    string // unique to this node, and the same after a restart
+
+	// Alone, if set, reports whether no other node bids. A wrong yes only delays a takeover.
+	Alone func() bool
 }
 
 // Run contends for the address until ctx ends, and then gives it up. It is a
@@ -96,17 +100,24 @@ func (a Address) contend(ctx context.Context) error {
 
 // hold takes lease and renews it, with the address, until that fails.
 func (a Address) hold(ctx context.Context, link link, lease *coordinationv1.Lease) error {
+	// The address may still have the lifetime that it was last given, which the Lease must outlast.
+	var last time.Duration
+	if holderOf(lease) == a.Holder {
+		last = durationOf(lease)
+	}
 	ticker := time.NewTicker(renewInterval)
 	defer ticker.Stop()
 	for renewals := 0; ; renewals++ {
-		lapse := time.Now().Add(addressLifetime)
+		began, duration := time.Now(), a.duration()
+		lapse := began.Add(duration - lapseMargin)
 		var err error
-		if lease, err = a.claim(ctx, lease, lapse); err != nil {
+		if lease, err = a.claim(ctx, lease, max(duration, last), lapse); err != nil {
 			return err
 		}
 		if err := link.add(lapse); err != nil {
 			return err
 		}
+		last = duration
 		if renewals < announcements {
 			if err := link.announce(); err != nil {
 				return err
@@ -117,10 +128,20 @@ func (a Address) hold(ctx context.Context, link link, lease *coordinationv1.Leas
 			supervisor.Note(ctx, "holds "+a.IP.String())
 			supervisor.Healthy(ctx)
 		}
-		select {
-		case <-ticker.C:
-		case <-ctx.Done():
-			return ctx.Err()
+		for due := false; !due; {
+			select {
+			case <-ticker.C:
+				due = min(last, a.duration()) == leaseDuration || time.Since(began) >= soleRenewInterval
+			case <-ctx.Done():
+				return ctx.Err()
+			}
 		}
 	}
+}
+
+func (a Address) duration() time.Duration {
+	if a.Alone != nil && a.Alone() {
+		return soleLeaseDuration
+	}
+	return leaseDuration
 }

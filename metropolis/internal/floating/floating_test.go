@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,6 +17,8 @@ import (
 	"golang.org/x/sys/unix"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	ktesting "k8s.io/client-go/testing"
 
 	"metropolis.local/pkg/supervisor"
 )
@@ -168,6 +171,28 @@ func TestFrozenHolderLapsesBeforeTakeover(t *testing.T) {
 		}
 		return strings.HasPrefix(a.status().Note, "b holds")
 	})
+}
+
+func TestLeaseOutlastsTheAddressWhenARivalComes(t *testing.T) {
+	t.Parallel()
+	n := newNetwork(t)
+	a := n.addNode("a")
+	var rival, tooShort atomic.Bool
+	a.Alone = func() bool { return !rival.Load() }
+	// The holder may freeze just as any claim lands.
+	n.api.PrependReactor("update", "leases", func(action ktesting.Action) (bool, runtime.Object, error) {
+		if a.lifetime() > durationOf(action.(ktesting.UpdateAction).GetObject().(*coordinationv1.Lease)) {
+			tooShort.Store(true)
+		}
+		return false, nil, nil
+	})
+	a.start()
+	n.await("a has the address for long", func() bool { return a.lifetime() > leaseDuration })
+	rival.Store(true)
+	n.await("the lease is short", func() bool { return durationOf(n.lease()) == leaseDuration })
+	if tooShort.Load() {
+		t.Error("a claim would have ended before the address")
+	}
 }
 
 func TestOwnLeaseNeedsNoWait(t *testing.T) {

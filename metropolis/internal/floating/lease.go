@@ -76,8 +76,8 @@ func (a Address) outwait(ctx context.Context, lease *coordinationv1.Lease, chang
 	return lease, nil
 }
 
-// claim replaces lease with one that this node holds, and gives up at deadline.
-func (a Address) claim(ctx context.Context, lease *coordinationv1.Lease, deadline time.Time) (*coordinationv1.Lease, error) {
+// claim replaces lease with one that this node holds for duration, and gives up at deadline.
+func (a Address) claim(ctx context.Context, lease *coordinationv1.Lease, duration time.Duration, deadline time.Time) (*coordinationv1.Lease, error) {
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
 	lease, now := lease.DeepCopy(), metav1.NowMicro()
@@ -85,7 +85,7 @@ func (a Address) claim(ctx context.Context, lease *coordinationv1.Lease, deadlin
 		lease.Spec.HolderIdentity, lease.Spec.AcquireTime = &a.Holder, &now
 	}
 	lease.Spec.RenewTime = &now
-	lease.Spec.LeaseDurationSeconds = new(int32(leaseDuration / time.Second))
+	lease.Spec.LeaseDurationSeconds = new(int32(duration / time.Second))
 
 	var err error
 	if lease.ResourceVersion == "" {
@@ -139,7 +139,7 @@ func holderOf(lease *coordinationv1.Lease) string {
 	return ptr.Deref(lease.Spec.HolderIdentity, "")
 }
 
-// durationOf takes the holder's word if that is longer, as another version's may be.
+// durationOf takes the holder's word if that is longer, as it is for one that had no rival.
 func durationOf(lease *coordinationv1.Lease) time.Duration {
 	return max(leaseDuration, time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 0))*time.Second)
 }

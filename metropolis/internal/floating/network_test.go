@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/netip"
 	"runtime"
-	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -96,10 +95,12 @@ func (n *network) onClient(f func() error) {
 	check(n.t, <-result)
 }
 
-func (n *network) holder() string {
+func (n *network) holder() string { return holderOf(n.lease()) }
+
+func (n *network) lease() *coordinationv1.Lease {
 	lease, err := n.api.CoordinationV1().Leases("test").Get(n.t.Context(), "address", metav1.GetOptions{})
 	check(n.t, err)
-	return holderOf(lease)
+	return lease
 }
 
 func (n *network) await(what string, ok func() bool) {
@@ -155,12 +156,18 @@ func (n *node) status() supervisor.Status {
 	return statuses[len(statuses)-1]
 }
 
-func (n *node) has() bool {
+func (n *node) has() bool { return n.lifetime() >= 0 }
+
+// lifetime is how much longer the kernel will keep the floating address, or negative if that is absent.
+func (n *node) lifetime() time.Duration {
 	addresses, err := netdump.Addresses(nil)
 	check(n.t, err)
-	return slices.ContainsFunc(addresses, func(a netlink.Addr) bool {
-		return a.LinkIndex == n.link.Attrs().Index && a.IP.Equal(n.IP.AsSlice())
-	})
+	for _, a := range addresses {
+		if a.LinkIndex == n.link.Attrs().Index && a.IP.Equal(n.IP.AsSlice()) {
+			return time.Duration(a.ValidLft) * time.Second
+		}
+	}
+	return -1
 }
 
 // freezable stalls a node at its worst moment: a renewal has landed, and the

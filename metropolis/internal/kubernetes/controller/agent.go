@@ -15,6 +15,7 @@ import (
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/pkg/event"
 )
 
 const (
@@ -44,6 +45,18 @@ func newAgent(files credentials.Files) (*agent, error) {
 		return nil, err
 	}
 	return a, nil
+}
+
+// probeAPIServer returns a check of readiness, which sets answering once requests are admitted.
+func (a *agent) probeAPIServer(answering *event.Value[struct{}]) func(context.Context) error {
+	url := localURL(ports.APIServer) + "/readyz"
+	return func(ctx context.Context) error {
+		if err := a.probe(url + "/informer-sync")(ctx); err != nil {
+			return err
+		}
+		answering.Set(struct{}{})
+		return a.probe(url)(ctx)
+	}
 }
 
 // probe returns a check of a health endpoint. Its error names the checks that fail.

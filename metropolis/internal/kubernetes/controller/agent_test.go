@@ -63,3 +63,35 @@ func TestBuiltinsAreAppliedOverARebinding(t *testing.T) {
 		t.Errorf("requests (-want +got):\n%s", diff)
 	}
 }
+
+func TestOnlyAChangedBuiltinIsAppliedAgain(t *testing.T) {
+	for _, c := range []struct{ name, stored, want string }{
+		{"unchanged", "7", "GET"},
+		{"edited", "8", "GET PATCH"},
+		{"deleted", "", "GET PATCH"},
+	} {
+		methods := make(chan string, 10)
+		a, _ := agentFor(t, func(w http.ResponseWriter, r *http.Request) {
+			methods <- r.Method
+			version := c.stored
+			if r.Method == http.MethodPatch {
+				version = "9"
+			}
+			if version == "" {
+				http.NotFound(w, r)
+				return
+			}
+			w.Header().Set("Content-Type", "application/json")
+			_, _ = fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "Any", "metadata": {"resourceVersion": %q}}`, version)
+		})
+		version, err := a.repair(t.Context(), builtins()[0], "7")
+		check(t, err)
+		got := <-methods
+		for len(methods) > 0 {
+			got += " " + <-methods
+		}
+		if got != c.want || (version == "9") != strings.Contains(c.want, "PATCH") {
+			t.Errorf("%s: asked %q and now knows version %s, want %q", c.name, got, version, c.want)
+		}
+	}
+}

@@ -37,7 +37,7 @@ func auditPolicy() *auditv1.Policy {
 				in("", "events"), in("events.k8s.io"), in("coordination.k8s.io", "leases"), in("authentication.k8s.io"), in("authorization.k8s.io"),
 			}},
 			{Level: auditv1.LevelNone, UserGroups: []string{"system:nodes", "system:serviceaccounts:kube-system"}, Resources: []auditv1.GroupResources{in("*", "*/status")}},
-			// So would the repairs of the built-in objects, nearly all of which change nothing.
+			// So would the controllers' own upkeep of the built-in objects.
 			{Level: auditv1.LevelNone, UserGroups: []string{identity.ControllerAgentsGroup}, Verbs: []string{"patch"}},
 			{Level: auditv1.LevelMetadata, Verbs: changes},
 		},

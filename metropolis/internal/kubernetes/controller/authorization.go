@@ -64,16 +64,17 @@ func deny(format string, args ...any) authorizationv1.SubjectAccessReviewStatus 
 }
 
 // writeAuthorizationConfig writes the apiserver's chain: the authorizer, Node, RBAC.
-func writeAuthorizationConfig(path, authorizerKubeconfig string) error {
+func writeAuthorizationConfig(path, authorizerKubeconfig, nodeID string) error {
 	webhook := &apiserverv1.WebhookConfiguration{
 		ConnectionInfo: apiserverv1.WebhookConnectionInfo{
 			Type:           apiserverv1.AuthorizationWebhookConnectionInfoTypeKubeConfigFile,
 			KubeConfigFile: &authorizerKubeconfig,
 		},
-		// Pods never wait on it.
+		// Pods never wait on it. Nor do the components beside this apiserver, which stop when it does.
 		MatchConditions: []apiserverv1.WebhookMatchCondition{{Expression: fmt.Sprintf(
-			"has(request.groups) && request.groups.exists(g, g.startsWith(%q) || g.startsWith(%q) || g.startsWith(%q) || g == %q)",
-			identity.WorkerGroupPrefix, identity.ControllerGroupPrefix, identity.UserGroupPrefix, identity.OperatorsGroup,
+			"has(request.groups) && request.groups.exists(g, g.startsWith(%q) && g != %q || g.startsWith(%q) || g.startsWith(%q) || g == %q || g == %q)",
+			identity.ControllerGroupPrefix, identity.ControllerGroupPrefix+nodeID, identity.WorkerGroupPrefix, identity.UserGroupPrefix,
+			identity.OperatorsGroup, identity.ControllerAgentsGroup,
 		)}},
 		// An answer is a map lookup away, and a cache would delay changes of role.
 		CacheAuthorizedRequests:   new(false),

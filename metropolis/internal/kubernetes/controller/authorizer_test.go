@@ -30,7 +30,7 @@ import (
 func apiserverSide(t *testing.T, a *authorizer) func(groups ...string) (authz.Decision, error) {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "authorization.json")
-	check(t, writeAuthorizationConfig(path, a.kubeconfig))
+	check(t, writeAuthorizationConfig(path, a.kubeconfig, "own"))
 	data, err := os.ReadFile(path)
 	check(t, err)
 	config, err := load.LoadFromData(data)
@@ -106,6 +106,22 @@ func TestDecisions(t *testing.T) {
 	expect("metropolis:worker:c", authz.DecisionNoOpinion)
 	expect("metropolis:worker:w", authz.DecisionDeny)
 	expect("metropolis:controller-agents metropolis:controller:c", authz.DecisionDeny)
+}
+
+func TestOnlyItsOwnComponentsPassUnasked(t *testing.T) {
+	ask := apiserverSide(t, startAuthorizer(t)) // With an empty roster, whoever is asked about is denied.
+	for groups, want := range map[string]authz.Decision{
+		"metropolis:controller:own system:authenticated":         authz.DecisionNoOpinion,
+		"metropolis:controller:own2":                             authz.DecisionDeny,
+		"metropolis:controller:own metropolis:controller:other":  authz.DecisionDeny,
+		"metropolis:controller:own metropolis:controller-agents": authz.DecisionDeny,
+		"metropolis:controller:own metropolis:user:gone:ann":     authz.DecisionDeny,
+		"metropolis:worker:own":                                  authz.DecisionDeny,
+	} {
+		if got, err := ask(strings.Fields(groups)...); got != want || err != nil {
+			t.Errorf("groups %q: got %v, %v; want %v", groups, got, err, want)
+		}
+	}
 }
 
 func TestCertificatesEndWithTheirUser(t *testing.T) {

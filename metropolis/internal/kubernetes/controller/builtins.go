@@ -21,7 +21,6 @@ import (
 )
 
 // repairInterval bounds how long deleting a binding can lock the owner out.
-// Applying an object that has not changed writes nothing.
 const repairInterval = 30 * time.Second
 
 // builtins lists the objects that every cluster has, in the order they are applied.
@@ -69,9 +68,12 @@ func read(group string, resources ...string) *rbac.PolicyRuleApplyConfiguration 
 
 // keepBuiltins is healthy once all the objects exist, and repairs them from then on.
 func (a *agent) keepBuiltins(ctx context.Context) error {
+	objects := builtins()
+	versions := make([]string, len(objects))
 	for {
-		for _, object := range builtins() {
-			if err := a.apply(ctx, object); err != nil {
+		for i, object := range objects {
+			var err error
+			if versions[i], err = a.repair(ctx, object, versions[i]); err != nil {
 				return err
 			}
 		}
@@ -84,26 +86,33 @@ func (a *agent) keepBuiltins(ctx context.Context) error {
 	}
 }
 
-func (a *agent) apply(ctx context.Context, configuration runtime.ApplyConfiguration) error {
+// repair applies an object and returns its resource version. Applying costs the apiserver far more
+// than reading, so an object that is still at the version last applied is left alone.
+func (a *agent) repair(ctx context.Context, configuration runtime.ApplyConfiguration, applied string) (string, error) {
 	content, err := runtime.DefaultUnstructuredConverter.ToUnstructured(configuration)
 	if err != nil {
-		return err
+		return "", err
 	}
 	object := &unstructured.Unstructured{Object: content}
 	resource, _ := meta.UnsafeGuessKindToResource(object.GroupVersionKind())
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	client := a.dynamic.Resource(resource).Namespace(object.GetNamespace())
+	if applied != "" {
+		if stored, err := client.Get(ctx, object.GetName(), metav1.GetOptions{}); err == nil && stored.GetResourceVersion() == applied {
+			return applied, nil
+		}
+	}
 	options := metav1.ApplyOptions{FieldManager: fieldManager, Force: true}
-	_, err = client.Apply(ctx, object.GetName(), object, options)
+	stored, err := client.Apply(ctx, object.GetName(), object, options)
 	// A binding's role cannot be changed, so one that names another is replaced.
 	if cause, ok := apierrors.StatusCause(err, metav1.CauseTypeFieldValueInvalid); ok && cause.Field == "roleRef" {
 		if err = client.Delete(ctx, object.GetName(), metav1.DeleteOptions{}); err == nil {
-			_, err = client.Apply(ctx, object.GetName(), object, options)
+			stored, err = client.Apply(ctx, object.GetName(), object, options)
 		}
 	}
 	if err != nil {
-		return fmt.Errorf("applying %s %s: %w", object.GetKind(), object.GetName(), err)
+		return "", fmt.Errorf("applying %s %s: %w", object.GetKind(), object.GetName(), err)
 	}
-	return nil
+	return stored.GetResourceVersion(), nil
 }

@@ -125,11 +125,12 @@ func schedulerArgs(f *files, election []string) []string {
 	return electedArgs(f, "kube-scheduler", schedulerPort, f.schedulerKubeconfig, election)
 }
 
-// electionArgs lets another controller take over within 15 s of a crash. But a machine that took
-// very long to start its apiserver would lose so short a lease whenever it was busy, and each loss
-// is a restart that makes it busier still.
+// electionArgs lets another controller take over within 15 s of a crash: it can be 2.2 retry periods
+// late both to see the last renewal and to see the lease expire. But a machine that took very long to
+// start its apiserver would lose so short a lease whenever it was busy, and each loss is a restart
+// that makes it busier still.
 func electionArgs(startup time.Duration) []string {
-	lease, renew, retry := "10s", "7s", "1s"
+	lease, renew, retry := "8s", "6.5s", "1.5s"
 	if startup > 40*time.Second {
 		lease, renew, retry = "60s", "50s", "5s"
 	}

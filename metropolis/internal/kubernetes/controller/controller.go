@@ -24,7 +24,6 @@ import (
 	"metropolis.local/metropolis/internal/floating"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
-	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -49,7 +48,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	roster := &roster{curator: c.Curator}
 	following := supervisor.Start(ctx, "roster", roster.follow)
 
-	files, err := writeFiles(ctx, credentials.Source{Curator: c.Curator, Address: c.Address, Dir: dir})
+	files, err := writeFiles(ctx, credentials.Source{Curator: c.Curator, Address: c.Address, Dir: dir}, c.NodeID)
 	if err != nil {
 		return err
 	}
@@ -72,16 +71,21 @@ func (c *Controller) Run(ctx context.Context) error {
 		return err
 	}
 	extra := c.Settings.GetExtraArgs()
-	apiserver := c.component(c.apiserverArgs(files), extra.GetApiserver(), agent.probe(localURL(ports.APIServer)+"/readyz"))
+	var answering event.Value[struct{}]
 	began := time.Now()
-	if err := supervisor.Start(ctx, "apiserver", apiserver).Ready(ctx); err != nil {
+	apiserver := supervisor.Start(ctx, "apiserver", c.component(c.apiserverArgs(files), extra.GetApiserver(), agent.probeAPIServer(&answering)))
+	// An apiserver answers a second or two before it is ready, and mostly idles in between.
+	if _, err := answering.Await(ctx, nil); err != nil {
+		return err
+	}
+	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
+	if err := apiserver.Ready(ctx); err != nil {
 		return err
 	}
 	election := electionArgs(time.Since(began))
 
 	supervisor.Start(ctx, "controller-manager", c.component(c.managerArgs(files, election), extra.GetControllerManager(), agent.probe(localURL(managerPort)+"/healthz")))
 	supervisor.Start(ctx, "scheduler", c.component(schedulerArgs(files, election), extra.GetScheduler(), agent.probe(localURL(schedulerPort)+"/healthz")))
-	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
 	supervisor.Start(ctx, "operators", authorizer.confineOperators(agent))
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
 	supervisor.Start(ctx, "volumes", volumes.Provisioner{
@@ -92,7 +96,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	supervisor.Start(ctx, "policy", c.publishPods(agent))
 	supervisor.Start(ctx, "load-balancer", c.allocateAddresses(agent))
 	if c.Settings.GetApi().GetAddress() != "" {
-		supervisor.Start(ctx, "floating", func(ctx context.Context) error { return c.float(ctx, agent) })
+		supervisor.Start(ctx, "floating", func(ctx context.Context) error { return c.float(ctx, agent, roster) })
 	}
 	if err := builtins.Ready(ctx); err != nil {
 		return err
@@ -101,7 +105,7 @@ func (c *Controller) Run(ctx context.Context) error {
 }
 
 // float contends for the API's address.
-func (c *Controller) float(ctx context.Context, agent *agent) error {
+func (c *Controller) float(ctx context.Context, agent *agent, roster *roster) error {
 	ip, err := netip.ParseAddr(c.Settings.GetApi().GetAddress())
 	if err != nil {
 		return fmt.Errorf("api.address: %w", err)
@@ -112,6 +116,7 @@ func (c *Controller) float(ctx context.Context, agent *agent) error {
 		Leases:      agent.typed.CoordinationV1().Leases(metav1.NamespaceSystem),
 		LeaseName:   "metropolis-api-address",
 		Holder:      c.NodeID,
+		Alone:       func() bool { return !roster.latest.Get().hasControllerBeside(c.NodeID) },
 	}.Run(ctx)
 }
 

@@ -29,7 +29,7 @@ type files struct {
 
 // writeFiles writes all the files but the audit's and the authorizer's,
 // which their services write, and keeps the certificates fresh.
-func writeFiles(ctx context.Context, source credentials.Source) (*files, error) {
+func writeFiles(ctx context.Context, source credentials.Source, nodeID string) (*files, error) {
 	f := &files{
 		dir:                     source.Dir,
 		serviceAccountKey:       filepath.Join(source.Dir, "service-account.key"),
@@ -67,7 +67,7 @@ func writeFiles(ctx context.Context, source credentials.Source) (*files, error) 
 	if err := f.writeKeys(ctx, source.Curator); err != nil {
 		return nil, err
 	}
-	return f, writeAuthorizationConfig(f.authorizationConfig, f.authorizerKubeconfig)
+	return f, writeAuthorizationConfig(f.authorizationConfig, f.authorizerKubeconfig, nodeID)
 }
 
 // writeKeys writes the keys that all controllers share.

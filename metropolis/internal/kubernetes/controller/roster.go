@@ -26,6 +26,15 @@ func (m members) with(response *pb.WatchRosterResponse) members {
 	return next
 }
 
+func (m members) hasControllerBeside(nodeID string) bool {
+	for id, entry := range m {
+		if id != nodeID && entry.GetRoles().GetKubernetesController() != nil {
+			return true
+		}
+	}
+	return false
+}
+
 // A roster is the curator's word on who may act in Kubernetes.
 type roster struct {
 	curator pb.CuratorClient
