@@ -11,7 +11,7 @@ METROCTL := out/bin/metroctl
 MODULES  := . proto metropolis/client metropolis/client/example
 # These start once for each pod, where a small program starts faster.
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
-	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/loopback main/ptp meta/portmap)
+	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/ptp meta/portmap)
 
 .PHONY: build image bundle dist up test test-unit test-cluster test-vm conformance faults bench generate lint promises install clean deps help
 .PHONY: metroctl share programs rootfs kubectl conformance-tools

@@ -40,7 +40,6 @@ func nodeRoot(programs string, release []byte) (tree, error) {
 		built("usr/bin", "pause"),
 		built("usr/bin", "runc"),
 		built("usr/libexec/cni", "host-local"),
-		built("usr/libexec/cni", "loopback"),
 		built("usr/libexec/cni", "portmap"),
 		built("usr/libexec/cni", "ptp"),
 

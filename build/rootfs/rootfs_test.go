@@ -33,7 +33,7 @@ func check(t *testing.T, err error) {
 func testRoot(t *testing.T) tree {
 	t.Helper()
 	programs := t.TempDir()
-	for _, program := range strings.Fields("metropolis containerd-shim-runc-v2 runc host-local loopback portmap ptp pause") {
+	for _, program := range strings.Fields("metropolis containerd-shim-runc-v2 runc host-local portmap ptp pause") {
 		check(t, os.WriteFile(filepath.Join(programs, program), []byte(program), 0o600))
 	}
 	root, err := nodeRoot(programs, []byte(`{"version": "v1"}`))

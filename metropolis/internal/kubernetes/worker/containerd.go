@@ -54,7 +54,8 @@ type criImages struct {
 type criRuntime struct {
 	RestrictOOMScore bool `toml:"restrict_oom_score_adj"`
 	CNI              struct {
-		BinDirs []string `toml:"bin_dirs"`
+		BinDirs          []string `toml:"bin_dirs"`
+		InternalLoopback bool     `toml:"use_internal_loopback"`
 	} `toml:"cni"`
 }
 
@@ -83,6 +84,7 @@ func (w *Worker) configureContainerd() error {
 		Registry:   registry,
 	}
 	c.Plugins.Runtime.CNI.BinDirs = []string{cniPluginDir, addedCNIPluginDir}
+	c.Plugins.Runtime.CNI.InternalLoopback = true // one program fewer for each pod
 	privileged, err := mayLowerOOMScore()
 	if err != nil {
 		return err
