@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -76,6 +77,10 @@ func (s *session) storeSettings(ctx context.Context, path string) (generation ui
 		return 0, errors.New("the cluster has settings that this metroctl does not know, and would erase: use the metroctl of the cluster's release")
 	}
 	reply, err := call(ctx, s, s.api.UpdateSettings, &pb.UpdateSettingsRequest{Settings: settings})
+	// `local up` fills in a pool too, but to have none is a fair wish.
+	if pools := cluster.GetSettings().GetLoadBalancer().GetPools(); err == nil && len(pools) > 0 && len(settings.GetLoadBalancer().GetPools()) == 0 {
+		s.env.warnf("the file has no loadBalancer.pools, so new Services get no address from %s any more", strings.Join(pools, ", "))
+	}
 	return reply.GetSettingsGeneration(), err
 }
 
