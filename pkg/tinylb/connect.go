@@ -55,7 +55,7 @@ func (p *pool) pick(tried, pending []*member) *member {
 // once, and then that needs no race.
 func (p *pool) connect(ctx context.Context, client net.Conn) (*link, error) {
 	deadline := time.Now().Add(p.ConnectTimeout)
-	var r race
+	var failed []attempt
 	if m := p.pickIfFresh(); m != nil {
 		brief, cancel := context.WithTimeout(m.ctx, min(p.RaceDelay, p.ConnectTimeout))
 		l, err := p.conclude(p.dial(brief, m), client)
@@ -65,12 +65,12 @@ func (p *pool) connect(ctx context.Context, client net.Conn) (*link, error) {
 		}
 		// One that was only slow gets another turn.
 		if timeout, ok := errors.AsType[net.Error](err); !ok || !timeout.Timeout() {
-			r = race{tried: []*member{m}, failures: []error{err}}
+			failed = append(failed, attempt{member: m, err: err})
 		}
 	}
 	ctx, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()
-	return p.race(ctx, client, r)
+	return p.race(ctx, client, failed)
 }
 
 // pickIfFresh is pick, if no member needs a probe first.
@@ -84,12 +84,6 @@ func (p *pool) pickIfFresh() *member {
 	return p.pick(nil, nil)
 }
 
-// race is the dials for one client.
-type race struct {
-	tried, pending []*member
-	failures       []error
-}
-
 // attempt is the outcome of one dial.
 type attempt struct {
 	member *member
@@ -99,33 +93,38 @@ type attempt struct {
 
 // race starts another dial whenever one fails or RaceDelay passes, each time
 // from the list as it then is, and the first to succeed wins.
-func (p *pool) race(ctx context.Context, client net.Conn, r race) (*link, error) {
+func (p *pool) race(ctx context.Context, client net.Conn, failed []attempt) (*link, error) {
 	if _, err := p.news.Await(ctx, nil); err != nil {
 		return nil, errors.New("the backends are not known yet")
 	}
 	p.refresh(ctx)
 
+	var tried, pending []*member
+	var failures []error
+	for _, a := range failed {
+		tried, failures = append(tried, a.member), append(failures, a.err)
+	}
 	attempts := make(chan attempt)
 	for {
-		if m := p.pick(r.tried, r.pending); m != nil {
-			r.tried, r.pending = append(r.tried, m), append(r.pending, m)
+		if m := p.pick(tried, pending); m != nil {
+			tried, pending = append(tried, m), append(pending, m)
 			p.tasks.Go(func() { p.compete(ctx, m, attempts) })
-		} else if len(r.tried) == 0 {
+		} else if len(tried) == 0 {
 			return nil, errors.New("there are no backends")
-		} else if len(r.pending) == 0 {
-			return nil, errors.Join(r.failures...)
+		} else if len(pending) == 0 {
+			return nil, errors.Join(failures...)
 		}
 		select {
 		case <-time.After(p.RaceDelay):
 		case <-ctx.Done():
-			return nil, errors.Join(append(r.failures, fmt.Errorf("no answer within %v", p.ConnectTimeout))...)
+			return nil, errors.Join(append(failures, fmt.Errorf("no answer within %v", p.ConnectTimeout))...)
 		case a := <-attempts:
 			l, err := p.conclude(a, client)
 			if err == nil {
 				return l, nil
 			}
-			r.failures = append(r.failures, err)
-			r.pending = slices.DeleteFunc(r.pending, func(m *member) bool { return m == a.member })
+			failures = append(failures, err)
+			pending = slices.DeleteFunc(pending, func(m *member) bool { return m == a.member })
 		}
 	}
 }

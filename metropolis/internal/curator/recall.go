@@ -3,6 +3,7 @@ package curator
 import (
 	"context"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -48,15 +49,10 @@ func (s *server) recall(ctx context.Context) error {
 
 // toRecall returns the silent nodes, or a sample of them if they are many.
 func (s *server) toRecall(r *records) []*pb.Node {
-	var silent []*pb.Node
-	for id, node := range r.nodes {
-		if isEnrolled(node) && s.health(id) != pb.Health_HEALTH_HEALTHY {
-			silent = append(silent, node)
-		}
-	}
+	silent := slices.DeleteFunc(enrolledIDs(r), func(id string) bool { return s.health(id) == pb.Health_HEALTH_HEALTHY })
 	sample := make([]*pb.Node, min(len(silent), recallsInRound))
 	for i, chosen := range rand.Perm(len(silent))[:len(sample)] {
-		sample[i] = r.describe(silent[chosen])
+		sample[i] = r.describe(r.nodes[silent[chosen]])
 	}
 	return sample
 }

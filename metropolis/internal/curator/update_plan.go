@@ -211,7 +211,7 @@ func (r *records) unfit(o outlook, excused *pb.Turn) string {
 		case !o.alive[id] || o.health(id) != pb.Health_HEALTH_HEALTHY:
 			return "the member " + node.GetName() + " does not answer"
 		case !r.runsRoles(node):
-			return "the member " + node.GetName() + " does not run all its roles"
+			return "the member " + node.GetName() + " does not run all its roles steadily"
 		}
 	}
 	return ""

@@ -73,13 +73,13 @@ func newFleet(t *testing.T, size int) *fleet {
 	t.Cleanup(func() { f.api.Close() })
 
 	began := time.Now()
-	f.each(t, 8, func(i int) (err error) {
+	f.each(t, func(i int) (err error) {
 		f.nodes[i], err = enrol(t.Context(), f.host.Init(), owner, text.GetSecret(), i)
 		return err
 	})
 	t.Logf("%d nodes enrolled in %.0f s", size, secondsSince(began))
 	// A few at a time, so that their timers are spread, as real nodes' are.
-	f.each(t, 8, func(i int) error {
+	f.each(t, func(i int) error {
 		f.nodes[i].start(t.Context())
 		_, err := f.nodes[i].peersHeard.Await(t.Context(), nil)
 		return err
@@ -88,10 +88,10 @@ func newFleet(t *testing.T, size int) *fleet {
 }
 
 // each does something for every node, for up to width of them at once.
-func (f *fleet) each(t *testing.T, width int, do func(i int) error) {
+func (f *fleet) each(t *testing.T, do func(i int) error) {
 	t.Helper()
 	var group errgroup.Group
-	group.SetLimit(width)
+	group.SetLimit(8)
 	for i := range f.nodes {
 		group.Go(func() error { return do(i) })
 	}
