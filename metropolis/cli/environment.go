@@ -34,8 +34,8 @@ type environment struct {
 	yes         bool
 	output      format
 
-	mu           sync.Mutex // guards stdout, stderr and showProgress
-	showProgress bool       // the terminal's last line is a progress line
+	mu       sync.Mutex // guards stdout, stderr and progress
+	progress string     // the terminal's last line, if that is a progress line
 }
 
 func (e *environment) addFlags(flags *pflag.FlagSet) {
@@ -91,8 +91,11 @@ func (e *environment) progressf(format string, args ...any) {
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	_, _ = fmt.Fprint(e.stderr, "\r", string(line), eraseToEnd)
-	e.showProgress = true
+	// Repeats would swamp a serial console.
+	if text := string(line); text != e.progress {
+		_, _ = fmt.Fprint(e.stderr, "\r", text, eraseToEnd)
+		e.progress = text
+	}
 }
 
 const eraseToEnd = "\x1b[K"
@@ -104,9 +107,9 @@ func (e *environment) clearProgress() {
 }
 
 func (e *environment) clearProgressLocked() {
-	if e.showProgress {
+	if e.progress != "" {
 		_, _ = fmt.Fprint(e.stderr, "\r", eraseToEnd)
-		e.showProgress = false
+		e.progress = ""
 	}
 }
 

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
+
 	"metropolis.local/metropolis/test/internal/cluster"
 	"metropolis.local/metropolis/test/internal/figures"
 )
@@ -28,14 +30,24 @@ func tool(t *testing.T, name string) string {
 	return path
 }
 
-// keep saves the figures when the test has passed.
+// keep saves the figures when the test has passed, and says how far the machine was its own.
 func keep(t *testing.T, all ...*figures.Figure) {
+	began, stolen := time.Now(), stolenSeconds(t)
 	t.Cleanup(func() {
 		if !t.Failed() {
 			t.Log("\n" + figures.Table(all))
+			t.Logf("the hypervisor withheld %.1f%% of a core meanwhile", 100*(stolenSeconds(t)-stolen)/secondsSince(began))
 			must(t, figures.Save(*results, all...))
 		}
 	})
+}
+
+func stolenSeconds(t *testing.T) float64 {
+	proc, err := procfs.NewDefaultFS()
+	must(t, err)
+	stat, err := proc.Stat()
+	must(t, err)
+	return stat.CPUTotal.Steal
 }
 
 // alternate takes turns, so that a machine that grows busier slows both alike.
