@@ -14,7 +14,7 @@ import (
 //
 //	W0102 15:04:05.000000     7 file.go:12] message
 //
-// Like the other parsers, it drops the time, which the log tree keeps itself,
+// Like ParseJSON, it drops the time, which the log tree keeps itself,
 // and passes a line in any other format unchanged, at Info.
 func ParseKlog(line string) (zapcore.Level, string) {
 	header, message, ok := strings.Cut(line, "] ")
@@ -48,25 +48,6 @@ func ParseJSON(line string) (zapcore.Level, string) {
 			text = string(raw)
 		}
 		fields[key] = text
-	}
-	return fromFields(line, fields)
-}
-
-// ParseLogfmt reads a line of key=value pairs, as logrus writes them. Fields
-// follow the message, sorted by key.
-func ParseLogfmt(line string) (zapcore.Level, string) {
-	fields := map[string]string{}
-	for rest := line; rest != ""; rest = strings.TrimLeft(rest, " ") {
-		key, value, ok := strings.Cut(rest, "=")
-		if !ok || strings.Contains(key, " ") {
-			return zapcore.InfoLevel, line
-		}
-		if quoted, err := strconv.QuotedPrefix(value); err == nil && value[0] == '"' {
-			fields[key], _ = strconv.Unquote(quoted) // QuotedPrefix has checked it
-			rest = value[len(quoted):]
-		} else {
-			fields[key], rest, _ = strings.Cut(value, " ")
-		}
 	}
 	return fromFields(line, fields)
 }

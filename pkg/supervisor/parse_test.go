@@ -6,7 +6,7 @@ import (
 	"go.uber.org/zap/zapcore"
 )
 
-var parsers = map[string]func(string) (zapcore.Level, string){"klog": ParseKlog, "json": ParseJSON, "logfmt": ParseLogfmt}
+var parsers = map[string]func(string) (zapcore.Level, string){"klog": ParseKlog, "json": ParseJSON}
 
 func TestParse(t *testing.T) {
 	for _, c := range []struct{ format, line, want string }{
@@ -17,8 +17,6 @@ func TestParse(t *testing.T) {
 		{"json", `{"level":"warn","ts":1.5,"caller":"a.go:1","msg":"slow","took":"1 s","id":18446744073709551615}`, `warn slow id=18446744073709551615 took="1 s"`},
 		{"json", `{"level":"warning","msg":"slow","time":"now","error":null,"list":[1,2]}`, `warn slow error=null list=[1,2]`},
 		{"json", `{"level":"trace","msg":"step"}`, `debug step`},
-		{"logfmt", `time="2026-01-02T15:04:05Z" level=error msg="no \"x\" level=info" id=a=b empty=`, `error no "x" level=info empty="" id="a=b"`},
-		{"logfmt", `level=info address=/run/a.sock`, `info address=/run/a.sock`},
 	} {
 		level, message := parsers[c.format](c.line)
 		if got := level.String() + " " + message; got != c.want {
@@ -30,7 +28,7 @@ func TestParse(t *testing.T) {
 func TestParsePassesOtherLinesUnchanged(t *testing.T) {
 	for format, parse := range parsers {
 		for _, line := range []string{
-			"", "] ", "null", "{}", `{"level":"error"`, `{"level":3}`, "a=b", "level=loud", "set level=error",
+			"", "] ", "null", "{}", `{"level":"error"`, `{"level":3}`, `{"level":"loud"}`, "level=error",
 			"Error in the list [a b] here", "X0102 15:04:05.000000 7 a.go:12] odd",
 		} {
 			if level, message := parse(line); level != zapcore.InfoLevel || message != line {
@@ -44,7 +42,6 @@ func TestParsePassesOtherLinesUnchanged(t *testing.T) {
 func FuzzParse(f *testing.F) {
 	f.Add(`W0102 15:04:05.000000       7 a.go:12] slow`)
 	f.Add(`{"level":"warn","ts":1.5,"msg":"slow","list":[1,2]}`)
-	f.Add(`level=error msg="no \"x\"" id=a=b empty=`)
 	f.Fuzz(func(t *testing.T, line string) {
 		for format, parse := range parsers {
 			level, message := parse(line)
