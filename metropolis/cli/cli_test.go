@@ -2,10 +2,12 @@ package cli
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -93,9 +95,18 @@ func TestANumberIsNeverAbbreviated(t *testing.T) {
 		for _, n := range random.Perm(150)[:5] {
 			m.Nodes = append(m.Nodes, contexts.Node{ID: fmt.Sprint(idPrefix, n), Name: fmt.Sprint("node-", n)})
 		}
-		name := fmt.Sprint("node-", random.IntN(20))
-		if found, err := lookup(m, name); err == nil && found.Name != name {
-			t.Fatalf("%s was taken to mean %s", name, found.Name)
+		for _, want := range m.Nodes {
+			if found, err := lookup(m, want.Name); err != nil || found.ID != want.ID {
+				t.Fatalf("%s among %v: got %v, %v", want.Name, m.Nodes, found, err)
+			}
+			// Without its last digit, a name is another node's or nobody's.
+			short := want.Name[:len(want.Name)-1]
+			if short == "node-" || slices.ContainsFunc(m.Nodes, func(n contexts.Node) bool { return n.Name == short }) {
+				continue
+			}
+			if found, err := lookup(m, short); !errors.Is(err, errUnknownNode) {
+				t.Fatalf("%s among %v: got %v, %v, want no such node", short, m.Nodes, found, err)
+			}
 		}
 	}
 }

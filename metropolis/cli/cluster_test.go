@@ -21,7 +21,9 @@ import (
 
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
@@ -48,8 +50,9 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// cluster stands in for the servers of a cluster. Ports are fixed, so each node has a loopback
-// address of its own.
+// cluster stands in for the servers of a cluster, to put metroctl in states that a real one does not
+// stay in. It knows none of the curator's rules, and refuses only what a test tells it to. Ports are
+// fixed, so each node has a loopback address of its own.
 type cluster struct {
 	t      *testing.T
 	ca     client.Credentials
@@ -62,8 +65,8 @@ type cluster struct {
 	// bootstrap is what the cluster proves a claim with.
 	bootstrap *storedv1.Bootstrap
 	noQuorum  bool
-	// elections is how many more changes fail as Unavailable.
-	elections int
+	// refusals are the answers to the next changes of roles and deletions, in order.
+	refusals []error
 	// stuck nodes do not follow their roles.
 	stuck     map[string]bool
 	told      map[string]map[string]string
@@ -86,7 +89,6 @@ func newCluster(t *testing.T, roles ...string) *cluster {
 		stop:   map[string]func(){},
 		stuck:  map[string]bool{},
 		told:   map[string]map[string]string{},
-		kube:   newKubernetesState(),
 	}
 	for i, text := range roles {
 		set, _ := parseRoles(text)
@@ -162,6 +164,18 @@ func (c *cluster) boot(node *pb.Node, address string) {
 	}
 	api := c.apiServer(config.Clone())
 	serve("apiserver", ports.APIServer, func(l net.Listener) error { return api.ServeTLS(l, "", "") }, func() { _ = api.Close() })
+}
+
+func (c *cluster) refuse(code codes.Code, reason string) {
+	c.locked(func() { c.refusals = append(c.refusals, status.Error(code, reason)) })
+}
+
+// nextRefusal needs the lock.
+func (c *cluster) nextRefusal() (err error) {
+	if len(c.refusals) > 0 {
+		err, c.refusals = c.refusals[0], c.refusals[1:]
+	}
+	return err
 }
 
 func (c *cluster) kill(name string) {

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -21,7 +23,8 @@ func (s *services) Shutdown(_ context.Context, request *pb.ShutdownRequest) (*pb
 func TestResetLeavesTheClusterFirst(t *testing.T) {
 	c := newCluster(t, "cm,kc", "")
 	fails(t, "node reset node-2").says("This erases node-2", "--yes")
-	fails(t, "node reset --yes node-1").says("cannot leave the cluster", "--wipe-only")
+	c.refuse(codes.FailedPrecondition, "the curator's reason")
+	fails(t, "node reset --yes node-1").says("cannot leave the cluster", "the curator's reason", "--wipe-only")
 	succeeds(t, "node reset --yes --no-wait node-2").prints("node-2 is stopping")
 	// This node goes on answering, as one whose process had crashed would.
 	fails(t, "node reset --yes --wipe-only node-1").says("The cluster is not told", "restarted before it had stopped")

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"crypto/x509"
-	"maps"
 	"slices"
 
 	"google.golang.org/grpc"
@@ -86,9 +85,8 @@ func (s *services) GetNodes(request *pb.GetNodesRequest, stream pb.Management_Ge
 func (s *services) UpdateNodeRoles(_ context.Context, request *pb.UpdateNodeRolesRequest) (*pb.UpdateNodeRolesResponse, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.elections > 0 {
-		s.elections--
-		return nil, status.Error(codes.Unavailable, "no leader")
+	if err := s.nextRefusal(); err != nil {
+		return nil, err
 	}
 	node := nodeByID(s.nodes, request.GetNode().GetId())
 	var set roleSet
@@ -96,9 +94,6 @@ func (s *services) UpdateNodeRoles(_ context.Context, request *pb.UpdateNodeRole
 		if (wish == nil && holds(node, r)) || (wish != nil && *wish) {
 			set = append(set, r)
 		}
-	}
-	if set.has(kubernetesController) && !set.has(consensusMember) {
-		return nil, status.Error(codes.FailedPrecondition, "a controller must be a consensus member")
 	}
 	if !request.GetDryRun() {
 		node.Roles = set.proto()
@@ -114,9 +109,6 @@ func (s *services) UpdateNodeLabels(_ context.Context, request *pb.UpdateNodeLab
 	proto.Merge(node, &pb.Node{Labels: request.GetSet()})
 	for _, key := range request.GetRemove() {
 		delete(node.Labels, key)
-	}
-	if !s.stuck[node.GetName()] {
-		s.kube.node(node.GetName()).Labels = maps.Clone(node.GetLabels())
 	}
 	return &pb.UpdateNodeLabelsResponse{Node: proto.CloneOf(node)}, nil
 }
@@ -135,8 +127,8 @@ func (s *services) DeleteNode(_ context.Context, request *pb.DeleteNodeRequest) 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	node := nodeByID(s.nodes, request.GetNode().GetId())
-	if holds(node, consensusMember) && len(holders(s.nodes, consensusMember)) == 1 {
-		return nil, status.Error(codes.FailedPrecondition, "it is the last consensus member")
+	if err := s.nextRefusal(); err != nil {
+		return nil, err
 	}
 	if !request.GetDryRun() && !s.stuck[node.GetName()] {
 		s.nodes = slices.DeleteFunc(s.nodes, func(n *pb.Node) bool { return n == node })

@@ -22,17 +22,27 @@ const (
 // inside is the program's name once it is in the sandbox. Unlike a variable, no child inherits it.
 const inside = "sandboxed"
 
-// Enter is for TestMain. It runs the tests' program again in fresh namespaces, with flags after its
-// own, and returns only there.
+// Inside reports whether Command started this process.
+func Inside() bool { return os.Args[0] == inside }
+
+// Command prepares another run of the tests' program in fresh namespaces, with flags after its own.
+func Command(fresh Namespaces, flags ...string) *exec.Cmd {
+	return &exec.Cmd{
+		Path: "/proc/self/exe", Args: slices.Concat([]string{inside}, os.Args[1:], flags),
+		// Go makes the mounts private after an unshare, but only a clone can make a PID 1.
+		SysProcAttr: &syscall.SysProcAttr{
+			Cloneflags: uintptr(fresh & Processes), Unshareflags: uintptr(fresh &^ Processes), Pdeathsig: syscall.SIGKILL,
+		},
+	}
+}
+
+// Enter is for TestMain. It runs Command, and returns only in the process that this starts.
 func Enter(fresh Namespaces, flags ...string) {
-	if os.Args[0] == inside && (fresh&Processes == 0 || os.Getpid() == 1) {
+	if Inside() && (fresh&Processes == 0 || os.Getpid() == 1) {
 		return
 	}
-	cmd := &exec.Cmd{Path: "/proc/self/exe", Args: slices.Concat([]string{inside}, os.Args[1:], flags), Stdout: os.Stdout, Stderr: os.Stderr}
-	// Go makes the mounts private after an unshare, but only a clone can make a PID 1.
-	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Cloneflags: uintptr(fresh & Processes), Unshareflags: uintptr(fresh &^ Processes), Pdeathsig: syscall.SIGKILL,
-	}
+	cmd := Command(fresh, flags...)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
 	if err := cmd.Run(); err != nil {
 		fmt.Fprintln(os.Stderr, "the tests, which need root for their namespaces:", err)
 		os.Exit(1)

@@ -12,6 +12,7 @@ import (
 
 	"metropolis.local/metropolis/test/internal/cluster"
 	"metropolis.local/metropolis/test/internal/figures"
+	"metropolis.local/metropolis/test/internal/runner"
 )
 
 var (
@@ -19,6 +20,8 @@ var (
 	results = flag.String("results", ".", "the directory for the figures, their table and their chart")
 	idle    = flag.Duration("idle", time.Minute, "how long a node idles before its memory is measured")
 )
+
+func TestMain(m *testing.M) { runner.Main(m, runner.Alone, nil) }
 
 var must = cluster.Must
 

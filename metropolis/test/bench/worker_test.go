@@ -1,7 +1,9 @@
 package bench
 
 import (
+	"crypto/tls"
 	"encoding/json"
+	"io"
 	"net"
 	"slices"
 	"testing"
@@ -53,7 +55,8 @@ func TestWorker(t *testing.T) {
 // TestFailover has a client like the kubelet: one connection through the apiproxy, and no timeout.
 func TestFailover(t *testing.T) {
 	failover := &figures.Figure{Name: "From a frozen apiserver to a client of the apiproxy working again", Unit: "s"}
-	keep(t, failover)
+	removal := &figures.Figure{Name: "From `node remove role kc` to the apiproxy closing that controller's connections", Unit: "s"}
+	keep(t, failover, removal)
 	c := cluster.New(t)
 	c.Up(t, "--nodes 4 --controllers 3")
 	controllers := []cluster.Node{c.Node(t, "node-1"), c.Node(t, "node-2"), c.Node(t, "node-3")}
@@ -87,4 +90,35 @@ func TestFailover(t *testing.T) {
 			t.Fatalf("the apiserver of %s answered while it was frozen", victim.Name)
 		}
 	}
+	for range *runs {
+		removal.Add(true, timeRemoval(t, c, "node-2"))
+	}
+}
+
+// timeRemoval takes the controller's role from a node, to which node-4 has an idle connection, and gives it back.
+func timeRemoval(t *testing.T, c *cluster.Cluster, name string) float64 {
+	worker := c.Node(t, "node-4").Init()
+	var held *tls.Conn
+	await(t, "a connection to "+name, func() error {
+		raw, err := worker.Dial(t.Context(), "tcp", ports.On("127.0.0.1", ports.APIProxy))
+		if err != nil {
+			return err
+		}
+		held = tls.Client(raw, c.TLS())
+		if err = held.Handshake(); err == nil {
+			err = held.ConnectionState().PeerCertificates[0].VerifyHostname(name)
+		}
+		if err != nil {
+			held.Close()
+		}
+		return err
+	})
+	defer held.Close()
+	began := time.Now()
+	c.Metroctl(t, "node remove role kc --no-wait", name)
+	_, _ = io.Copy(io.Discard, held) // Any end counts.
+	took := secondsSince(began)
+	c.Metroctl(t, "node remove role kc", name)
+	c.Metroctl(t, "node add role kc", name)
+	return took
 }

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/runner"
 )
 
 var (
@@ -24,8 +25,13 @@ var (
 	retry      = flag.Bool("retry", false, "run the tests that failed again")
 	procs      = flag.Int("procs", 12, "how many ordinary tests run at once")
 	limit      = flag.Duration("limit", 3*time.Hour, "stop testing after this long; tests that are cut short have no result")
-	realImages = flag.Bool("real-images", false, "give the nodes a route out, and pull upstream's images")
 )
+
+func TestMain(m *testing.M) {
+	runner.Main(m, runner.Idle, runner.Plan{
+		{Test: "TestConformance", Share: runner.Heavy},
+	})
+}
 
 // sample touches each part that Metropolis wires together, and each stand-in image.
 func sample() string {
@@ -86,13 +92,9 @@ func matching(names []string, pattern *regexp.Regexp) []string {
 // run starts a cluster, runs the tests on it, and saves its nodes' logs beside the results.
 func (s *suite) run(t *testing.T, names []string) {
 	c := cluster.New(t)
-	if *realImages {
-		c.Up(t, "--nodes 2 --offline=false")
-	} else {
-		clusterFile, repositories := serveStandIns(t, s.tools)
-		s.env = append(s.env, "KUBE_TEST_REPO_LIST="+cluster.File(t, "repositories.yaml", repositories))
-		c.Up(t, "--nodes 2 --config "+cluster.File(t, "cluster.yaml", clusterFile))
-	}
+	clusterFile, repositories := serveStandIns(t, s.tools)
+	s.env = append(s.env, "KUBE_TEST_REPO_LIST="+cluster.File(t, "repositories.yaml", repositories))
+	c.Up(t, "--nodes 2 --config "+cluster.File(t, "cluster.yaml", clusterFile))
 	s.kubeconfig = cluster.File(t, "kubeconfig", c.Metroctl(t, "kubeconfig -"))
 	s.runShards(t, names, *procs, time.Now().Add(*limit))
 	for _, node := range []string{"node-1", "node-2"} {

@@ -5,7 +5,6 @@ import (
 	"crypto/x509"
 	"errors"
 	"flag"
-	"fmt"
 	"path/filepath"
 	"regexp"
 	"testing"
@@ -27,18 +26,17 @@ type shortLived struct {
 
 // TestCertificates has two clusters, so that they can wait for their certificates to expire together.
 func TestCertificates(t *testing.T) {
-	t.Parallel()
 	off, running := &shortLived{Cluster: cluster.New(t)}, &shortLived{Cluster: cluster.New(t)}
 	var offExpiry, end time.Time
 	var processes []cluster.Process
 
 	step(t, "one cluster is switched off", func(t *testing.T) {
-		off.up(t, "10.147.102.2")
+		off.up(t)
 		offExpiry = off.lastExpiry(t)
 		off.Metroctl(t, "local kill node-1")
 	})
 	step(t, "another runs on", func(t *testing.T) {
-		running.up(t, "10.147.103.2")
+		running.up(t)
 		end = time.Now().Add(*certificatesFor)
 		if first := running.lastExpiry(t); first.After(end) {
 			end = first
@@ -66,9 +64,8 @@ func TestCertificates(t *testing.T) {
 	})
 }
 
-// up takes the API's address, which decides the subnet and so keeps clusters that start together apart.
-func (s *shortLived) up(t *testing.T, api string) {
-	s.Up(t, "--config "+cluster.File(t, "cluster.yaml", fmt.Sprintf("api: {address: %s}\ncertificates: {lifetime: 2m}\n", api)))
+func (s *shortLived) up(t *testing.T) {
+	s.Up(t, "--config "+cluster.File(t, "cluster.yaml", "certificates: {lifetime: 2m}"))
 	s.pod = s.RunPod(t, "old", "node-1")
 }
 
@@ -105,8 +102,9 @@ func (s *shortLived) lastExpiry(t *testing.T) (last time.Time) {
 // connections, so a call may fail, but never for a certificate.
 func (s *shortLived) useUntil(t *testing.T, end time.Time) {
 	t.Helper()
+	node := s.Node(t, "node-1")
 	for tick := time.Tick(2 * time.Second); time.Now().Before(end); <-tick {
-		must(t, s.pod.Reach(s.Node(t, "node-1").Init()))
+		must(t, s.pod.Reach(node.Init()))
 		if _, err := s.TryKubectl("exec old -- true"); err != nil && certificateFault.MatchString(err.Error()) {
 			t.Fatal(err)
 		}

@@ -3,7 +3,25 @@
 // of its story: they share a cluster, run in order, and stop at the first that fails.
 package daytwo
 
-import "metropolis.local/metropolis/test/internal/cluster"
+import (
+	"testing"
+
+	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/runner"
+)
+
+func TestMain(m *testing.M) {
+	runner.Main(m, runner.Ordinary, runner.Plan{
+		{Test: "TestCertificates", Share: runner.Idle},
+		{Test: "TestUpdate", Share: runner.Heavy},
+		{Test: "TestRecover", Share: runner.Ordinary},
+		{Test: "TestUpkeep", Share: runner.Ordinary},
+		{Test: "TestUpdateOfOneNode", Share: runner.Ordinary},
+		{Test: "TestAlertRules", Share: runner.Idle},
+		{Test: "TestTheManualShowsOnlyPromisedNames", Share: runner.Idle},
+		{Test: "TestOutputMayOnlyGrow", Share: runner.Idle},
+	})
+}
 
 var (
 	step     = cluster.Step

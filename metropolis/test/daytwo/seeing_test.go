@@ -4,11 +4,10 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
-	"slices"
 	"testing"
 
 	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const monitoringDocs = "../../../docs/monitoring"
@@ -18,9 +17,15 @@ func TestAlertRules(t *testing.T) {
 	cluster.Promtool(t, "test", "rules", "testdata/alerts_test.yml")
 }
 
-func TestSeeing(t *testing.T) {
+// TestSeeingAndUsers is two stories on one cluster. The first adds the node that the second makes a worker.
+func TestSeeingAndUsers(t *testing.T) {
 	c := cluster.New(t)
 	c.Up(t, "--nodes 1")
+	step(t, "seeing", func(t *testing.T) { testSeeing(t, c) })
+	step(t, "users", func(t *testing.T) { testUsers(t, c) })
+}
+
+func testSeeing(t *testing.T, c *cluster.Cluster) {
 	c.Metroctl(t, "context import --name prometheus", cluster.File(t, "invitation", c.Metroctl(t, "user add prometheus --role viewer")))
 	c.Metroctl(t, "context use local")
 
@@ -42,9 +47,14 @@ func TestSeeing(t *testing.T) {
 		dashboard.Await(t, `2 of 2 healthy`, `node-1 +HEALTHY +cm,kc,kw .*% .*[MG]i .*%`, `node-2 +HEALTHY +\d+ healthy`)
 		prometheus.Await(t, `count(up{instance="node-1"} == 1) == 8 and count(up{instance="node-2"} == 1) == 1`)
 	})
-	step(t, "every metric that the rules and the manual name exists", func(t *testing.T) {
-		for _, name := range metricsNamedIn(t, filepath.Join(monitoringDocs, "alerts.yml"), monitoringDocs+".md") {
-			prometheus.Await(t, name)
+	step(t, "every promised service path exists", func(t *testing.T) {
+		for _, path := range promised(t, "services.txt") {
+			c.AwaitService(t, "node-1", path, "be listed", func(*pb.ServiceStatus) bool { return true })
+		}
+	})
+	step(t, "every promised metric exists, with its labels", func(t *testing.T) {
+		for _, line := range promised(t, "metrics.txt") {
+			prometheus.Await(t, selectorOf(line))
 		}
 		for job, name := range map[string]string{
 			"apiserver": "apiserver_request_total", "controller-manager": "node_collector_zone_size", "scheduler": "scheduler_pending_pods",
@@ -77,19 +87,4 @@ func TestSeeing(t *testing.T) {
 		dashboard.Press(t, "q")
 		dashboard.Await(t, `exit status 0`)
 	})
-}
-
-// metricsNamedIn returns the names of the nodes' metrics that are in some files.
-func metricsNamedIn(t *testing.T, paths ...string) (names []string) {
-	t.Helper()
-	for _, path := range paths {
-		text, err := os.ReadFile(path)
-		must(t, err)
-		found := regexp.MustCompile(`\b(metropolis|node|etcd|scrape)(_[A-Za-z0-9]+)+\b`).FindAllString(string(text), -1)
-		if len(found) == 0 {
-			t.Fatalf("%s names no metric", path)
-		}
-		names = append(names, found...)
-	}
-	return slices.DeleteFunc(names, func(name string) bool { return name == "node_exporter" })
 }

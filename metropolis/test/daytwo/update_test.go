@@ -1,20 +1,13 @@
 package daytwo
 
 import (
-	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
-	"net/http"
 	"os"
 	"strings"
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
-	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -22,33 +15,6 @@ import (
 
 // updatePatience bounds a command that reboots every node in turn.
 const updatePatience = 10 * time.Minute
-
-const replicatedService = `
-apiVersion: apps/v1
-kind: Deployment
-metadata: {name: web}
-spec:
-  replicas: 2
-  selector: {matchLabels: {app: web}}
-  template:
-    metadata: {labels: {app: web}}
-    spec:
-      containers:
-        - name: web
-          image: ` + cluster.DemoImage + `
-          readinessProbe: {httpGet: {path: /hostname, port: 8080}, periodSeconds: 1}
-          lifecycle: {preStop: {sleep: {seconds: 3}}}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {name: web}
-spec: {minAvailable: 1, selector: {matchLabels: {app: web}}}
----
-apiVersion: v1
-kind: Service
-metadata: {name: web}
-spec: {type: NodePort, selector: {app: web}, ports: [{port: 8080, nodePort: 30080}]}
-`
 
 type updating struct {
 	*cluster.Cluster
@@ -64,8 +30,8 @@ func newUpdating(t *testing.T, nodes ...string) *updating {
 	return &updating{Cluster: c, publisher: c.NewPublisher(t), nodes: nodes}
 }
 
-func (u *updating) up(t *testing.T, flags, settings string) {
-	u.Up(t, flags+" --config "+cluster.File(t, "cluster.yaml", u.publisher.Settings()+settings))
+func (u *updating) up(t *testing.T, flags string) {
+	u.Up(t, flags+" --config "+cluster.File(t, "cluster.yaml", u.publisher.Settings()))
 	u.first = u.Record(t, "node-1").GetStatus().GetVersion()
 	// Until then the members are not fit to update.
 	for _, name := range u.nodes {
@@ -77,9 +43,8 @@ func (u *updating) up(t *testing.T, flags, settings string) {
 func TestUpdate(t *testing.T) {
 	u := newUpdating(t, "node-1", "node-2", "node-3", "node-4")
 	step(t, "a cluster runs a replicated Service", func(t *testing.T) {
-		u.up(t, "--nodes 4 --controllers 3", "")
-		u.Kubectl(t, "apply --filename", cluster.File(t, "web.yaml", replicatedService))
-		u.Kubectl(t, "rollout status deployment/web")
+		u.up(t, "--nodes 4 --controllers 3")
+		u.RunReplicatedService(t)
 		// A new minor version of etcd, by its own account, so that the last member holds its roles back.
 		release := u.publisher.Release(t, "next")
 		release.Etcd = minorAfter(release.GetEtcd(), 1)
@@ -87,18 +52,11 @@ func TestUpdate(t *testing.T) {
 	})
 	step(t, "what cannot follow is refused, and a dry run prints the plan", u.refuse)
 
-	writes, written := u.startWrites(t)
-	requests := cluster.StartLoad(t, u.serviceCaller(t))
+	traffic := u.StartTraffic(t, u.nodes...)
 	step(t, "the first node falls back from a bad image, and no other is touched", u.fallBack)
 	step(t, "a disruption budget holds an update up, and a pause lifts its cordon", u.holdUp)
 	step(t, "it goes on to the end, and leaves an operator's cordon", u.finish)
-	step(t, "neither the writer nor the Service's client saw an outage", func(t *testing.T) {
-		wrote, served := writes.Finish(t), requests.Finish(t)
-		t.Logf("%d writes, at most %s apart; %d requests, at most %s apart", wrote.Successes, wrote.LongestGap, served.Successes, served.LongestGap)
-		must(t, errors.Join(append(wrote.Failures, served.Failures...)...))
-		stored := u.Kubectl(t, "get configmaps --output name")
-		contains(t, stored, *written...)
-	})
+	step(t, "neither the writer nor the Service's client saw an outage", traffic.SawNoOutage)
 	step(t, "a worker rolls back, and a member cannot leave its etcd's new version", func(t *testing.T) {
 		contains(t, u.Runbook(t, "update.md", "Going back", map[string]string{"NODE": "node-4"}), "node-4 runs "+u.first)
 		contains(t, u.Refusal(t, "node rollback --yes node-1"), "cannot return to "+u.first, "etcd")
@@ -143,49 +101,6 @@ func (u *updating) refuse(t *testing.T) {
 	contains(t, u.Refusal(t, "node rollback --yes node-4"), "holds no release")
 	cluster.Equal(t, "the cordoned nodes", u.cordoned(t), "")
 	cluster.Equal(t, "the boots", u.boots(t, u.nodes...), before)
-}
-
-// startWrites writes through the floating address. Like any client of a highly available API, it
-// repeats a write whose connection ends because the address moves. It fails if that takes as long as
-// a lease of the address, which is what losing a controller without notice would cost.
-func (u *updating) startWrites(t *testing.T) (*cluster.Load, *[]string) {
-	var written []string
-	return cluster.StartLoad(t, func() (err error) {
-		for began := time.Now(); time.Since(began) < 7*time.Second; time.Sleep(50 * time.Millisecond) {
-			name := strings.ToLower(rand.Text())
-			ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-			_, err = u.Kubernetes().CoreV1().ConfigMaps(metav1.NamespaceDefault).Create(ctx, &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
-			if cancel(); err == nil {
-				written = append(written, name)
-				return nil
-			}
-		}
-		return err
-	}), &written
-}
-
-// serviceCaller asks at every node, and needs all but one to answer. So the node that reboots may be
-// down, and no other may send the request to a pod that has gone.
-func (u *updating) serviceCaller(t *testing.T) func() error {
-	var urls []string
-	for _, name := range u.nodes {
-		urls = append(urls, "http://"+ports.On(u.Node(t, name).Address.String(), 30080)+"/hostname")
-	}
-	client := &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{DisableKeepAlives: true}}
-	return func() error {
-		var failures []error
-		for _, url := range urls {
-			if response, err := client.Get(url); err != nil {
-				failures = append(failures, err)
-			} else {
-				response.Body.Close()
-			}
-		}
-		if len(failures) > 1 {
-			return errors.Join(failures...)
-		}
-		return nil
-	}
 }
 
 func (u *updating) fallBack(t *testing.T) {
@@ -236,7 +151,6 @@ func (u *updating) finish(t *testing.T) {
 
 // TestUpdateOfOneNode takes bundles that claim new minor versions of etcd and Kubernetes.
 func TestUpdateOfOneNode(t *testing.T) {
-	t.Parallel()
 	u := newUpdating(t, "node-1")
 	release := func(name string) *pb.Release {
 		r := u.publisher.Release(t, name)
@@ -249,7 +163,7 @@ func TestUpdateOfOneNode(t *testing.T) {
 		})
 	}
 	step(t, "it runs a pod", func(t *testing.T) {
-		u.up(t, "", "api: {address: 10.147.104.2}")
+		u.up(t, "")
 		u.RunPod(t, "web", "node-1")
 	})
 	step(t, "init falls back from a program that does not start", func(t *testing.T) {

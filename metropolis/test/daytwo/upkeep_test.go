@@ -14,27 +14,22 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// The API's address decides the nodes' subnet, which keeps clusters that start together apart.
-const upkeepFile = `
-api: {address: 10.147.101.2}
-etcd: {quota: 16Mi}
-`
-
 // upkeep is three members, of which node-1 is the controller. There is no worker.
 type upkeep struct {
 	*cluster.Cluster
-	nodes []string
+	nodes      []string
+	controller kubernetes.Interface
 	// stored names the ConfigMaps whose writes were acknowledged.
 	stored []string
 }
 
 func TestUpkeep(t *testing.T) {
-	t.Parallel()
 	u := &upkeep{Cluster: cluster.New(t), nodes: []string{"node-1", "node-2", "node-3"}}
 
 	step(t, "the only member keeps its damaged data", u.damageOnlyCopy)
@@ -55,7 +50,8 @@ func (u *upkeep) seatFile(t *testing.T, name, pattern string) string {
 }
 
 func (u *upkeep) damageOnlyCopy(t *testing.T) {
-	u.Up(t, "--config "+cluster.File(t, "cluster.yaml", upkeepFile))
+	u.Up(t, "--config "+cluster.File(t, "cluster.yaml", "etcd: {quota: 16Mi}"))
+	u.controller = u.KubernetesAt(u.Node(t, "node-1").Address)
 	u.Metroctl(t, "node remove role kw node-1")
 	u.Metroctl(t, "local kill node-1")
 	log := u.seatFile(t, "node-1", "wal/*.wal")
@@ -83,7 +79,7 @@ func (u *upkeep) grow(t *testing.T) {
 
 func (u *upkeep) store(t *testing.T, name string, size int) error {
 	object := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: name}, BinaryData: map[string][]byte{"data": make([]byte, size)}}
-	_, err := u.KubernetesAt(u.Node(t, "node-1").Address).CoreV1().ConfigMaps(metav1.NamespaceDefault).Create(t.Context(), object, metav1.CreateOptions{})
+	_, err := u.controller.CoreV1().ConfigMaps(metav1.NamespaceDefault).Create(t.Context(), object, metav1.CreateOptions{})
 	if err == nil {
 		u.stored = append(u.stored, name)
 	}

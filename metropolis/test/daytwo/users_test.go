@@ -62,9 +62,9 @@ type team struct {
 	ann, olga, vic teammate
 }
 
-func TestUsers(t *testing.T) {
-	c := cluster.New(t)
-	c.Up(t, "--nodes 2")
+func testUsers(t *testing.T, c *cluster.Cluster) {
+	c.Metroctl(t, "local up --nodes 2")
+	c.Metroctl(t, "node add role kw node-2")
 	s := team{c, teammate{c, "ann"}, teammate{c, "olga"}, teammate{c, "vic"}}
 	step(t, "each invitation makes one user", s.invite)
 	step(t, "a viewer reads all but Secrets", s.view)

@@ -3,9 +3,7 @@ package e2e
 import (
 	"errors"
 	"fmt"
-	"os"
 	"slices"
-	"strings"
 	"testing"
 	"time"
 
@@ -15,9 +13,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/test/internal/cluster"
-	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -166,44 +162,4 @@ func recordsOf(t *testing.T, c *cluster.Cluster, names []string) (records []*pb.
 		records = append(records, c.Record(t, name))
 	}
 	return records
-}
-
-func TestSpoiltAddressBook(t *testing.T) {
-	c := cluster.New(t)
-	c.Up(t, "--nodes 2")
-	path := c.Node(t, "node-2").Disk(storage.StateDir + "/address-book")
-	first := c.Node(t, "node-1").Address.String()
-
-	for _, spoilt := range []struct {
-		name, complaint string
-		spoil           func() error
-	}{
-		{"an empty list", "", func() error { return storage.Save(path, &storedv1.AddressBook{}) }},
-		{"an empty file", "address-book is damaged", func() error { return os.Truncate(path, 0) }},
-		{"a damaged file", "address-book is damaged", func() error { return os.WriteFile(path, []byte(strings.Repeat("\xa5", 99)), 0o600) }},
-		{"a malformed address", "10.147.999", func() error {
-			var book storedv1.AddressBook
-			if err := storage.Load(path, &book); err != nil {
-				return err
-			}
-			for _, member := range book.GetBackends().GetMembers() {
-				member.Address = "10.147.999"
-			}
-			return storage.Save(path, &book)
-		}},
-	} {
-		step(t, "the seeds serve after "+spoilt.name, func(t *testing.T) {
-			record := c.Record(t, "node-2")
-			c.Metroctl(t, "local kill node-2")
-			must(t, spoilt.spoil())
-			c.Metroctl(t, "local start node-2")
-			c.AwaitReturn(t, record)
-			contains(t, c.Metroctl(t, "node logs node-2 --severity warning"), spoilt.complaint)
-			contains(t, c.Metroctl(t, "node logs node-2 curatorproxy"), "seed "+first)
-
-			var book storedv1.AddressBook
-			must(t, storage.Load(path, &book))
-			contains(t, book.String(), c.Record(t, "node-1").GetId(), first)
-		})
-	}
 }

@@ -42,13 +42,12 @@ func TestNodeProgramRefusesToRunOnTheHost(t *testing.T) {
 
 func TestKilledLocalUp(t *testing.T) {
 	c := cluster.New(t)
-	before := c.Footprint(t)
 	killUp := func(t *testing.T, after time.Duration) {
 		up := c.MetroctlCommand(t.Context(), "local up --nodes 2")
 		must(t, up.Start())
 		time.Sleep(after)
 		must(t, up.Process.Kill())
-		t.Logf("it ended with %v, and left %d things", up.Wait(), len(without(c.Footprint(t), before...)))
+		t.Logf("it ended with %v, and left %d things", up.Wait(), len(c.Footprint(t)))
 	}
 
 	// Most of what touches the host comes early, so the moments are closest there.
@@ -57,23 +56,20 @@ func TestKilledLocalUp(t *testing.T) {
 		moment := (span + time.Duration(random.Int64N(int64(span)))).Round(time.Millisecond)
 		step(t, "down leaves nothing of one killed after "+moment.String(), func(t *testing.T) {
 			killUp(t, moment)
-			downLeavesNothing(t, c, before)
+			downLeavesNothing(t, c)
 		})
 	}
 	step(t, "another run finishes the work", func(t *testing.T) {
 		killUp(t, time.Second)
 		c.Up(t, "--nodes 2")
 		c.RunPod(t, "web", "node-2")
-		downLeavesNothing(t, c, before)
+		downLeavesNothing(t, c)
 	})
 }
 
-func downLeavesNothing(t *testing.T, c *cluster.Cluster, before []string) {
+func downLeavesNothing(t *testing.T, c *cluster.Cluster) {
 	t.Helper()
-	c.Metroctl(t, "local down --yes")
-	if left := without(c.Footprint(t), before...); len(left) > 0 {
-		t.Errorf("the host is left with %q", left)
-	}
+	c.DownLeavesNothing(t)
 	cluster.Equal(t, "the local nodes", c.Metroctl(t, "local list -o json"), "[]\n")
 	contains(t, c.Refusal(t, "node list"), "no context is in use")
 }

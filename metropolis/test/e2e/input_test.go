@@ -76,6 +76,7 @@ func (s *singleNode) refuseBadCommands(t *testing.T) {
 		"node list --filter " + costly:    "the filter is too costly",
 		"node add role kw node-1 node-9":  "1 of 2 nodes failed",
 		"node remove role cm node-1":      "a KubernetesController but no ConsensusMember",
+		"node remove role cm,kw node-1":   "a KubernetesController but no ConsensusMember",
 		"node remove role cm,kc node-1":   "the last ConsensusMember",
 		"node delete --yes node-1":        "the last ConsensusMember",
 		"local down":                      "confirm with --yes",
@@ -86,4 +87,7 @@ func (s *singleNode) refuseBadCommands(t *testing.T) {
 		}
 	}
 	check()
+	// Two of those would have drained the node, had they not been refused first.
+	cluster.Equal(t, "cordoned", cordoned(t, s.Cluster, "node-1"), false)
+	cluster.Equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
 }

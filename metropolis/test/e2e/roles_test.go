@@ -19,6 +19,7 @@ func controlPlane() []string {
 func (s *singleNode) cycleController(t *testing.T) {
 	objects := s.objects(t)
 	check := undisturbed(t, s.node, "metropolis-node", "etcd", "containerd", "kubelet", "kube-proxy")
+	leaveCordon(t, s.Cluster, "node-1")
 
 	s.Metroctl(t, "node remove role kc node-1")
 	processes, err := s.node.Processes()
@@ -33,12 +34,9 @@ func (s *singleNode) cycleController(t *testing.T) {
 
 	s.Metroctl(t, "node add role kc node-1")
 	cluster.Equal(t, "the objects", s.objects(t), objects)
+	cluster.Equal(t, "cordoned, once a controller could lift that", cordoned(t, s.Cluster, "node-1"), false)
 	cluster.Equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
 	check()
-}
-
-func (s *singleNode) cordoned(t *testing.T) bool {
-	return s.Kubectl(t, "get node node-1 -o jsonpath={.spec.unschedulable}") == "true"
 }
 
 func (s *singleNode) removeWorker(t *testing.T) {
@@ -56,7 +54,7 @@ func (s *singleNode) removeWorker(t *testing.T) {
 func (s *singleNode) addWorker(t *testing.T) {
 	check := undisturbed(t, s.node, controlPlane()...)
 	s.Metroctl(t, "node add role kw node-1")
-	cluster.Equal(t, "cordoned", s.cordoned(t), false)
+	cluster.Equal(t, "cordoned", cordoned(t, s.Cluster, "node-1"), false)
 	s.demo = s.AwaitPod(t, "app=demo")
 	check()
 }
@@ -64,7 +62,8 @@ func (s *singleNode) addWorker(t *testing.T) {
 func (s *singleNode) forceRemoval(t *testing.T) {
 	s.Kubectl(t, "create poddisruptionbudget keep-one --selector app=demo --min-available 1")
 	contains(t, s.Refusal(t, "node remove role kw node-1 --timeout 4s"), s.demo.Name, "keep-one", "--force")
-	cluster.Equal(t, "cordoned", s.cordoned(t), false)
+	cluster.Equal(t, "the roles", s.Record(t, "node-1").GetRoles().GetKubernetesWorker() != nil, true)
+	cluster.Equal(t, "cordoned", cordoned(t, s.Cluster, "node-1"), false)
 	cluster.Equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
 
 	contains(t, s.Warnings(t, "node remove role kw node-1 --force"), "keep-one", "deleting it")

@@ -21,24 +21,20 @@ import (
 
 type singleNode struct {
 	*cluster.Cluster
-	hostBefore []string
-	node       cluster.Node
-	demo       cluster.Pod
+	node cluster.Node
+	demo cluster.Pod
 }
 
 func TestSingleNode(t *testing.T) {
 	s := &singleNode{Cluster: cluster.New(t)}
-	s.hostBefore = s.Footprint(t)
 
 	step(t, "local up runs the demo", s.up)
-	settled := time.After(17 * time.Second) // Programs hold more memory in their first 15 s.
 	step(t, "the node is PID 1 of its own namespaces", s.checkNamespaces)
 	step(t, "metroctl describes it", s.describe)
 	step(t, "kubectl gets logs, runs commands and forwards ports", s.useKubectl)
 	step(t, "a pod finds the Service by name", s.resolve)
 	step(t, "the debug commands look inside", s.debug)
 	step(t, "bad commands get clear errors", s.refuseBadCommands)
-	<-settled
 	step(t, "killed components restart, and the pod is untouched", s.killComponents)
 	step(t, "removing the controller leaves pods running", s.cycleController)
 	step(t, "removing the worker evicts, and leaves nothing of it", s.removeWorker)
@@ -51,11 +47,9 @@ func TestSingleNode(t *testing.T) {
 }
 
 func (s *singleNode) up(t *testing.T) {
-	began := time.Now()
 	s.Up(t, "")
 	s.Kubectl(t, "apply --filename ../../../build/demo.yaml")
 	s.demo = s.AwaitPod(t, "app=demo")
-	t.Logf("from local up to the first pod: %.1f s", time.Since(began).Seconds())
 	s.node = s.Node(t, "node-1")
 }
 
@@ -150,11 +144,8 @@ func (s *singleNode) debug(t *testing.T) {
 	}
 
 	contains(t, s.Refusal(t, "debug trace node-1"), "nothing to trace")
-	if trace, err := s.TryMetroctl("debug trace node-1 --event sched:sched_switch --duration 2s"); err != nil {
-		contains(t, err.Error(), "this node cannot trace its kernel")
-	} else {
-		contains(t, trace, "sched_switch")
-	}
+	// The kernel is the host's, so the node must leave it alone. TestTwoMachines traces a machine's own.
+	contains(t, s.Refusal(t, "debug trace node-1 --event sched:sched_switch --duration 2s"), "this node cannot trace its kernel", "its kernel is the host's")
 }
 
 func (s *singleNode) killComponents(t *testing.T) {
@@ -208,8 +199,7 @@ func (s *singleNode) damageIdentity(t *testing.T) {
 
 func (s *singleNode) down(t *testing.T) {
 	// An empty footprint means something only if each kind shows while the cluster is up.
-	footprint := strings.Join(without(s.Footprint(t), s.hostBefore...), "\n")
-	contains(t, footprint, "process ", "mount ", "link ", "rule ", "cgroup ", "disk ")
-	downLeavesNothing(t, s.Cluster, s.hostBefore)
+	contains(t, strings.Join(s.Footprint(t), "\n"), "process ", "mount ", "link ", "rule ", "cgroup ", "disk ")
+	downLeavesNothing(t, s.Cluster)
 	cluster.Equal(t, "kubectl's contexts", s.Kubectl(t, "config get-contexts -o name"), "")
 }

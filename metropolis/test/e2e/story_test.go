@@ -10,7 +10,20 @@ import (
 	"time"
 
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/runner"
 )
+
+func TestMain(m *testing.M) {
+	runner.Main(m, runner.Ordinary, runner.Plan{
+		{Test: "TestBalancers", Share: runner.Heavy},
+		{Test: "TestMembership", Share: runner.Ordinary},
+		{Test: "TestSingleNode", Share: runner.Ordinary},
+		{Test: "TestSpellingsOfAClusterFile", Share: runner.Idle},
+		{Test: "TestMistakesInAClusterFile", Share: runner.Idle},
+		{Test: "TestRangeOverTheNodesNetwork", Share: runner.Idle},
+		{Test: "TestNodeProgramRefusesToRunOnTheHost", Share: runner.Idle},
+	})
+}
 
 var (
 	step     = cluster.Step
@@ -18,7 +31,7 @@ var (
 	contains = cluster.MustContain
 )
 
-// within logs how long something took, and holds it to a bound that the product promises.
+// within logs how long something took, and holds it to a bound that the manual promises.
 func within(t *testing.T, what string, took, bound time.Duration) {
 	t.Helper()
 	t.Logf("%s: %.2f s", what, took.Seconds())

@@ -9,19 +9,21 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/protobuf/encoding/protojson"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const (
 	// crashBound is how soon another controller does a crashed one's work.
 	crashBound = 15 * time.Second
-	// handOverBound is too soon for a lease of 10 s, renewed each second, to have merely run out.
+	// handOverBound is the life of a lease. One that runs out can meet it too, so handOver also looks for the release.
 	handOverBound = 8 * time.Second
-	// removalBound is too soon for a balancer's probes, which need 2.5 s, to have been the cause.
-	removalBound = 2 * time.Second
 )
 
 // leaseHolder returns the node on which a component leads.
@@ -30,11 +32,19 @@ func leaseHolder(t *testing.T, kube kubernetes.Interface, component string) (str
 	if err != nil {
 		return "", err
 	}
-	if lease.Spec.HolderIdentity == nil || *lease.Spec.HolderIdentity == "" {
+	if holderOf(lease) == "" {
 		return "", fmt.Errorf("no %s leads", component)
 	}
+	return holderOf(lease), nil
+}
+
+// holderOf returns the name of a node, or nothing.
+func holderOf(lease *coordinationv1.Lease) string {
+	if lease.Spec.HolderIdentity == nil {
+		return ""
+	}
 	node, _, _ := strings.Cut(*lease.Spec.HolderIdentity, "_")
-	return node, nil
+	return node
 }
 
 // eachLeaseHolder calls f with a node and the components that lead on it, until it has been called
@@ -74,13 +84,61 @@ func (b *balancers) awaitTakeover(t *testing.T, from string, components []string
 	})
 }
 
+// watchLeases follows the components' Leases at a controller other than from.
+func (b *balancers) watchLeases(t *testing.T, from string) watch.Interface {
+	kube := b.StreamsAt(b.Node(t, without(b.controllers, from)[0]).Address)
+	leases, err := kube.CoordinationV1().Leases(metav1.NamespaceSystem).Watch(t.Context(), metav1.ListOptions{})
+	must(t, err)
+	t.Cleanup(leases.Stop)
+	return leases
+}
+
+// checkReleased checks that each component's Lease had no holder when it left a node. A Lease that
+// runs out goes from one holder straight to the next.
+func checkReleased(t *testing.T, leases watch.Interface, from string, components []string) {
+	for len(components) > 0 {
+		event := <-leases.ResultChan()
+		lease, ok := event.Object.(*coordinationv1.Lease)
+		if !ok {
+			t.Fatalf("the watch of the Leases has ended: %v", event.Object)
+		}
+		if holder := holderOf(lease); slices.Contains(components, lease.Name) && holder != from {
+			if holder != "" {
+				t.Errorf("%s did not release the Lease of %s, and %s took it once it had run out", from, lease.Name, holder)
+			}
+			components = without(components, lease.Name)
+		}
+	}
+}
+
+// checkRemoved checks that the worker left a backend because it was told to, and not for failed probes.
+func (b *balancers) checkRemoved(t *testing.T, backend string, since time.Time) {
+	var said string
+	cluster.Eventually(t, "the apiproxy to remove "+backend, func() error {
+		said = ""
+		for line := range strings.Lines(b.Metroctl(t, "node logs node-4 roleserver.worker.apiproxy -o json")) {
+			var entry pb.LogEntry
+			must(t, protojson.Unmarshal([]byte(line), &entry))
+			if entry.GetTime().AsTime().After(since) && strings.Contains(entry.GetMessage(), backend) {
+				said += entry.GetMessage() + "\n"
+			}
+		}
+		return cluster.Contains(said, "backend removed")
+	})
+	if strings.Contains(said, "resetting") {
+		t.Errorf("the probes closed the connections before the removal did:\n%s", said)
+	}
+}
+
 func (b *balancers) handOver(t *testing.T) {
 	b.eachLeaseHolder(t, func(node string, components []string) {
-		held := b.hold(t)
+		held, holders := b.hold(t), b.watchLeases(t, node)
 		began := time.Now()
 		b.Metroctl(t, "node remove role kc --no-wait", node)
 		b.awaitTakeover(t, node, components, began, handOverBound)
-		within(t, "closing its connections", b.awaitLeaving(t, held, node).Sub(began), removalBound)
+		checkReleased(t, holders, node, components)
+		within(t, "closing its connections", b.awaitLeaving(t, held, node).Sub(began), leaveBound)
+		b.checkRemoved(t, node, began)
 		b.Metroctl(t, "node remove role kc", node)
 		b.Metroctl(t, "node add role kc", node)
 	})

@@ -34,11 +34,12 @@ type access struct {
 	owner              *identity.Credentials
 }
 
-func TestAccess(t *testing.T) {
+func TestAccessAndLeaks(t *testing.T) {
 	a := &access{Cluster: cluster.New(t)}
 	a.Up(t, "--nodes 2")
 	a.controller, a.worker, a.owner = a.Node(t, "node-1"), a.Node(t, "node-2"), a.Owner(t)
 
+	t.Run("leaks do not come of roles and pods", a.lookForLeaks)
 	t.Run("each call admits whom the table says", a.callEverything)
 	t.Run("a pod gets nothing from its node's ports", a.knockFromAPod)
 	t.Run("the cluster's keys are in no worker's disk, log or support bundle", a.lookForKeys)

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/runner"
 )
 
 var (
@@ -26,6 +27,12 @@ var (
 	opening  = flag.String("opening", "", "use only the openings whose names hold this `text`")
 	evidence = flag.String("evidence", "", "keep what a failed run saw in this `directory`")
 )
+
+func TestMain(m *testing.M) {
+	runner.Main(m, runner.Ordinary, runner.Plan{
+		{Test: "TestFaults", Share: runner.Heavy},
+	})
+}
 
 // The pool's roles change. The workers' never do, and each runs a pod.
 var (

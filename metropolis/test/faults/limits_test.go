@@ -19,7 +19,7 @@ import (
 // exceedLimits goes far past each limit that the docs state, and then finds the curator as it was.
 func (a *access) exceedLimits(t *testing.T) {
 	curator := ports.On(a.controller.Address.String(), ports.Curator)
-	before := footprintOf(t, a.Cluster, a.controller.Name)
+	before := baselineOf(t, a.Cluster, a.controller.Name)
 	stranger, err := cluster.NewStranger(a.owner.Authority)
 	cluster.Must(t, err)
 	refused := func(what string, times int, want codes.Code, reason string, call func() error) {
@@ -84,5 +84,5 @@ func (a *access) exceedLimits(t *testing.T) {
 	if len(held) > 256 {
 		t.Errorf("%d connections were let in", len(held))
 	}
-	t.Logf("before: %+v; after: %+v", before, awaitFootprint(t, a.Cluster, a.controller.Name, before))
+	t.Logf("before: %s; after: %s", before, awaitFootprint(t, a.Cluster, a.controller.Name, before))
 }

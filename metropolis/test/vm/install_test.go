@@ -24,9 +24,9 @@ func TestTwoMachines(t *testing.T) {
 	l := newLAN(t)
 	s := &installed{newOperator(t), newMachine(t, l, 1), newMachine(t, l, 2)}
 
-	step(t, "one machine runs a pod", s.bootstrap)
+	step(t, "one machine runs a pod, and traces its kernel", s.bootstrap)
 	step(t, "a second joins, and reaches that pod over kernel WireGuard", s.join)
-	step(t, "the kernel serves volumes, policies and traces", s.useKernel)
+	step(t, "the kernel serves volumes and policies", s.useKernel)
 	step(t, "a crash of the node process is survived, and explained", s.crash)
 	step(t, "a pod that eats all memory is the only one to die", s.exhaustMemory)
 	step(t, "a reboot lets a slow pod finish", s.reboot)
@@ -41,6 +41,7 @@ func (s *installed) bootstrap(t *testing.T) {
 	contains(t, s.Metroctl(t, "node list --endpoints", s.first.address), s.first.name)
 	s.Metroctl(t, "node add role kw", s.first.name)
 	s.runPod(t, "web", s.first.name, "")
+	contains(t, s.Metroctl(t, "debug trace --event sched:sched_switch --duration 1s", s.first.name), "sched_switch: prev_comm=")
 }
 
 const bondAndVLAN = `
@@ -95,7 +96,6 @@ func (s *installed) useKernel(t *testing.T) {
 		_, err := s.TryMetroctl(fetch)
 		return cluster.Contains(fmt.Sprint(err), "exit code 143")
 	})
-	contains(t, s.Metroctl(t, "debug trace --event sched:sched_switch --duration 1s", s.second.name), "sched_switch: prev_comm=")
 }
 
 func (s *installed) crash(t *testing.T) {

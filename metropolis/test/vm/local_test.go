@@ -3,7 +3,6 @@ package vm
 import (
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 )
@@ -11,7 +10,6 @@ import (
 func TestLocalDriver(t *testing.T) {
 	const node = "node-1"
 	o := newOperator(t)
-	before := o.Footprint(t)
 
 	step(t, "local up runs a pod", func(t *testing.T) {
 		o.Up(t, "--driver qemu")
@@ -40,10 +38,5 @@ func TestLocalDriver(t *testing.T) {
 		must(t, err)
 		contains(t, string(console), podFinished, "going down: power off")
 	})
-	step(t, "local down leaves nothing", func(t *testing.T) {
-		o.Metroctl(t, "local down --yes")
-		if left := slices.DeleteFunc(o.Footprint(t), func(item string) bool { return slices.Contains(before, item) }); len(left) > 0 {
-			t.Errorf("it left %v", left)
-		}
-	})
+	step(t, "local down leaves nothing", o.DownLeavesNothing)
 }

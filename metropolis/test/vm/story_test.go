@@ -1,8 +1,8 @@
 // Package vm tells the stories of machines: it boots the disk image under QEMU, with the command
 // line that the manual gives. A boot takes minutes, so each one serves as many steps as it can.
 //
-// The tests run in a network namespace of their own, which holds their machines, their DHCP and
-// NTP servers, and no way out. Run them with `make test-vm`.
+// Each test runs in a network namespace of its own, which holds its machines, its DHCP and NTP
+// servers, and no way out. Run them with `make test-vm`.
 package vm
 
 import (
@@ -11,18 +11,15 @@ import (
 	"testing"
 	"time"
 
-	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/runner"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // patience bounds each command and each wait, on machines that are emulated.
 const patience = 8 * time.Minute
 
-func TestMain(m *testing.M) {
-	sandbox.Enter(sandbox.Network)
-	m.Run()
-}
+func TestMain(m *testing.M) { runner.Main(m, runner.Heavy, nil) }
 
 var (
 	step     = cluster.Step

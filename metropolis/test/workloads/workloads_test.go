@@ -9,7 +9,14 @@ import (
 	"testing"
 
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/runner"
 )
+
+func TestMain(m *testing.M) {
+	runner.Main(m, runner.Ordinary, runner.Plan{
+		{Test: "TestWorkloads", Share: runner.Ordinary},
+	})
+}
 
 // The API's address decides the nodes' subnet, which the pool must be in.
 const clusterFile = `

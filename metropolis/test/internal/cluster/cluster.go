@@ -1,9 +1,9 @@
 // Package cluster gives a test a local cluster, and drives it as a user would: with the metroctl
 // and the stock kubectl that make has built.
 //
-// Each test has contexts, a kubeconfig and nodes' disks of its own, under TMPDIR. Its nodes have no
-// route out, and are taken down however the test ends. If it fails, it first prints what each node
-// has to say. Faults that metroctl cannot rehearse are made from inside a node's own namespaces.
+// Each test has contexts, a kubeconfig and nodes' disks of its own, under TMPDIR, and a network of
+// its own from package runner. Its nodes are taken down however it ends. If it fails, it first prints
+// what each node has to say. Faults that metroctl cannot rehearse are made inside a node's namespaces.
 package cluster
 
 import (
@@ -11,6 +11,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"flag"
 	"fmt"
 	"io/fs"
 	"os"
@@ -21,15 +22,23 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"metropolis.local/metropolis/internal/sandbox"
 )
+
+var usualBuild = flag.String("build", ".", "take metroctl and the nodes' root file system from this `directory` of out")
 
 // Cluster is one user's view of this machine. Commands act on that user's current context.
 type Cluster struct {
 	// Patience bounds each command. Emulated machines need more than the default.
 	Patience time.Duration
 
-	out string // what make has built
-	dir string // all that belongs to the user
+	out   string // what make has built
+	build string // has the metroctl in use, and the root file system that it boots
+	dir   string // all that belongs to the user
+
+	// ids are those of every local cluster that Footprint has seen the user have.
+	ids map[string]bool
 
 	// From the kubeconfig, as LoadKubeconfig found it.
 	server string
@@ -39,10 +48,11 @@ type Cluster struct {
 // New returns a user who has yet to start a cluster.
 func New(t *testing.T) *Cluster {
 	t.Helper()
-	if os.Geteuid() != 0 {
-		t.Fatal("these tests start nodes, which needs root: run `make test-cluster`")
+	if !sandbox.Inside() {
+		t.Fatal("this test could reach the host's network: call runner.Main from its package's TestMain")
 	}
-	c := &Cluster{Patience: patience, out: findOutput(t)}
+	c := &Cluster{Patience: patience, out: findOutput(t), ids: map[string]bool{}}
+	c.UseBuild(*usualBuild)
 	for _, program := range []string{c.metroctl(), c.kubectl(), c.NodeProgram()} {
 		if _, err := os.Stat(program); err != nil {
 			t.Fatalf("%v: run `make build kubectl`", err)
@@ -53,12 +63,17 @@ func New(t *testing.T) *Cluster {
 	Must(t, err)
 	c.startJanitor(t)
 	t.Cleanup(func() {
+		c.reportRaces(t)
 		if t.Failed() {
 			c.printEvidence(t)
 		}
 	})
 	return c
 }
+
+// UseBuild takes metroctl from another directory of out, for the commands that follow. A node that
+// it starts boots that build's root file system.
+func (c *Cluster) UseBuild(dir string) { c.build = filepath.Join(c.out, dir) }
 
 // Up runs `local up` with flags, and then `kubeconfig`.
 func (c *Cluster) Up(t *testing.T, flags string) {
@@ -81,7 +96,7 @@ func findOutput(t *testing.T) string {
 	return ""
 }
 
-func (c *Cluster) metroctl() string   { return filepath.Join(c.out, "bin/metroctl") }
+func (c *Cluster) metroctl() string   { return filepath.Join(c.build, "bin/metroctl") }
 func (c *Cluster) kubectl() string    { return filepath.Join(c.out, "tools/kubectl") }
 func (c *Cluster) kubeconfig() string { return filepath.Join(c.dir, "kubeconfig") }
 
@@ -101,6 +116,7 @@ func (c *Cluster) environment() []string {
 		"METROCTL_HOME=" + filepath.Join(c.dir, "metroctl"),
 		"KUBECONFIG=" + c.kubeconfig(),
 		"METROPOLIS_LOCAL_DIR=" + c.LocalDir(),
+		"GORACE=atexit_sleep_ms=0 log_path=" + filepath.Join(c.dir, raceReport),
 	}
 }
 

@@ -4,15 +4,9 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
-
-	"github.com/google/nftables"
-	"github.com/vishvananda/netlink"
-
-	"metropolis.local/metropolis/internal/netdump"
 )
 
 const evidenceLines = 40
@@ -40,57 +34,19 @@ func (c *Cluster) printEvidence(t *testing.T) {
 	}
 }
 
-var (
-	networkName = regexp.MustCompile(`^metro[0-9a-f]{6}\b`)
-	cgroupName  = regexp.MustCompile(`metropolis-[0-9a-f]{6}-node-\d+`)
-)
+// raceReport starts the name of each file that the race detector writes, in the user's directory for
+// metroctl, and in /var for a node.
+const raceReport = "race"
 
-// Footprint lists what local clusters have on the host, each after its kind: process, mount, link,
-// rule, cgroup or disk. It asks the kernel, and not the records that `local down` goes by, so it
-// includes other users' clusters.
-func (c *Cluster) Footprint(t *testing.T) []string {
-	t.Helper()
-	var found []string
-	add := func(kind, name string) { found = append(found, kind+" "+name) }
-
-	processes, err := filepath.Glob("/proc/[0-9]*")
-	Must(t, err)
-	for _, dir := range processes {
-		p := Process{dir: dir}
-		if group := cgroupName.FindString(p.read("cgroup")); group != "" && p.read("cmdline") != "" {
-			add("process", "in "+group)
-		}
-		if strings.Contains(p.read("mountinfo"), filepath.Base(c.dir)) {
-			add("mount", "seen by "+dir)
+// reportRaces fails the test with what a build that has the race detector found.
+func (c *Cluster) reportRaces(t *testing.T) {
+	for _, dir := range []string{c.dir, filepath.Join(c.LocalDir(), "*/node-*/var")} {
+		reports, err := filepath.Glob(filepath.Join(dir, raceReport+".[0-9]*"))
+		Must(t, err)
+		for _, path := range reports {
+			report, err := os.ReadFile(path)
+			Must(t, err)
+			t.Errorf("%s:\n%s", path, report)
 		}
 	}
-	links, err := netdump.Whole(netlink.LinkList)
-	Must(t, err)
-	for _, link := range links {
-		if networkName.MatchString(link.Attrs().Name) {
-			add("link", link.Attrs().Name)
-		}
-	}
-	tables, err := new(nftables.Conn).ListTables()
-	Must(t, err)
-	for _, table := range tables {
-		if networkName.MatchString(table.Name) {
-			add("rule", "table "+table.Name)
-		}
-	}
-	// An error means that a cgroup has gone since it was listed.
-	Must(t, filepath.WalkDir("/sys/fs/cgroup", func(path string, entry os.DirEntry, err error) error {
-		if err == nil && cgroupName.MatchString(entry.Name()) {
-			add("cgroup", path)
-			return filepath.SkipDir
-		}
-		return nil
-	}))
-	disks, err := filepath.Glob(filepath.Join(c.LocalDir(), "*/node-*"))
-	Must(t, err)
-	for _, disk := range disks {
-		add("disk", disk)
-	}
-	slices.Sort(found)
-	return slices.Compact(found)
 }

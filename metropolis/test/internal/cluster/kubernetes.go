@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -57,10 +58,19 @@ func (c *Cluster) Kubernetes() kubernetes.Interface { return c.KubernetesAt(c.AP
 
 // KubernetesAt is Kubernetes for one controller. Like kubectl, it keeps no connection.
 func (c *Cluster) KubernetesAt(address netip.Addr) kubernetes.Interface {
+	return c.client(address, requestTimeout)
+}
+
+// StreamsAt is KubernetesAt for watches, which may last as long as any wait.
+func (c *Cluster) StreamsAt(address netip.Addr) kubernetes.Interface {
+	return c.client(address, c.Patience)
+}
+
+func (c *Cluster) client(address netip.Addr, timeout time.Duration) kubernetes.Interface {
 	return kubernetes.NewForConfigOrDie(&rest.Config{
 		Host:      "https://" + ports.On(address.String(), ports.APIServer),
 		Transport: &http.Transport{TLSClientConfig: c.TLS(), DisableKeepAlives: true},
-		Timeout:   requestTimeout,
+		Timeout:   timeout,
 		QPS:       -1,
 	})
 }

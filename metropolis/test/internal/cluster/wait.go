@@ -10,7 +10,7 @@ import (
 const (
 	// patience bounds each command and each wait. It is meant to be reached only by a hang.
 	patience = 2 * time.Minute
-	// pause is the time between attempts.
+	// pause is the least time between attempts.
 	pause = 100 * time.Millisecond
 )
 
@@ -20,10 +20,14 @@ func Eventually(t *testing.T, what string, check func() error) {
 	Poll(t, what, patience, pause, check)
 }
 
-// Poll is Eventually with a patience and a pause of the caller's.
+// restAfter is longer after a costly attempt, such as one that starts a program, to leave the processors to the clusters.
+func restAfter(attempt time.Time) time.Duration { return min(8*time.Since(attempt), time.Second) }
+
+// Poll is Eventually with a patience and a least pause of the caller's.
 func Poll(t *testing.T, what string, patience, pause time.Duration, check func() error) {
 	t.Helper()
-	for began := time.Now(); ; time.Sleep(pause) {
+	for began := time.Now(); ; {
+		attempt := time.Now()
 		err := check()
 		if err == nil {
 			return
@@ -31,6 +35,7 @@ func Poll(t *testing.T, what string, patience, pause time.Duration, check func()
 		if time.Since(began) > patience {
 			t.Fatalf("timed out waiting for %s: %v", what, err)
 		}
+		time.Sleep(max(pause, restAfter(attempt)))
 	}
 }
 
@@ -62,12 +67,18 @@ func StartLoad(t *testing.T, work func() error) *Load {
 		running.Wait()
 	})}
 	running.Go(func() {
-		for {
+		for rest := pause; ; {
 			select {
 			case <-done:
 				return
-			case <-time.After(pause):
-				l.record(work())
+			case <-time.After(rest):
+			}
+			attempt := time.Now()
+			err := work()
+			l.record(err)
+			// To rest after a failure would lengthen the gap that is being measured.
+			if rest = pause; err == nil {
+				rest = max(pause, restAfter(attempt)/2)
 			}
 		}
 	})

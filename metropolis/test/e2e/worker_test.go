@@ -1,0 +1,193 @@
+package e2e
+
+import (
+	"os"
+	"strings"
+	"testing"
+
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/test/internal/cluster"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// worker is node-2, which joined through node-1, the only controller.
+type worker struct{ *cluster.Cluster }
+
+func TestWorker(t *testing.T) {
+	w := worker{cluster.New(t)}
+	w.Up(t, "--nodes 2")
+
+	step(t, "its seeds serve when its address book is spoilt", w.spoilAddressBook)
+	step(t, "only a cordon of metroctl's is lifted", w.liftCordons)
+	step(t, "a drain evicts once, and leaves a DaemonSet's pod", w.drain)
+	step(t, "only a live node's pods are waited for", w.drainDead)
+	step(t, "with no apiserver, only --force takes the role", w.drainWithoutAPI)
+	step(t, "deleting it asks first, and drains", w.delete)
+}
+
+func (w worker) spoilAddressBook(t *testing.T) {
+	path := w.Node(t, "node-2").Disk(storage.StateDir + "/address-book")
+	first := w.Node(t, "node-1").Address.String()
+
+	for _, spoilt := range []struct {
+		name, complaint string
+		spoil           func() error
+	}{
+		{"an empty list", "", func() error { return storage.Save(path, &storedv1.AddressBook{}) }},
+		{"an empty file", "address-book is damaged", func() error { return os.Truncate(path, 0) }},
+		{"a damaged file", "address-book is damaged", func() error { return os.WriteFile(path, []byte(strings.Repeat("\xa5", 99)), 0o600) }},
+		{"a malformed address", "10.147.999", func() error {
+			var book storedv1.AddressBook
+			if err := storage.Load(path, &book); err != nil {
+				return err
+			}
+			for _, member := range book.GetBackends().GetMembers() {
+				member.Address = "10.147.999"
+			}
+			return storage.Save(path, &book)
+		}},
+	} {
+		step(t, spoilt.name, func(t *testing.T) {
+			record := w.Record(t, "node-2")
+			w.Metroctl(t, "local kill node-2")
+			must(t, spoilt.spoil())
+			w.Metroctl(t, "local start node-2")
+			w.AwaitReturn(t, record)
+			contains(t, w.Metroctl(t, "node logs node-2 --severity warning"), spoilt.complaint)
+			contains(t, w.Metroctl(t, "node logs node-2 curatorproxy"), "seed "+first)
+
+			var book storedv1.AddressBook
+			must(t, storage.Load(path, &book))
+			contains(t, book.String(), w.Record(t, "node-1").GetId(), first)
+		})
+	}
+}
+
+func cordoned(t *testing.T, c *cluster.Cluster, node string) bool {
+	t.Helper()
+	return c.Kubectl(t, "get node -o jsonpath={.spec.unschedulable}", node) == "true"
+}
+
+// leaveCordon leaves a Node as a metroctl that is killed during a drain does.
+func leaveCordon(t *testing.T, c *cluster.Cluster, node string) {
+	t.Helper()
+	c.Kubectl(t, "patch node", node, "--patch",
+		`{"metadata": {"annotations": {"`+identity.CordonAnnotation+`": "true"}}, "spec": {"unschedulable": true}}`)
+}
+
+func (w worker) liftCordons(t *testing.T) {
+	leaveCordon(t, w.Cluster, "node-2")
+	w.Metroctl(t, "node add role kw node-2")
+	cluster.Equal(t, "cordoned by metroctl", cordoned(t, w.Cluster, "node-2"), false)
+
+	w.RunPod(t, "guarded", "node-2")
+	w.Kubectl(t, "create poddisruptionbudget guard --selector name=guarded --min-available 1")
+	w.Kubectl(t, "cordon node-2")
+	contains(t, w.Refusal(t, "node remove role kw node-2 --timeout 4s"), "pod default/guarded", "guard")
+	contains(t, w.Warnings(t, "node add role kw node-2"), "stays cordoned")
+	cluster.Equal(t, "cordoned by an operator", cordoned(t, w.Cluster, "node-2"), true)
+	w.Kubectl(t, "delete poddisruptionbudget guard")
+	w.Kubectl(t, "uncordon node-2")
+}
+
+// The ReplicaSet's pods name their node, and so come back to it in spite of a cordon.
+const drainWorkloads = `
+apiVersion: apps/v1
+kind: ReplicaSet
+metadata: {name: pinned}
+spec:
+  selector: {matchLabels: {app: pinned}}
+  template:
+    metadata: {labels: {app: pinned}}
+    spec: {nodeName: node-2, containers: [{name: main, image: ` + cluster.DemoImage + `}]}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: daemon}
+spec:
+  selector: {matchLabels: {app: daemon}}
+  template:
+    metadata: {labels: {app: daemon}}
+    spec:
+      nodeSelector: {kubernetes.io/hostname: node-2}
+      containers: [{name: main, image: ` + cluster.DemoImage + `}]
+`
+
+// evictions returns what the audit log says of them, since a Node that goes takes its other pods too.
+func (w worker) evictions(t *testing.T, pods ...string) (lines string) {
+	t.Helper()
+	cluster.Eventually(t, "the audit log to have the evictions", func() error {
+		lines = ""
+		for line := range strings.Lines(w.Metroctl(t, "node logs node-1 roleserver.controller.audit")) {
+			if strings.Contains(line, "pods/eviction") {
+				lines += line
+			}
+		}
+		return cluster.Contains(lines, pods...)
+	})
+	return lines
+}
+
+func (w worker) drain(t *testing.T) {
+	workloads := cluster.File(t, "workloads.yaml", drainWorkloads)
+	w.Kubectl(t, "apply --filename", workloads)
+	pinned, daemon := w.AwaitPod(t, "app=pinned"), w.AwaitPod(t, "app=daemon")
+
+	contains(t, w.Warnings(t, "node remove role kw node-2"), "pod default/guarded has no controller to replace it")
+	evictions := w.evictions(t, pinned.Name)
+	cluster.Equal(t, "the evictions of pinned pods", strings.Count(evictions, "pinned-"), strings.Count(evictions, pinned.Name))
+	cluster.Equal(t, "the evictions of the DaemonSet's pod", strings.Count(evictions, daemon.Name), 0)
+
+	w.Kubectl(t, "delete --filename", workloads)
+	w.Metroctl(t, "node add role kw node-2")
+}
+
+// stubbornPod ignores SIGTERM for an hour.
+const stubbornPod = `
+apiVersion: v1
+kind: Pod
+metadata: {name: stubborn, labels: {app: stubborn}}
+spec:
+  nodeName: node-2
+  terminationGracePeriodSeconds: 3600
+  containers: [{name: main, image: ` + cluster.DemoImage + `, lifecycle: {preStop: {sleep: {seconds: 3600}}}}]
+`
+
+func (w worker) drainDead(t *testing.T) {
+	w.Kubectl(t, "apply --filename", cluster.File(t, "pod.yaml", stubbornPod))
+	w.AwaitPod(t, "app=stubborn")
+	contains(t, w.Refusal(t, "node remove role kw node-2 --timeout 4s"), "pod default/stubborn is stopping")
+
+	w.Metroctl(t, "local kill node-2")
+	dead := w.AwaitRecord(t, "node-2", "time out", func(n *pb.Node) bool { return n.GetHealth() == pb.Health_HEALTH_HEARTBEAT_TIMEOUT })
+	cluster.Equal(t, "the warnings", w.Warnings(t, "node remove role kw node-2"), "")
+	w.Kubectl(t, "delete pod stubborn --force --ignore-not-found")
+	w.Metroctl(t, "local start node-2")
+	w.AwaitReturn(t, dead)
+}
+
+func (w worker) drainWithoutAPI(t *testing.T) {
+	w.Metroctl(t, "node add role kw node-2")
+	undo := dropAPIServerPackets(t, w.Node(t, "node-1"))
+	contains(t, w.Refusal(t, "node remove role kw node-2 --timeout 5s"), "no apiserver is ready", "--force")
+	contains(t, w.Warnings(t, "node remove role kw node-2 --force"), "not drained")
+	undo()
+
+	w.Metroctl(t, "node remove role kc node-1")
+	contains(t, w.Refusal(t, "node remove role kw node-1"), "no node is a KubernetesController", "--force")
+	w.Metroctl(t, "node remove role kw node-1 --force")
+	w.Metroctl(t, "node add role kc node-1")
+}
+
+func (w worker) delete(t *testing.T) {
+	w.Metroctl(t, "node add role kw node-2")
+	pod := w.RunPod(t, "last", "node-2")
+	contains(t, w.Refusal(t, "node delete node-2"), "This deletes node-2", "--yes")
+	cluster.Equal(t, "cordoned", cordoned(t, w.Cluster, "node-2"), false)
+	cluster.Equal(t, "the pod", w.AwaitPod(t, "name=last"), pod)
+
+	w.Metroctl(t, "node delete node-2 --yes")
+	w.evictions(t, "last")
+}
