@@ -12,8 +12,10 @@ MODULES  := . proto metropolis/client metropolis/client/example
 # These start once for each pod, where a small program starts faster.
 POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 \
 	$(addprefix github.com/containernetworking/plugins/plugins/,ipam/host-local main/ptp meta/portmap)
+# These packages all start at once, and their tests take turns: see metropolis/test/internal/runner.
+STORIES := e2e workloads daytwo faults conformance
 
-.PHONY: build image bundle dist up test test-unit test-cluster test-vm conformance faults bench generate lint promises install clean deps help
+.PHONY: build image bundle dist up test test-unit test-cluster test-vm test-long conformance faults bench generate lint promises install clean deps help
 .PHONY: metroctl share programs rootfs kubectl conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -43,17 +45,20 @@ up: deps build ## Start a local cluster with a demo pod; ARGS= goes to metroctl 
 		'  $(METROCTL) kubeconfig                                  # to use your own kubectl' \
 		'  $(METROCTL) local down                                  # to remove it all' ''
 
-test: test-unit test-cluster ## Run all the tests
+test: test-unit test-cluster ## Run the unit tests, and those of whole clusters
 
-test-unit: deps ## Run the unit tests
+test-unit: deps ## Run the unit tests; RACE=light adds the race detector where that is cheap
 	build/unit-tests
 
 test-cluster: deps build kubectl conformance-tools out/tools/helm out/tools/promtool ## Run the tests that start whole clusters; ARGS= goes to go test
-	build/unit-tests -p 1 -count 1 -timeout 60m $(addprefix ./metropolis/test/,e2e workloads daytwo faults conformance internal/...) $(ARGS)
+	build/unit-tests -p $(words $(STORIES)) -count 1 -timeout 60m $(addprefix ./metropolis/test/,$(STORIES)) $(ARGS)
 
 test-vm: image kubectl ## Run the tests that boot the image in QEMU; ARGS= goes to go test
 	@build/install-deps ovmf qemu-system-x86
 	build/unit-tests -count 1 -timeout 120m ./metropolis/test/vm $(ARGS)
+
+test-long: deps ## Run the long tests, for hours; PARTS= picks some of those that build/test-long lists
+	build/test-long $(PARTS)
 
 conformance: override export FOCUS := $(or $(value FOCUS),\[Conformance\])
 conformance: deps build kubectl conformance-tools ## Run Kubernetes' conformance suite, or the tests that match FOCUS=
@@ -84,7 +89,7 @@ lint: out/tools/buf out/tools/golangci-lint ## Check the Go and the protos
 		"$$top/build/goenv" "$$top/out/tools/golangci-lint" run --config "$$top/.golangci.yml" || exit; \
 	done
 
-promises: out/tools/buf out/tools/apidiff ## Check that the protos and the exported Go break no program
+promises: out/tools/buf out/tools/apidiff ## Check that the protos and metropolis/client break no program
 	build/promises check
 
 install: deps build share ## Copy metroctl, its manual, the root file system and any image to PREFIX, with sudo if it needs that
