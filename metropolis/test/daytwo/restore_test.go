@@ -158,6 +158,9 @@ func (s *restoreStory) startOver(t *testing.T, heir *cluster.Cluster) {
 
 	s.Runbook(t, "recover.md", "Every member is lost", s.files)
 	s.LoadKubeconfig(t)
+	// It dials the backup's old addresses, and from this namespace there is no route to them.
+	report, _ := s.TryMetroctl("cluster health") // A node that is gone fails it.
+	contains(t, report, "node-2", "network is unreachable")
 	s.Runbook(t, "recover.md", "Delete what is gone for good", map[string]string{"node-3": "node-2"})
 	s.Metroctl(t, "local add-node")
 	s.Runbook(t, "recover.md", "Add the new machines", map[string]string{"node-3": "node-2"})

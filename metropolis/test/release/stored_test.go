@@ -147,7 +147,11 @@ func (s *story) restore(t *testing.T, heir *cluster.Cluster) {
 	s.Cluster = heir
 	s.Up(t, "")
 	s.Runbook(t, "recover.md", "Every member is lost", s.files)
-	s.LoadKubeconfig(t)
+	// The API's address moves only once the Lease in the backup has run out.
+	cluster.Eventually(t, "Kubernetes to answer", func() error {
+		_, err := s.TryKubectl("get --raw /readyz")
+		return err
+	})
 	s.settings = strings.Replace(s.settings, "keep: 4", "keep: 3", 1) // That change came after the backup.
 	s.checkBackedUp(t)
 	cluster.Equal(t, "the version", s.Record(t, "node-1").GetStatus().GetVersion(), s.new)
