@@ -97,12 +97,13 @@ func (s *session) awaitEpoch(ctx context.Context, target contexts.Node, creds cl
 		reply, err := (&session{creds: creds}).nodeStatus(ctx, target)
 		if err != nil {
 			reply, err = s.nodeStatus(ctx, target)
-		} else if reply.GetBackends().GetPosition().GetEpoch() >= epoch {
-			return nil
 		}
 		switch {
 		case err != nil:
 			return notYet(explain(err))
+		// Either call can be the first that it answers, since a recovery keeps the credentials.
+		case reply.GetBackends().GetPosition().GetEpoch() >= epoch:
+			return nil
 		case reply.GetNode().GetStatus().GetBootId() != bootID:
 			return errNotRebuilt
 		}

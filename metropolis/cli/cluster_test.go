@@ -65,6 +65,9 @@ type cluster struct {
 	// bootstrap is what the cluster proves a claim with.
 	bootstrap *storedv1.Bootstrap
 	noQuorum  bool
+	position  *pb.Position
+	// restarting is how many more times a node fails to give its status.
+	restarting int
 	// refusals are the answers to the next changes of roles and deletions, in order.
 	refusals []error
 	// stuck nodes do not follow their roles.

@@ -42,7 +42,7 @@ func (s *services) Check(context.Context, *healthpb.HealthCheckRequest) (*health
 }
 
 func (s *services) backends() *pb.Backends {
-	backends := &pb.Backends{}
+	backends := &pb.Backends{Position: s.position}
 	for _, node := range holders(s.nodes, consensusMember) {
 		backends.Members = append(backends.Members, &pb.Backend{NodeId: node.GetId(), Address: node.GetStatus().GetExternalAddress()})
 	}
@@ -156,6 +156,10 @@ func (s *services) IssueKubernetesCredential(_ context.Context, request *pb.Issu
 func (s *services) GetStatus(context.Context, *pb.GetStatusRequest) (*pb.GetStatusResponse, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.restarting > 0 {
+		s.restarting--
+		return nil, status.Error(codes.Unavailable, "it is restarting")
+	}
 	return &pb.GetStatusResponse{Node: proto.CloneOf(s.self), Backends: s.backends()}, nil
 }
 
