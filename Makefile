@@ -16,7 +16,7 @@ POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 
 STORIES := e2e workloads daytwo faults conformance
 
 .PHONY: build image bundle dist up test test-unit test-cluster test-vm test-long conformance faults bench generate lint promises install clean deps help
-.PHONY: metroctl share programs rootfs kubectl conformance-tools
+.PHONY: metroctl share programs rootfs kubectl cluster-tools conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -50,7 +50,7 @@ test: test-unit test-cluster ## Run the unit tests, and those of whole clusters
 test-unit: deps ## Run the unit tests; RACE=light adds the race detector where that is cheap
 	build/unit-tests
 
-test-cluster: deps build kubectl conformance-tools out/tools/helm out/tools/promtool ## Run the tests that start whole clusters; ARGS= goes to go test
+test-cluster: deps build cluster-tools ## Run the tests that start whole clusters; ARGS= goes to go test
 	build/unit-tests -p $(words $(STORIES)) -count 1 -timeout 60m $(addprefix ./metropolis/test/,$(STORIES)) $(ARGS)
 
 test-vm: image kubectl ## Run the tests that boot the image in QEMU; ARGS= goes to go test
@@ -143,6 +143,8 @@ out/kernel/boot out/kernel/node: build/kernel/select out/debian/files
 
 kubectl:
 	$(GO) build -ldflags "$$(build/ldflags)" -o out/tools/ k8s.io/kubernetes/cmd/kubectl
+
+cluster-tools: kubectl conformance-tools out/tools/helm out/tools/promtool
 
 conformance-tools: out/programs/pause
 	build/conformance-tools

@@ -33,7 +33,7 @@ var (
 	nodes       = []string{"node-1", "node-2", "node-3", "node-4"}
 )
 
-func TestMain(m *testing.M) { runner.Main(m, runner.Alone, nil) }
+func TestMain(m *testing.M) { runner.Main(m, runner.Heavy, nil) }
 
 // story has three controllers and node-4. All are workers, and node-4 has the volume.
 type story struct {

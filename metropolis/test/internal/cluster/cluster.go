@@ -116,6 +116,7 @@ func (c *Cluster) environment() []string {
 		"METROCTL_HOME=" + filepath.Join(c.dir, "metroctl"),
 		"KUBECONFIG=" + c.kubeconfig(),
 		"METROPOLIS_LOCAL_DIR=" + c.LocalDir(),
+		"GOGC=400", // It saves a quarter of what each of the thousands of short commands costs. Nodes do not inherit it.
 		"GORACE=atexit_sleep_ms=0 log_path=" + filepath.Join(c.dir, raceReport),
 	}
 }
