@@ -41,6 +41,7 @@ func (s *installed) bootstrap(t *testing.T) {
 	contains(t, s.Metroctl(t, "node list --endpoints", s.first.address), s.first.name)
 	s.Metroctl(t, "node add role kw", s.first.name)
 	s.runPod(t, "web", s.first.name, "")
+	s.awaitOutput(t, "kubectl get --raw /api/v1/nodes/"+s.first.name+"/proxy/configz", `"imageGCHighThresholdPercent":85`)
 	contains(t, s.Metroctl(t, "debug trace --event sched:sched_switch --duration 1s", s.first.name), "sched_switch: prev_comm=")
 }
 

@@ -43,6 +43,19 @@ func TestKubeletAcceptsItsConfiguration(t *testing.T) {
 	}
 }
 
+func TestOnlyAMachineCollectsImagesEarly(t *testing.T) {
+	_, codecs, err := kubeletscheme.NewSchemeAndCodecs(serializer.EnableStrict)
+	must(t, err)
+	for ownsDisk, want := range map[bool][2]int32{true: {85, 80}, false: {100, 80}} {
+		written := newWorker().kubeletConfig(credentials.Files{})
+		written.ImageGCHighThresholdPercent = imageGCThreshold(ownsDisk)
+		c := reload(t, written, codecs.UniversalDecoder()).(*kubeletconfig.KubeletConfiguration)
+		if got := [2]int32{c.ImageGCHighThresholdPercent, c.ImageGCLowThresholdPercent}; got != want {
+			t.Errorf("with a disk of its own being %t, the thresholds are %v, want %v", ownsDisk, got, want)
+		}
+	}
+}
+
 func TestPodsAreToldOfTheNameServerThatRuns(t *testing.T) {
 	for want, builtins := range map[string]*pb.ClusterSettings_Builtins{
 		"10.192.3.1":  nil,

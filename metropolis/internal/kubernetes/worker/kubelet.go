@@ -81,15 +81,23 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 
 		// This caps the pods' cgroup, so that they run out of memory before the node does.
 		SystemReserved: map[string]string{"memory": fmt.Sprintf("%dMi", reserved.MemoryMiB), "cpu": fmt.Sprintf("%dm", reserved.MilliCPU)},
-		// Space is counted in bytes, since a large shared disk can be 95% full and
-		// have plenty. For the same reason images are collected only under pressure.
+		// Space is counted in bytes, since volumes may take all of a disk but its last GiB.
 		EvictionHard: map[string]string{
 			"memory.available":  "100Mi",
 			"nodefs.available":  "512Mi",
 			"imagefs.available": "512Mi",
 			"nodefs.inodesFree": "1%", // some file systems report no inodes at all
 		},
-		ImageGCHighThresholdPercent:      new(int32(100)),
+		ImageGCHighThresholdPercent:      imageGCThreshold(machine.OnMetal()),
 		EvictionPressureTransitionPeriod: metav1.Duration{Duration: 30 * time.Second},
 	}
+}
+
+// imageGCThreshold leaves a machine to the kubelet's default. A local node shares a disk that can be 95% full
+// and have plenty, so it collects images only under pressure.
+func imageGCThreshold(ownsDisk bool) *int32 {
+	if ownsDisk {
+		return nil
+	}
+	return new(int32(100))
 }

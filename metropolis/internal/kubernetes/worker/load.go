@@ -16,7 +16,8 @@ import (
 )
 
 // LoadImage stores the images of a Docker or OCI archive on a running worker, ready to run and
-// pinned, and returns their names. An image that the archive does not name gets name.
+// pinned, and returns their names. An image that the archive does not name gets name. If it fails,
+// every name means what it did before.
 func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, error) {
 	if name != "" && fullName(name) == "" {
 		return nil, fmt.Errorf("%.200q is not an image's name, such as example.com/app:1", name)
@@ -37,21 +38,43 @@ func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, e
 	// Or the pieces of an upload that was cut short would fill the disk for a day.
 	defer func() { _ = release(context.WithoutCancel(ctx)) }()
 
-	stored, err := importArchive(ctx, client, archive, fullName(name))
+	loaded, err := importArchive(ctx, archive, fullName(name))
 	if err != nil {
 		return nil, err
 	}
 	var names []string
-	for _, image := range stored {
+	for _, image := range loaded {
 		if err := unpack(ctx, containerd.NewImage(client, image), snapshotter); err != nil {
-			return nil, errors.Join(fmt.Errorf("unpacking %s: %w", image.Name, err), client.ImageService().Delete(context.WithoutCancel(ctx), image.Name))
+			return nil, fmt.Errorf("unpacking %s: %w", image.Name, err)
 		}
 		names = append(names, image.Name)
+	}
+	// A caller that hangs up now must not leave half the names moved.
+	finishing := context.WithoutCancel(ctx)
+	if err := moveNames(finishing, client.ImageService(), loaded); err != nil {
+		return nil, err
+	}
+	if err := dropReplaced(finishing, client); err != nil {
+		return nil, fmt.Errorf("the images are loaded, but freeing those that they replace failed: %w", err)
 	}
 	return names, nil
 }
 
-func importArchive(ctx context.Context, client *containerd.Client, archive io.Reader, name string) ([]images.Image, error) {
+// unnamed takes the place of containerd's store of names during an import, and stores nothing. An
+// import would otherwise move each name before anything has checked the layers.
+type unnamed struct{ images.Store }
+
+func (unnamed) Update(_ context.Context, image images.Image, _ ...string) (images.Image, error) {
+	return image, nil
+}
+
+// importArchive stores an archive's content under the lease in ctx, and returns the names that it is to have.
+func importArchive(ctx context.Context, archive io.Reader, name string) ([]images.Image, error) {
+	client, err := containerd.New(containerdSocket, containerd.WithDefaultNamespace(criNamespace), containerd.WithServices(containerd.WithImageStore(unnamed{})))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = client.Close() }()
 	plain, err := compression.DecompressStream(archive)
 	if err != nil {
 		return nil, fmt.Errorf("decompressing the archive: %w", err)

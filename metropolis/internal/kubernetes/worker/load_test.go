@@ -3,6 +3,7 @@ package worker
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"encoding/pem"
 	"io"
 	"log"
@@ -12,17 +13,22 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
+	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/google/go-containerregistry/pkg/registry"
 	v1 "github.com/google/go-containerregistry/pkg/v1"
 	"github.com/google/go-containerregistry/pkg/v1/mutate"
+	"github.com/google/go-containerregistry/pkg/v1/partial"
 	"github.com/google/go-containerregistry/pkg/v1/random"
 	"github.com/google/go-containerregistry/pkg/v1/remote"
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
+	"github.com/opencontainers/go-digest"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"k8s.io/apimachinery/pkg/util/wait"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"metropolis.local/pkg/supervisor"
@@ -88,6 +94,86 @@ func TestLoadedImagesArePinnedAndBadArchivesRefused(t *testing.T) {
 		t.Errorf("after a restart the kubelet sees %v, %v", status, err)
 	}
 }
+
+// archiveOf writes images as `docker save` does, by their names.
+func archiveOf(t *testing.T, byName map[string]v1.Image) *bytes.Buffer {
+	references := map[name.Reference]v1.Image{}
+	for text, image := range byName {
+		tag, err := name.NewTag(text)
+		must(t, err)
+		references[tag] = image
+	}
+	var b bytes.Buffer
+	must(t, tarball.MultiRefWrite(references, &b))
+	return &b
+}
+
+func idOf(t *testing.T, image v1.Image) string {
+	id, err := image.ConfigName()
+	must(t, err)
+	return id.String()
+}
+
+func TestALoadChangesAllOrNothingAndFreesWhatItReplaces(t *testing.T) {
+	ctx := supervise(t)
+	kubelet, _ := startImageService(ctx, t, newWorker())
+	client, err := containerd.New(containerdSocket, containerd.WithDefaultNamespace(criNamespace))
+	must(t, err)
+	defer func() { _ = client.Close() }()
+	// load returns once CRI has heard of the images, and so has given each its ID.
+	load := func(byName map[string]v1.Image) {
+		_, err := LoadImage(ctx, archiveOf(t, byName), "")
+		must(t, err)
+		for text, image := range byName {
+			must(t, wait.PollUntilContextTimeout(ctx, 10*time.Millisecond, time.Minute, true, func(ctx context.Context) (bool, error) {
+				status, err := kubelet.ImageStatus(ctx, &cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: text}})
+				return status.GetImage().GetId() == idOf(t, image) && len(status.GetImage().GetRepoTags()) > 0, err
+			}))
+		}
+	}
+	stored := func(image v1.Image) bool {
+		_, err := client.ContentStore().Info(ctx, digest.Digest(idOf(t, image)))
+		return err == nil
+	}
+	const app, other = "example.com/app:1", "example.com/other:1"
+	first, second := imageFor(t, runtime.GOARCH), imageFor(t, runtime.GOARCH)
+	load(map[string]v1.Image{app: first, other: first})
+
+	// Its layer is not the one that its configuration names.
+	config, err := imageFor(t, runtime.GOARCH).ConfigFile()
+	must(t, err)
+	damaged := withConfig{imageFor(t, runtime.GOARCH), config}
+	for _, byName := range []map[string]v1.Image{{app: damaged}, {app: second, other: damaged}, {app: damaged, other: second}} {
+		if _, err := LoadImage(ctx, archiveOf(t, byName), ""); err == nil || !strings.Contains(err.Error(), "unpacking") {
+			t.Fatalf("loading a damaged archive: got %v", err)
+		}
+		for _, text := range []string{app, other} {
+			image, err := client.GetImage(ctx, text)
+			must(t, err)
+			if config, err := image.Config(ctx); err != nil || config.Digest.String() != idOf(t, first) {
+				t.Fatalf("after a failed load, %s is %v: %v", text, config.Digest, err)
+			}
+		}
+	}
+
+	load(map[string]v1.Image{app: second})
+	if !stored(first) {
+		t.Fatal("a build that still has another name was freed")
+	}
+	load(map[string]v1.Image{other: second})
+	if stored(first) || !stored(second) {
+		t.Errorf("the replaced build is stored: %t; the new one: %t", stored(first), stored(second))
+	}
+}
+
+// withConfig is an image whose configuration need not fit its layers.
+type withConfig struct {
+	v1.Image
+	config *v1.ConfigFile
+}
+
+func (i withConfig) RawConfigFile() ([]byte, error) { return json.Marshal(i.config) }
+func (i withConfig) ConfigName() (v1.Hash, error)   { return partial.ConfigName(i) }
 
 func TestPullsTryMirrorsInOrder(t *testing.T) {
 	var askedFirst atomic.Bool
