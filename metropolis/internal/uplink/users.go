@@ -66,9 +66,8 @@ func (u *Uplink) Authorize(_ context.Context, caller identity.Caller, need pb.Pe
 		return nil
 	case known:
 		return users.Check(caller, need)
-	case need == pb.Permission_PERMISSION_READ:
-		return nil // As before it enrolled: its logs say why it cannot reach a curator.
 	default:
-		return status.Error(codes.Unavailable, "this node has yet to hear who the users are, and shows only its status and logs")
+		// The caller may have been revoked, and logs name pods, users and addresses.
+		return status.Error(codes.Unavailable, "this node has no list of users, and admits none until it reaches a curator; its console says why it cannot")
 	}
 }

@@ -11,7 +11,7 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-func TestANodeThatKnowsNoUsersOnlyShows(t *testing.T) {
+func TestANodeThatKnowsNoUsersAdmitsNone(t *testing.T) {
 	var u Uplink
 	expect := func(need pb.Permission, want codes.Code) {
 		t.Helper()
@@ -19,7 +19,7 @@ func TestANodeThatKnowsNoUsersOnlyShows(t *testing.T) {
 			t.Errorf("%v: got %v, want %v", need, err, want)
 		}
 	}
-	expect(pb.Permission_PERMISSION_READ, codes.OK)
+	expect(pb.Permission_PERMISSION_READ, codes.Unavailable)
 	expect(pb.Permission_PERMISSION_OPERATE, codes.Unavailable)
 	u.Users.Set(access.Users{"other": {Name: "ann", Role: pb.UserRole_USER_ROLE_ADMIN}})
 	expect(pb.Permission_PERMISSION_READ, codes.PermissionDenied)
