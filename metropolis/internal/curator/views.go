@@ -42,7 +42,7 @@ func (v *views) publish(r *records, touched []string) {
 	membersTouched := false
 	for _, id := range touched {
 		node := r.nodes[id]
-		peers[id], roster[id] = peerOf(node, r.statuses[id]), rosterEntryOf(node)
+		peers[id], roster[id] = peerOf(node, r.statuses[id]), rosterEntryOf(node, r.statuses[id])
 		membersTouched = membersTouched || node.GetSeat() != nil || backendOf(v.backends.Get(), id) != nil
 	}
 	// A member hears of the others before it hears of its own seat.
@@ -150,7 +150,7 @@ func peerOf(node *pb.Node, report *pb.NodeStatus) *pb.Peer {
 	}
 }
 
-func rosterEntryOf(node *pb.Node) *pb.RosterEntry {
+func rosterEntryOf(node *pb.Node, report *pb.NodeStatus) *pb.RosterEntry {
 	if !isEnrolled(node) {
 		return nil
 	}
@@ -159,5 +159,8 @@ func rosterEntryOf(node *pb.Node) *pb.RosterEntry {
 	if node.GetSeat() != nil {
 		roles.ConsensusMember = &pb.Roles_ConsensusMember{}
 	}
-	return &pb.RosterEntry{NodeId: node.GetId(), Name: node.GetName(), Roles: roles, Labels: node.GetLabels(), PodCidr: node.GetPodCidr()}
+	return &pb.RosterEntry{
+		NodeId: node.GetId(), Name: node.GetName(), Roles: roles, Labels: node.GetLabels(), PodCidr: node.GetPodCidr(),
+		Address: report.GetExternalAddress(),
+	}
 }

@@ -426,9 +426,11 @@ type RosterEntry struct {
 	NodeId string                 `protobuf:"bytes,1,opt,name=node_id,json=nodeId,proto3" json:"node_id,omitempty"`
 	Name   string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// The wished roles, and consensus_member for as long as the node has a seat.
-	Roles         *Roles            `protobuf:"bytes,3,opt,name=roles,proto3" json:"roles,omitempty"`
-	Labels        map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	PodCidr       string            `protobuf:"bytes,5,opt,name=pod_cidr,json=podCidr,proto3" json:"pod_cidr,omitempty"`
+	Roles   *Roles            `protobuf:"bytes,3,opt,name=roles,proto3" json:"roles,omitempty"`
+	Labels  map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	PodCidr string            `protobuf:"bytes,5,opt,name=pod_cidr,json=podCidr,proto3" json:"pod_cidr,omitempty"`
+	// The node's own, which no Service may be given.
+	Address       string `protobuf:"bytes,6,opt,name=address,proto3" json:"address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -494,6 +496,13 @@ func (x *RosterEntry) GetLabels() map[string]string {
 func (x *RosterEntry) GetPodCidr() string {
 	if x != nil {
 		return x.PodCidr
+	}
+	return ""
+}
+
+func (x *RosterEntry) GetAddress() string {
+	if x != nil {
+		return x.Address
 	}
 	return ""
 }
@@ -1157,13 +1166,14 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x12WatchPeersResponse\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x12-\n" +
 	"\achanged\x18\x02 \x03(\v2\x13.metropolis.v1.PeerR\achanged\x12\x18\n" +
-	"\aremoved\x18\x03 \x03(\tR\aremoved\"\xfc\x01\n" +
+	"\aremoved\x18\x03 \x03(\tR\aremoved\"\x96\x02\n" +
 	"\vRosterEntry\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12*\n" +
 	"\x05roles\x18\x03 \x01(\v2\x14.metropolis.v1.RolesR\x05roles\x12>\n" +
 	"\x06labels\x18\x04 \x03(\v2&.metropolis.v1.RosterEntry.LabelsEntryR\x06labels\x12\x19\n" +
-	"\bpod_cidr\x18\x05 \x01(\tR\apodCidr\x1a9\n" +
+	"\bpod_cidr\x18\x05 \x01(\tR\apodCidr\x12\x18\n" +
+	"\aaddress\x18\x06 \x01(\tR\aaddress\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x14\n" +

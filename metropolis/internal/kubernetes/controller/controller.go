@@ -94,7 +94,7 @@ func (c *Controller) Run(ctx context.Context) error {
 		Disabled: c.Settings.GetBuiltins().GetDisableVolumes(),
 	}.Run)
 	supervisor.Start(ctx, "policy", c.publishPods(agent))
-	supervisor.Start(ctx, "load-balancer", c.allocateAddresses(agent))
+	supervisor.Start(ctx, "load-balancer", c.allocateAddresses(agent, roster))
 	if c.Settings.GetApi().GetAddress() != "" {
 		supervisor.Start(ctx, "floating", func(ctx context.Context) error { return c.float(ctx, agent, roster) })
 	}

@@ -40,9 +40,9 @@ func (c *Controller) publishPods(agent *agent) supervisor.Service {
 }
 
 // allocateAddresses serves load balancers, or clears up after them.
-func (c *Controller) allocateAddresses(agent *agent) supervisor.Service {
+func (c *Controller) allocateAddresses(agent *agent, roster *roster) supervisor.Service {
 	return func(ctx context.Context) error {
-		allocator := loadbalancer.Allocator{Client: agent.typed, Namespace: identity.NetworkNamespace}
+		allocator := loadbalancer.Allocator{Client: agent.typed, Namespace: identity.NetworkNamespace, NodeAddresses: roster.addresses}
 		if c.Settings.GetBuiltins().GetDisableLoadBalancer() {
 			return allocator.Withdraw(ctx)
 		}

@@ -30,6 +30,8 @@ type Allocator struct {
 	Pools     []Pool
 	// OwnPorts are those that this cluster's workers serve on their addresses, beyond the usual ones.
 	OwnPorts []int32
+	// NodeAddresses returns those of all the cluster's nodes. Kubernetes knows only the workers.
+	NodeAddresses func() []netip.Addr
 }
 
 // Run allocates until ctx ends.
@@ -56,7 +58,7 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeMirror) error {
 	if err != nil {
 		return err
 	}
-	p := a.newPlan(stored.Data, services, nodes.addresses())
+	p := a.newPlan(stored.Data, services, append(nodes.addresses(), a.NodeAddresses()...))
 	if !maps.Equal(p.ledger, stored.Data) {
 		if err := a.write(ctx, stored, p.ledger); err != nil {
 			if mirror.Settled(err) {

@@ -59,9 +59,12 @@ func newAPI(t *testing.T, objects ...runtime.Object) api {
 	return a
 }
 
+// controllerAddress is that of a node which is no worker.
+func controllerAddress() []netip.Addr { return []netip.Addr{netip.MustParseAddr("10.0.7.1")} }
+
 // allocate runs three controllers until the function that it returns is called.
 func (a api) allocate(pools ...Pool) (stop func()) {
-	return a.run(Allocator{Client: a, Namespace: "ledger", Pools: pools}.Run)
+	return a.run(Allocator{Client: a, Namespace: "ledger", Pools: pools, NodeAddresses: controllerAddress}.Run)
 }
 
 func (a api) run(service supervisor.Service) (stop func()) {
@@ -163,6 +166,17 @@ func TestPools(t *testing.T) {
 		if left := must(leases.List(t.Context(), metav1.ListOptions{})).Items; len(left) > 0 {
 			t.Errorf("a Lease that a worker released late is left: %v", left)
 		}
+	})
+}
+
+func TestNoServiceGetsANodesAddress(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a := newAPI(t, worker("node-2", "10.0.7.2", "True"))
+		a.add("web", corev1.ServiceSpec{})
+		a.add("bold", corev1.ServiceSpec{LoadBalancerIP: "10.0.7.1"})
+		a.allocate(pool("10.0.7.1", "10.0.7.3"))
+		a.expect(map[string]string{"web": "[10.0.7.3]"})
+		a.expectEvents(map[string]string{"bold": "the requested address 10.0.7.1 is in use"})
 	})
 }
 
