@@ -25,6 +25,8 @@ type rebuilding struct {
 	// snapshot writes snapshotBytes. It is nil if the node is to use its own data.
 	snapshot      func(io.Writer) error
 	snapshotBytes int64
+	// giveUp names the members whose logs may go further than the target's.
+	giveUp []string
 	// agree is the last word. Unless it returns nil, nothing is changed.
 	agree func(*pb.RebuildResponse) error
 }
@@ -44,6 +46,7 @@ func (s *session) rebuild(ctx context.Context, r rebuilding) (*pb.RebuildRespons
 	begin := &pb.RebuildRequest_Begin{
 		LeastEpoch:    max(r.leastEpoch, s.remembered().Epoch+1, uint64(max(0, time.Now().Unix()))),
 		SnapshotBytes: r.snapshotBytes,
+		GiveUp:        r.giveUp,
 	}
 	err = stream.Send(&pb.RebuildRequest{Step: &pb.RebuildRequest_Begin_{Begin: begin}})
 	if err == nil && r.snapshot != nil {

@@ -15,21 +15,26 @@ import (
 )
 
 func newRecoverClusterCommand(env *environment) *cobra.Command {
-	return &cobra.Command{
+	var giveUp []string
+	cmd := &cobra.Command{
 		Use:   "recover NODE",
 		Short: "Rebuild a lost quorum from one surviving member",
 		Long: "NODE becomes the only consensus member, with all that it had stored. Its pods keep running.\n" +
 			"The other members lose their control roles. Make sure that they are off, or cannot form a quorum.",
 		Args:              arguments(1, 1),
 		ValidArgsFunction: env.completeNodes,
-		RunE:              env.withSession(0, recoverCluster),
+		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
+			return recoverCluster(ctx, s, args[0], giveUp)
+		}),
 	}
+	cmd.Flags().StringSliceVar(&giveUp, "give-up", nil, "the `names` of members that have writes which NODE lacks, and which may be lost")
+	return cmd
 }
 
-func recoverCluster(ctx context.Context, s *session, args []string) error {
-	target, before, err := s.reach(ctx, args[0])
+func recoverCluster(ctx context.Context, s *session, name string, giveUp []string) error {
+	target, before, err := s.reach(ctx, name)
 	if err != nil {
-		return fmt.Errorf("%s: %w", args[0], err)
+		return fmt.Errorf("%s: %w", name, err)
 	}
 	asking, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
@@ -44,7 +49,7 @@ func recoverCluster(ctx context.Context, s *session, args []string) error {
 	if err := s.env.confirm(ctx, s.describeRecovery(ctx, target, before.GetBackends())); err != nil {
 		return err
 	}
-	prepared, err := s.rebuild(ctx, rebuilding{target: target, agree: func(*pb.RebuildResponse) error { return nil }})
+	prepared, err := s.rebuild(ctx, rebuilding{target: target, giveUp: giveUp, agree: func(*pb.RebuildResponse) error { return nil }})
 	if err != nil {
 		return err
 	}

@@ -100,6 +100,9 @@ func (g *Gauge) Read(ctx context.Context) (*pb.EtcdVitals, error) {
 			Alarms:     parseAlarms(status.Errors),
 		}
 	}
+	if dir, err := Data(); err == nil && !vitals.GetInQuorum() {
+		vitals.LogPosition = readLogPosition(ctx, dir)
+	}
 	vitals.LastStall, vitals.Syncs = g.stall.Get(), g.syncs.Get()
 	return vitals, nil
 }

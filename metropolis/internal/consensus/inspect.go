@@ -25,11 +25,13 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const (
 	// Inspector is the name under which this program runs [Inspect].
-	Inspector = "etcd-inspect"
+	Inspector    = "etcd-inspect"
+	positionFlag = "--position"
 
 	exitUnsure  = 1
 	exitDamaged = 2 // also that of a Go program that panics or faults
@@ -52,14 +54,34 @@ func findDamage(ctx context.Context, dir string) string {
 	return ""
 }
 
-// Inspect reads all that etcd will need from the data directory in args, changes nothing, and
-// returns an exit status.
+// readLogPosition returns where a member's log ends, or nil if that cannot be read. The member may be running.
+func readLogPosition(ctx context.Context, dir string) *pb.LogPosition {
+	cmd := exec.CommandContext(ctx, "/proc/self/exe", positionFlag, dir)
+	cmd.Args[0] = Inspector
+	output, _ := cmd.Output() // After a failure there is nothing to scan.
+	var position pb.LogPosition
+	if _, err := fmt.Sscan(string(output), &position.Term, &position.Index); err != nil {
+		return nil
+	}
+	return &position
+}
+
+// Inspect reads all that etcd will need from the data directory in args, or with positionFlag prints
+// the term and index at which its log ends. It changes nothing, and returns an exit status.
 func Inspect(args []string) int {
-	if len(args) != 1 {
-		fmt.Fprintln(os.Stderr, "usage:", Inspector, "DIRECTORY")
+	var err error
+	switch {
+	case len(args) == 1:
+		err = inspect(args[0])
+	case len(args) == 2 && args[0] == positionFlag:
+		var last *pb.LogPosition
+		if _, last, err = readLog(datadir.ToWALDir(args[1])); err == nil {
+			fmt.Println(last.GetTerm(), last.GetIndex())
+		}
+	default:
+		fmt.Fprintf(os.Stderr, "usage: %s [%s] DIRECTORY\n", Inspector, positionFlag)
 		return exitUnsure
 	}
-	err := inspect(args[0])
 	if err == nil {
 		return 0
 	}
@@ -81,8 +103,8 @@ func inspect(dir string) error {
 	if err != nil {
 		return fmt.Errorf("the database: %w", err)
 	}
-	if applied > last {
-		return fmt.Errorf("the log ends at entry %d, and the database has applied %d", last, applied)
+	if applied > last.GetIndex() {
+		return fmt.Errorf("the log ends at entry %d, and the database has applied %d", last.GetIndex(), applied)
 	}
 	if applied < first {
 		// A member that was stopped while it took in the leader's database finishes that as it starts.
@@ -93,27 +115,31 @@ func inspect(dir string) error {
 	return nil
 }
 
-// readLog returns the indexes of the log's last snapshot and last entry. It passes over a torn last
+// readLog returns the index of the log's last snapshot, and its last entry. It passes over a torn last
 // record, which a power cut leaves and etcd mends.
-func readLog(dir string) (first, last uint64, err error) {
+func readLog(dir string) (first uint64, last *pb.LogPosition, err error) {
 	snapshots, err := wal.ValidSnapshotEntries(zap.NewNop(), dir)
 	if err != nil {
-		return 0, 0, err
+		return 0, nil, err
 	}
 	if len(snapshots) == 0 {
-		return 0, 0, errors.New("its beginning is lost")
+		return 0, nil, errors.New("its beginning is lost")
 	}
 	start := snapshots[len(snapshots)-1]
 	log, err := wal.OpenForRead(zap.NewNop(), dir, start)
 	if err != nil {
-		return 0, 0, err
+		return 0, nil, err
 	}
 	defer func() { _ = log.Close() }()
 	_, _, entries, err := log.ReadAll()
 	if errors.Is(err, wal.ErrSnapshotNotFound) {
 		err = nil // etcd starts all the same.
 	}
-	return start.GetIndex(), start.GetIndex() + uint64(len(entries)), err
+	last = &pb.LogPosition{Term: start.GetTerm(), Index: start.GetIndex() + uint64(len(entries))}
+	if len(entries) > 0 {
+		last.Term = entries[len(entries)-1].GetTerm()
+	}
+	return start.GetIndex(), last, err
 }
 
 // readDatabase returns the index of the last log entry that the database has applied.

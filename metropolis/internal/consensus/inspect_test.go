@@ -81,6 +81,21 @@ func TestACrashIsNoDamage(t *testing.T) {
 	}
 }
 
+func TestTheLogPositionIsReadWithNoEtcd(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	if position := readLogPosition(t.Context(), dir); position != nil {
+		t.Fatalf("with no data, got %v", position)
+	}
+	crashEtcd(t, dir, 10)
+	early := readLogPosition(t.Context(), dir)
+	crashEtcd(t, dir, 30)
+	// Each start is an election.
+	if late := readLogPosition(t.Context(), dir); early.GetIndex() < 10 || late.GetIndex() < early.GetIndex()+30 || late.GetTerm() <= early.GetTerm() {
+		t.Errorf("after 10 writes the log ended at %v, and after a restart and 30 more at %v", early, late)
+	}
+}
+
 func TestFindDamage(t *testing.T) {
 	t.Parallel()
 	sound := t.TempDir()

@@ -36,6 +36,8 @@ type Server struct {
 	// Settings returns the cluster's, as the node last heard them.
 	Settings func() *pb.ClusterSettings
 	Address  func() netip.Prefix
+	// Etcd measures the node's member.
+	Etcd func(context.Context) (*pb.EtcdVitals, error)
 	// StopRoles returns once no role runs. They stay stopped until resume, even if it fails.
 	StopRoles func(context.Context) (resume func(), err error)
 	// Restart starts the node process anew, and does not wait for that.
@@ -53,6 +55,11 @@ func (s *Server) Rebuild(stream pb.NodeRebuild_RebuildServer) error {
 	order, err := s.orderFor(rpc.CallerOf(stream.Context()), first.GetBegin())
 	if err != nil {
 		return err
+	}
+	if !order.GetFromSnapshot() {
+		if err := s.checkSurvivors(stream.Context(), first.GetBegin().GetGiveUp()); err != nil {
+			return err
+		}
 	}
 	if !s.busy.TryLock() {
 		return status.Error(codes.FailedPrecondition, "this node is already being restored or recovered")

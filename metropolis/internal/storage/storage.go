@@ -10,6 +10,8 @@ const (
 	StateDir = "/state"
 	// RunDir holds derived files.
 	RunDir = "/run/metropolis"
+	// MissingVolumesFile is where a worker lists them for the node's vitals, as a metropolis.v1.Vitals.
+	MissingVolumesFile = RunDir + "/worker/missing-volumes"
 	// ParametersFile is where whoever installs a node leaves its parameters.
 	ParametersFile = StateDir + "/parameters"
 	// IdentityFile holds the node's key, and its certificate once it has enrolled.

@@ -8,6 +8,9 @@ import (
 	"slices"
 	"testing"
 
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -26,6 +29,14 @@ func TestRecover(t *testing.T) {
 	step(t, "three members and a worker", s.start)
 	step(t, "a cluster with a quorum is not recovered", func(t *testing.T) {
 		contains(t, s.Refusal(t, "cluster recover --yes node-1"), "has a quorum")
+		contains(t, s.rebuildDirectly(t, "node-1").Error(), "node-1 is in a quorum")
+		// Without its leader, the rest would have no quorum for a moment.
+		cutOff := "node-3"
+		if s.AwaitMembers(t, "node-1", "node-2", "node-3").Raft == cutOff {
+			cutOff = "node-2"
+		}
+		defer s.Node(t, cutOff).Drop(t, fmt.Sprint("tcp dport ", ports.EtcdPeer), fmt.Sprint("tcp sport ", ports.EtcdPeer))()
+		contains(t, s.rebuildDirectly(t, cutOff).Error(), "is in a quorum")
 	})
 	step(t, "two members are lost, and the third recovers", s.loseTwo)
 	step(t, "the two return together, and no one follows them", s.returnTogether)
@@ -50,6 +61,20 @@ func (s *recoverStory) start(t *testing.T) {
 	s.AwaitMembers(t, "node-1", "node-2", "node-3")
 	s.pod = s.RunPod(t, "steady", "node-4")
 	s.absent.Metroctl(t, "context import", cluster.File(t, "context", s.Metroctl(t, "context export")))
+}
+
+// rebuildDirectly calls a node as a program would, with none of metroctl's checks, and returns its refusal.
+func (s *recoverStory) rebuildDirectly(t *testing.T, name string) error {
+	conn, err := rpc.Dial(ports.On(s.Node(t, name).Address.String(), ports.Management), s.Owner(t).ClientTLS(identity.AnyNodeName))
+	must(t, err)
+	defer conn.Close()
+	stream, err := pb.NewNodeRebuildClient(conn).Rebuild(t.Context())
+	must(t, err)
+	must(t, stream.Send(&pb.RebuildRequest{Step: &pb.RebuildRequest_Begin_{Begin: &pb.RebuildRequest_Begin{}}}))
+	if _, err = stream.Recv(); err == nil {
+		t.Fatalf("%s is ready to rebuild", name)
+	}
+	return err
 }
 
 // write returns once node-1 has stored a write. The others could acknowledge it without node-1, but
@@ -141,6 +166,9 @@ func (s *recoverStory) damageTwo(t *testing.T) {
 	s.scribble(t, "node-2", "/state/etcd/*/member/snap/db")
 	s.scribble(t, "node-3", "/state/etcd/*/member/snap/db")
 	s.Metroctl(t, "local start --no-wait node-2 node-3")
+	for _, name := range []string{"node-2", "node-3"} {
+		s.Node(t, name).AwaitConsole(t, "etcd's data is damaged")
+	}
 	contains(t, s.Refusal(t, "cluster recover --yes node-2"), "STILL RUNS", "nothing was changed")
 	s.Runbook(t, "recover.md", "The quorum is lost", nil)
 	s.awaitUnseated(t)
@@ -154,4 +182,28 @@ func (s *recoverStory) damageMembership(t *testing.T) {
 	s.Metroctl(t, "local start --no-wait node-1")
 	s.Runbook(t, "recover.md", "The only member does not start", nil)
 	s.checkNothingLost(t)
+}
+
+// TestRecoverFromTheFreshest has four members, so that two can answer and still have no quorum.
+func TestRecoverFromTheFreshest(t *testing.T) {
+	c := cluster.New(t)
+	c.Up(t, "")
+	c.Metroctl(t, "node remove role kc,kw node-1")
+	for range 3 {
+		c.Metroctl(t, "local add-node")
+	}
+	c.Metroctl(t, "node approve --all")
+	c.Metroctl(t, "node add role cm node-2 node-3 node-4")
+
+	c.Metroctl(t, "local stop node-2")
+	c.Metroctl(t, "node label node-1 acknowledged=yes") // Each of the other three must have stored it.
+	c.Metroctl(t, "local kill node-1 node-3 node-4")
+	c.Metroctl(t, "local start --no-wait node-2 node-4")
+	cluster.Eventually(t, "health to advise the freshest", func() error {
+		report, _ := c.TryMetroctl("cluster health") // It fails, for want of a quorum.
+		return cluster.Contains(report, "has only node-2, node-4", "`metroctl cluster recover node-4`", "the log of node-1, node-3 may go further")
+	})
+	contains(t, c.Refusal(t, "cluster recover --yes node-2"), "nothing was changed", "`metroctl cluster recover node-4`", "--give-up node-4")
+	c.Metroctl(t, "cluster recover --yes node-4")
+	cluster.Equal(t, "the label", c.Record(t, "node-1").GetLabels()["acknowledged"], "yes")
 }

@@ -194,8 +194,25 @@ func (s *volumeStory) kill(t *testing.T) {
 
 	s.Metroctl(t, "local kill node-2")
 	s.awaitNoLoopDevices(t)
-	s.Metroctl(t, "local start node-2")
+	s.startWithoutFile(t)
 	s.checkData(t)
+}
+
+// startWithoutFile starts node-2 with a volume's file out of place, and puts that back once it has been missed.
+func (s *volumeStory) startWithoutFile(t *testing.T) {
+	node := s.Node(t, "node-2")
+	file, aside := filepath.Join(node.Disk(volumeDir), s.files), node.Disk("/var/aside")
+	cluster.Must(t, os.Rename(file, aside))
+	s.Metroctl(t, "local start node-2")
+	cluster.Eventually(t, "an event and health to say that the data is missing", func() error {
+		report, _ := s.TryMetroctl("cluster health") // It must fail.
+		events := s.Kubectl(t, "get events --field-selector reason=FailedMount")
+		return errors.Join(cluster.Contains(report, "(volume)", s.files, "default/files"), cluster.Contains(events, s.files+" is missing"))
+	})
+	if _, err := os.Stat(file); !errors.Is(err, fs.ErrNotExist) {
+		t.Fatalf("a blank volume was made: %v", err)
+	}
+	cluster.Must(t, os.Rename(aside, file))
 }
 
 func (s *volumeStory) dropRole(t *testing.T) {

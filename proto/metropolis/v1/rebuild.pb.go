@@ -21,6 +21,105 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type GetMemberStateRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetMemberStateRequest) Reset() {
+	*x = GetMemberStateRequest{}
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetMemberStateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetMemberStateRequest) ProtoMessage() {}
+
+func (x *GetMemberStateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetMemberStateRequest.ProtoReflect.Descriptor instead.
+func (*GetMemberStateRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{0}
+}
+
+// GetMemberStateResponse has only the epoch if the node is no voting member.
+type GetMemberStateResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Epoch uint64                 `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// It is in a quorum that has no corruption alarm.
+	Serves bool `protobuf:"varint,2,opt,name=serves,proto3" json:"serves,omitempty"`
+	// As in EtcdVitals.
+	LogPosition   *LogPosition `protobuf:"bytes,3,opt,name=log_position,json=logPosition,proto3" json:"log_position,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetMemberStateResponse) Reset() {
+	*x = GetMemberStateResponse{}
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetMemberStateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetMemberStateResponse) ProtoMessage() {}
+
+func (x *GetMemberStateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetMemberStateResponse.ProtoReflect.Descriptor instead.
+func (*GetMemberStateResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *GetMemberStateResponse) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *GetMemberStateResponse) GetServes() bool {
+	if x != nil {
+		return x.Serves
+	}
+	return false
+}
+
+func (x *GetMemberStateResponse) GetLogPosition() *LogPosition {
+	if x != nil {
+		return x.LogPosition
+	}
+	return nil
+}
+
 type RebuildRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Step:
@@ -35,7 +134,7 @@ type RebuildRequest struct {
 
 func (x *RebuildRequest) Reset() {
 	*x = RebuildRequest{}
-	mi := &file_metropolis_v1_rebuild_proto_msgTypes[0]
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -47,7 +146,7 @@ func (x *RebuildRequest) String() string {
 func (*RebuildRequest) ProtoMessage() {}
 
 func (x *RebuildRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_rebuild_proto_msgTypes[0]
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -60,7 +159,7 @@ func (x *RebuildRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RebuildRequest.ProtoReflect.Descriptor instead.
 func (*RebuildRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{0}
+	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *RebuildRequest) GetStep() isRebuildRequest_Step {
@@ -141,7 +240,7 @@ type RebuildResponse struct {
 
 func (x *RebuildResponse) Reset() {
 	*x = RebuildResponse{}
-	mi := &file_metropolis_v1_rebuild_proto_msgTypes[1]
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -153,7 +252,7 @@ func (x *RebuildResponse) String() string {
 func (*RebuildResponse) ProtoMessage() {}
 
 func (x *RebuildResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_rebuild_proto_msgTypes[1]
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -166,7 +265,7 @@ func (x *RebuildResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RebuildResponse.ProtoReflect.Descriptor instead.
 func (*RebuildResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{1}
+	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *RebuildResponse) GetEpoch() uint64 {
@@ -224,13 +323,15 @@ type RebuildRequest_Begin struct {
 	LeastEpoch uint64 `protobuf:"varint,1,opt,name=least_epoch,json=leastEpoch,proto3" json:"least_epoch,omitempty"`
 	// The size of the snapshot that follows. With none, the node uses its own data.
 	SnapshotBytes int64 `protobuf:"varint,2,opt,name=snapshot_bytes,json=snapshotBytes,proto3" json:"snapshot_bytes,omitempty"`
+	// The names of fresher members whose further writes may be lost.
+	GiveUp        []string `protobuf:"bytes,3,rep,name=give_up,json=giveUp,proto3" json:"give_up,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RebuildRequest_Begin) Reset() {
 	*x = RebuildRequest_Begin{}
-	mi := &file_metropolis_v1_rebuild_proto_msgTypes[2]
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -242,7 +343,7 @@ func (x *RebuildRequest_Begin) String() string {
 func (*RebuildRequest_Begin) ProtoMessage() {}
 
 func (x *RebuildRequest_Begin) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_rebuild_proto_msgTypes[2]
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -255,7 +356,7 @@ func (x *RebuildRequest_Begin) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RebuildRequest_Begin.ProtoReflect.Descriptor instead.
 func (*RebuildRequest_Begin) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{0, 0}
+	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{2, 0}
 }
 
 func (x *RebuildRequest_Begin) GetLeastEpoch() uint64 {
@@ -272,6 +373,13 @@ func (x *RebuildRequest_Begin) GetSnapshotBytes() int64 {
 	return 0
 }
 
+func (x *RebuildRequest_Begin) GetGiveUp() []string {
+	if x != nil {
+		return x.GiveUp
+	}
+	return nil
+}
+
 type RebuildRequest_Commit struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -280,7 +388,7 @@ type RebuildRequest_Commit struct {
 
 func (x *RebuildRequest_Commit) Reset() {
 	*x = RebuildRequest_Commit{}
-	mi := &file_metropolis_v1_rebuild_proto_msgTypes[3]
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -292,7 +400,7 @@ func (x *RebuildRequest_Commit) String() string {
 func (*RebuildRequest_Commit) ProtoMessage() {}
 
 func (x *RebuildRequest_Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_rebuild_proto_msgTypes[3]
+	mi := &file_metropolis_v1_rebuild_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -305,22 +413,28 @@ func (x *RebuildRequest_Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RebuildRequest_Commit.ProtoReflect.Descriptor instead.
 func (*RebuildRequest_Commit) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{0, 1}
+	return file_metropolis_v1_rebuild_proto_rawDescGZIP(), []int{2, 1}
 }
 
 var File_metropolis_v1_rebuild_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_rebuild_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/rebuild.proto\x12\rmetropolis.v1\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\"\x8e\x02\n" +
+	"\x1bmetropolis/v1/rebuild.proto\x12\rmetropolis.v1\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/vitals.proto\"\x17\n" +
+	"\x15GetMemberStateRequest\"\x85\x01\n" +
+	"\x16GetMemberStateResponse\x12\x14\n" +
+	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x16\n" +
+	"\x06serves\x18\x02 \x01(\bR\x06serves\x12=\n" +
+	"\flog_position\x18\x03 \x01(\v2\x1a.metropolis.v1.LogPositionR\vlogPosition\"\xa7\x02\n" +
 	"\x0eRebuildRequest\x12;\n" +
 	"\x05begin\x18\x01 \x01(\v2#.metropolis.v1.RebuildRequest.BeginH\x00R\x05begin\x12\x1c\n" +
 	"\bsnapshot\x18\x02 \x01(\fH\x00R\bsnapshot\x12>\n" +
-	"\x06commit\x18\x03 \x01(\v2$.metropolis.v1.RebuildRequest.CommitH\x00R\x06commit\x1aO\n" +
+	"\x06commit\x18\x03 \x01(\v2$.metropolis.v1.RebuildRequest.CommitH\x00R\x06commit\x1ah\n" +
 	"\x05Begin\x12\x1f\n" +
 	"\vleast_epoch\x18\x01 \x01(\x04R\n" +
 	"leastEpoch\x12%\n" +
-	"\x0esnapshot_bytes\x18\x02 \x01(\x03R\rsnapshotBytes\x1a\b\n" +
+	"\x0esnapshot_bytes\x18\x02 \x01(\x03R\rsnapshotBytes\x12\x17\n" +
+	"\agive_up\x18\x03 \x03(\tR\x06giveUp\x1a\b\n" +
 	"\x06CommitB\x06\n" +
 	"\x04step\"\xfd\x01\n" +
 	"\x0fRebuildResponse\x12\x14\n" +
@@ -331,9 +445,10 @@ const file_metropolis_v1_rebuild_proto_rawDesc = "" +
 	"\bunseated\x18\x05 \x03(\tR\bunseated\x12&\n" +
 	"\x0fold_api_address\x18\x06 \x01(\tR\roldApiAddress\x12\x1f\n" +
 	"\vapi_address\x18\a \x01(\tR\n" +
-	"apiAddress2b\n" +
+	"apiAddress2\xc8\x01\n" +
 	"\vNodeRebuild\x12S\n" +
-	"\aRebuild\x12\x1d.metropolis.v1.RebuildRequest\x1a\x1e.metropolis.v1.RebuildResponse\"\x05ҧ\x19\x01\x05(\x010\x01B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
+	"\aRebuild\x12\x1d.metropolis.v1.RebuildRequest\x1a\x1e.metropolis.v1.RebuildResponse\"\x05ҧ\x19\x01\x05(\x010\x01\x12d\n" +
+	"\x0eGetMemberState\x12$.metropolis.v1.GetMemberStateRequest\x1a%.metropolis.v1.GetMemberStateResponse\"\x05ҧ\x19\x01\x02B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
 var (
 	file_metropolis_v1_rebuild_proto_rawDescOnce sync.Once
@@ -347,25 +462,31 @@ func file_metropolis_v1_rebuild_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_rebuild_proto_rawDescData
 }
 
-var file_metropolis_v1_rebuild_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_metropolis_v1_rebuild_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_metropolis_v1_rebuild_proto_goTypes = []any{
-	(*RebuildRequest)(nil),        // 0: metropolis.v1.RebuildRequest
-	(*RebuildResponse)(nil),       // 1: metropolis.v1.RebuildResponse
-	(*RebuildRequest_Begin)(nil),  // 2: metropolis.v1.RebuildRequest.Begin
-	(*RebuildRequest_Commit)(nil), // 3: metropolis.v1.RebuildRequest.Commit
-	(*Node)(nil),                  // 4: metropolis.v1.Node
+	(*GetMemberStateRequest)(nil),  // 0: metropolis.v1.GetMemberStateRequest
+	(*GetMemberStateResponse)(nil), // 1: metropolis.v1.GetMemberStateResponse
+	(*RebuildRequest)(nil),         // 2: metropolis.v1.RebuildRequest
+	(*RebuildResponse)(nil),        // 3: metropolis.v1.RebuildResponse
+	(*RebuildRequest_Begin)(nil),   // 4: metropolis.v1.RebuildRequest.Begin
+	(*RebuildRequest_Commit)(nil),  // 5: metropolis.v1.RebuildRequest.Commit
+	(*LogPosition)(nil),            // 6: metropolis.v1.LogPosition
+	(*Node)(nil),                   // 7: metropolis.v1.Node
 }
 var file_metropolis_v1_rebuild_proto_depIdxs = []int32{
-	2, // 0: metropolis.v1.RebuildRequest.begin:type_name -> metropolis.v1.RebuildRequest.Begin
-	3, // 1: metropolis.v1.RebuildRequest.commit:type_name -> metropolis.v1.RebuildRequest.Commit
-	4, // 2: metropolis.v1.RebuildResponse.replaced:type_name -> metropolis.v1.Node
-	0, // 3: metropolis.v1.NodeRebuild.Rebuild:input_type -> metropolis.v1.RebuildRequest
-	1, // 4: metropolis.v1.NodeRebuild.Rebuild:output_type -> metropolis.v1.RebuildResponse
-	4, // [4:5] is the sub-list for method output_type
-	3, // [3:4] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	6, // 0: metropolis.v1.GetMemberStateResponse.log_position:type_name -> metropolis.v1.LogPosition
+	4, // 1: metropolis.v1.RebuildRequest.begin:type_name -> metropolis.v1.RebuildRequest.Begin
+	5, // 2: metropolis.v1.RebuildRequest.commit:type_name -> metropolis.v1.RebuildRequest.Commit
+	7, // 3: metropolis.v1.RebuildResponse.replaced:type_name -> metropolis.v1.Node
+	2, // 4: metropolis.v1.NodeRebuild.Rebuild:input_type -> metropolis.v1.RebuildRequest
+	0, // 5: metropolis.v1.NodeRebuild.GetMemberState:input_type -> metropolis.v1.GetMemberStateRequest
+	3, // 6: metropolis.v1.NodeRebuild.Rebuild:output_type -> metropolis.v1.RebuildResponse
+	1, // 7: metropolis.v1.NodeRebuild.GetMemberState:output_type -> metropolis.v1.GetMemberStateResponse
+	6, // [6:8] is the sub-list for method output_type
+	4, // [4:6] is the sub-list for method input_type
+	4, // [4:4] is the sub-list for extension type_name
+	4, // [4:4] is the sub-list for extension extendee
+	0, // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_rebuild_proto_init() }
@@ -375,7 +496,8 @@ func file_metropolis_v1_rebuild_proto_init() {
 	}
 	file_metropolis_v1_node_proto_init()
 	file_metropolis_v1_permission_proto_init()
-	file_metropolis_v1_rebuild_proto_msgTypes[0].OneofWrappers = []any{
+	file_metropolis_v1_vitals_proto_init()
+	file_metropolis_v1_rebuild_proto_msgTypes[2].OneofWrappers = []any{
 		(*RebuildRequest_Begin_)(nil),
 		(*RebuildRequest_Snapshot)(nil),
 		(*RebuildRequest_Commit_)(nil),
@@ -386,7 +508,7 @@ func file_metropolis_v1_rebuild_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_rebuild_proto_rawDesc), len(file_metropolis_v1_rebuild_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,7 +19,8 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	NodeRebuild_Rebuild_FullMethodName = "/metropolis.v1.NodeRebuild/Rebuild"
+	NodeRebuild_Rebuild_FullMethodName        = "/metropolis.v1.NodeRebuild/Rebuild"
+	NodeRebuild_GetMemberState_FullMethodName = "/metropolis.v1.NodeRebuild/GetMemberState"
 )
 
 // NodeRebuildClient is the client API for NodeRebuild service.
@@ -33,7 +34,12 @@ type NodeRebuildClient interface {
 	//
 	// The caller sends begin, and then any snapshot. The node prepares, and answers once. Nothing has
 	// changed until the caller sends commit. Then the node starts anew, which may cut the call short.
+	//
+	// The node refuses to use its own data while it or another member is in a quorum that has no
+	// corruption alarm, or while a member with a fresher log answers.
 	Rebuild(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[RebuildRequest, RebuildResponse], error)
+	// GetMemberState is what a node asks the other members before it rebuilds from its own data.
+	GetMemberState(ctx context.Context, in *GetMemberStateRequest, opts ...grpc.CallOption) (*GetMemberStateResponse, error)
 }
 
 type nodeRebuildClient struct {
@@ -57,6 +63,16 @@ func (c *nodeRebuildClient) Rebuild(ctx context.Context, opts ...grpc.CallOption
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeRebuild_RebuildClient = grpc.BidiStreamingClient[RebuildRequest, RebuildResponse]
 
+func (c *nodeRebuildClient) GetMemberState(ctx context.Context, in *GetMemberStateRequest, opts ...grpc.CallOption) (*GetMemberStateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetMemberStateResponse)
+	err := c.cc.Invoke(ctx, NodeRebuild_GetMemberState_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // NodeRebuildServer is the server API for NodeRebuild service.
 // All implementations must embed UnimplementedNodeRebuildServer
 // for forward compatibility.
@@ -68,7 +84,12 @@ type NodeRebuildServer interface {
 	//
 	// The caller sends begin, and then any snapshot. The node prepares, and answers once. Nothing has
 	// changed until the caller sends commit. Then the node starts anew, which may cut the call short.
+	//
+	// The node refuses to use its own data while it or another member is in a quorum that has no
+	// corruption alarm, or while a member with a fresher log answers.
 	Rebuild(grpc.BidiStreamingServer[RebuildRequest, RebuildResponse]) error
+	// GetMemberState is what a node asks the other members before it rebuilds from its own data.
+	GetMemberState(context.Context, *GetMemberStateRequest) (*GetMemberStateResponse, error)
 	mustEmbedUnimplementedNodeRebuildServer()
 }
 
@@ -81,6 +102,9 @@ type UnimplementedNodeRebuildServer struct{}
 
 func (UnimplementedNodeRebuildServer) Rebuild(grpc.BidiStreamingServer[RebuildRequest, RebuildResponse]) error {
 	return status.Error(codes.Unimplemented, "method Rebuild not implemented")
+}
+func (UnimplementedNodeRebuildServer) GetMemberState(context.Context, *GetMemberStateRequest) (*GetMemberStateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetMemberState not implemented")
 }
 func (UnimplementedNodeRebuildServer) mustEmbedUnimplementedNodeRebuildServer() {}
 func (UnimplementedNodeRebuildServer) testEmbeddedByValue()                     {}
@@ -110,13 +134,36 @@ func _NodeRebuild_Rebuild_Handler(srv interface{}, stream grpc.ServerStream) err
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeRebuild_RebuildServer = grpc.BidiStreamingServer[RebuildRequest, RebuildResponse]
 
+func _NodeRebuild_GetMemberState_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetMemberStateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeRebuildServer).GetMemberState(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeRebuild_GetMemberState_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeRebuildServer).GetMemberState(ctx, req.(*GetMemberStateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // NodeRebuild_ServiceDesc is the grpc.ServiceDesc for NodeRebuild service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
 var NodeRebuild_ServiceDesc = grpc.ServiceDesc{
 	ServiceName: "metropolis.v1.NodeRebuild",
 	HandlerType: (*NodeRebuildServer)(nil),
-	Methods:     []grpc.MethodDesc{},
+	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "GetMemberState",
+			Handler:    _NodeRebuild_GetMemberState_Handler,
+		},
+	},
 	Streams: []grpc.StreamDesc{
 		{
 			StreamName:    "Rebuild",

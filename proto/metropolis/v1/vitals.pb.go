@@ -91,9 +91,10 @@ type Vitals struct {
 	// The node should be in the built-in pod network.
 	PodNetwork bool `protobuf:"varint,6,opt,name=pod_network,json=podNetwork,proto3" json:"pod_network,omitempty"`
 	// When the node process last crashed, if it has in this boot.
-	Crashed       *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=crashed,proto3" json:"crashed,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Crashed        *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=crashed,proto3" json:"crashed,omitempty"`
+	MissingVolumes []*MissingVolume       `protobuf:"bytes,8,rep,name=missing_volumes,json=missingVolumes,proto3" json:"missing_volumes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Vitals) Reset() {
@@ -175,6 +176,67 @@ func (x *Vitals) GetCrashed() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Vitals) GetMissingVolumes() []*MissingVolume {
+	if x != nil {
+		return x.MissingVolumes
+	}
+	return nil
+}
+
+// MissingVolume is a PersistentVolume of this worker whose file was made, and is gone.
+type MissingVolume struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// NAMESPACE/NAME, if it has one.
+	Claim         string `protobuf:"bytes,2,opt,name=claim,proto3" json:"claim,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MissingVolume) Reset() {
+	*x = MissingVolume{}
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MissingVolume) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MissingVolume) ProtoMessage() {}
+
+func (x *MissingVolume) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MissingVolume.ProtoReflect.Descriptor instead.
+func (*MissingVolume) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *MissingVolume) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *MissingVolume) GetClaim() string {
+	if x != nil {
+		return x.Claim
+	}
+	return ""
+}
+
 type DiskVitals struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Where it is mounted.
@@ -193,7 +255,7 @@ type DiskVitals struct {
 
 func (x *DiskVitals) Reset() {
 	*x = DiskVitals{}
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[1]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -205,7 +267,7 @@ func (x *DiskVitals) String() string {
 func (*DiskVitals) ProtoMessage() {}
 
 func (x *DiskVitals) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[1]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -218,7 +280,7 @@ func (x *DiskVitals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DiskVitals.ProtoReflect.Descriptor instead.
 func (*DiskVitals) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{1}
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *DiskVitals) GetPath() string {
@@ -283,7 +345,7 @@ type CertificateVitals struct {
 
 func (x *CertificateVitals) Reset() {
 	*x = CertificateVitals{}
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[2]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -295,7 +357,7 @@ func (x *CertificateVitals) String() string {
 func (*CertificateVitals) ProtoMessage() {}
 
 func (x *CertificateVitals) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[2]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -308,7 +370,7 @@ func (x *CertificateVitals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CertificateVitals.ProtoReflect.Descriptor instead.
 func (*CertificateVitals) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{2}
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CertificateVitals) GetName() string {
@@ -335,7 +397,7 @@ func (x *CertificateVitals) GetExpires() *timestamppb.Timestamp {
 // EtcdVitals is the state of a node's own member.
 type EtcdVitals struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// If it did not answer, only last_stall and syncs are set.
+	// If it did not answer, only last_stall, syncs and log_position are set.
 	Answers bool `protobuf:"varint,1,opt,name=answers,proto3" json:"answers,omitempty"`
 	// It served a read that a majority had confirmed.
 	InQuorum  bool   `protobuf:"varint,2,opt,name=in_quorum,json=inQuorum,proto3" json:"in_quorum,omitempty"`
@@ -346,16 +408,18 @@ type EtcdVitals struct {
 	UsedBytes  int64 `protobuf:"varint,6,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
 	QuotaBytes int64 `protobuf:"varint,7,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
 	// The whole cluster's.
-	Alarms        []*EtcdVitals_Alarm `protobuf:"bytes,8,rep,name=alarms,proto3" json:"alarms,omitempty"`
-	LastStall     *EtcdVitals_Stall   `protobuf:"bytes,9,opt,name=last_stall,json=lastStall,proto3" json:"last_stall,omitempty"`
-	Syncs         *EtcdVitals_Syncs   `protobuf:"bytes,10,opt,name=syncs,proto3" json:"syncs,omitempty"`
+	Alarms    []*EtcdVitals_Alarm `protobuf:"bytes,8,rep,name=alarms,proto3" json:"alarms,omitempty"`
+	LastStall *EtcdVitals_Stall   `protobuf:"bytes,9,opt,name=last_stall,json=lastStall,proto3" json:"last_stall,omitempty"`
+	Syncs     *EtcdVitals_Syncs   `protobuf:"bytes,10,opt,name=syncs,proto3" json:"syncs,omitempty"`
+	// Read from its disk while it is in no quorum, unless its data has been found damaged.
+	LogPosition   *LogPosition `protobuf:"bytes,11,opt,name=log_position,json=logPosition,proto3" json:"log_position,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *EtcdVitals) Reset() {
 	*x = EtcdVitals{}
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[3]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -367,7 +431,7 @@ func (x *EtcdVitals) String() string {
 func (*EtcdVitals) ProtoMessage() {}
 
 func (x *EtcdVitals) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[3]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -380,7 +444,7 @@ func (x *EtcdVitals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EtcdVitals.ProtoReflect.Descriptor instead.
 func (*EtcdVitals) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *EtcdVitals) GetAnswers() bool {
@@ -453,6 +517,67 @@ func (x *EtcdVitals) GetSyncs() *EtcdVitals_Syncs {
 	return nil
 }
 
+func (x *EtcdVitals) GetLogPosition() *LogPosition {
+	if x != nil {
+		return x.LogPosition
+	}
+	return nil
+}
+
+// LogPosition is the last entry of a member's log. Of two logs, the one with the later term is the
+// fresher, and within a term the one with the higher index.
+type LogPosition struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Term          uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
+	Index         uint64                 `protobuf:"varint,2,opt,name=index,proto3" json:"index,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LogPosition) Reset() {
+	*x = LogPosition{}
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LogPosition) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LogPosition) ProtoMessage() {}
+
+func (x *LogPosition) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LogPosition.ProtoReflect.Descriptor instead.
+func (*LogPosition) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *LogPosition) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
+}
+
+func (x *LogPosition) GetIndex() uint64 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
 type EtcdVitals_Alarm struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Zero if etcd could not tell which member is at fault.
@@ -465,7 +590,7 @@ type EtcdVitals_Alarm struct {
 
 func (x *EtcdVitals_Alarm) Reset() {
 	*x = EtcdVitals_Alarm{}
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[4]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -477,7 +602,7 @@ func (x *EtcdVitals_Alarm) String() string {
 func (*EtcdVitals_Alarm) ProtoMessage() {}
 
 func (x *EtcdVitals_Alarm) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[4]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -490,7 +615,7 @@ func (x *EtcdVitals_Alarm) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EtcdVitals_Alarm.ProtoReflect.Descriptor instead.
 func (*EtcdVitals_Alarm) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{3, 0}
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{4, 0}
 }
 
 func (x *EtcdVitals_Alarm) GetMemberId() uint64 {
@@ -518,7 +643,7 @@ type EtcdVitals_Stall struct {
 
 func (x *EtcdVitals_Stall) Reset() {
 	*x = EtcdVitals_Stall{}
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[5]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -530,7 +655,7 @@ func (x *EtcdVitals_Stall) String() string {
 func (*EtcdVitals_Stall) ProtoMessage() {}
 
 func (x *EtcdVitals_Stall) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[5]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -543,7 +668,7 @@ func (x *EtcdVitals_Stall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EtcdVitals_Stall.ProtoReflect.Descriptor instead.
 func (*EtcdVitals_Stall) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{3, 1}
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{4, 1}
 }
 
 func (x *EtcdVitals_Stall) GetLength() *durationpb.Duration {
@@ -575,7 +700,7 @@ type EtcdVitals_Syncs struct {
 
 func (x *EtcdVitals_Syncs) Reset() {
 	*x = EtcdVitals_Syncs{}
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[6]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -587,7 +712,7 @@ func (x *EtcdVitals_Syncs) String() string {
 func (*EtcdVitals_Syncs) ProtoMessage() {}
 
 func (x *EtcdVitals_Syncs) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_vitals_proto_msgTypes[6]
+	mi := &file_metropolis_v1_vitals_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -600,7 +725,7 @@ func (x *EtcdVitals_Syncs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EtcdVitals_Syncs.ProtoReflect.Descriptor instead.
 func (*EtcdVitals_Syncs) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{3, 2}
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{4, 2}
 }
 
 func (x *EtcdVitals_Syncs) GetSpan() *durationpb.Duration {
@@ -635,7 +760,7 @@ var File_metropolis_v1_vitals_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"\n" +
-	"\x1ametropolis/v1/vitals.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xef\x02\n" +
+	"\x1ametropolis/v1/vitals.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb6\x03\n" +
 	"\x06Vitals\x120\n" +
 	"\x05asked\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05asked\x126\n" +
 	"\banswered\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\banswered\x12/\n" +
@@ -644,7 +769,11 @@ const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"\x04etcd\x18\x05 \x01(\v2\x19.metropolis.v1.EtcdVitalsR\x04etcd\x12\x1f\n" +
 	"\vpod_network\x18\x06 \x01(\bR\n" +
 	"podNetwork\x124\n" +
-	"\acrashed\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\acrashed\"\xd4\x01\n" +
+	"\acrashed\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\acrashed\x12E\n" +
+	"\x0fmissing_volumes\x18\b \x03(\v2\x1c.metropolis.v1.MissingVolumeR\x0emissingVolumes\"9\n" +
+	"\rMissingVolume\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05claim\x18\x02 \x01(\tR\x05claim\"\xd4\x01\n" +
 	"\n" +
 	"DiskVitals\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x14\n" +
@@ -659,7 +788,7 @@ const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"\x11CertificateVitals\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x122\n" +
 	"\x06issued\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x06issued\x124\n" +
-	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"\xf5\x05\n" +
+	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"\xb4\x06\n" +
 	"\n" +
 	"EtcdVitals\x12\x18\n" +
 	"\aanswers\x18\x01 \x01(\bR\aanswers\x12\x1b\n" +
@@ -677,7 +806,8 @@ const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"\n" +
 	"last_stall\x18\t \x01(\v2\x1f.metropolis.v1.EtcdVitals.StallR\tlastStall\x125\n" +
 	"\x05syncs\x18\n" +
-	" \x01(\v2\x1f.metropolis.v1.EtcdVitals.SyncsR\x05syncs\x1a8\n" +
+	" \x01(\v2\x1f.metropolis.v1.EtcdVitals.SyncsR\x05syncs\x12=\n" +
+	"\flog_position\x18\v \x01(\v2\x1a.metropolis.v1.LogPositionR\vlogPosition\x1a8\n" +
 	"\x05Alarm\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x1al\n" +
@@ -688,7 +818,10 @@ const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"\x04span\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x04span\x12\x14\n" +
 	"\x05count\x18\x02 \x01(\x04R\x05count\x121\n" +
 	"\x06median\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x06median\x12>\n" +
-	"\rslowest_tenth\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fslowestTenth*`\n" +
+	"\rslowest_tenth\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\fslowestTenth\"7\n" +
+	"\vLogPosition\x12\x12\n" +
+	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index*`\n" +
 	"\x05Reach\x12\x15\n" +
 	"\x11REACH_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rREACH_NOTHING\x10\x01\x12\x17\n" +
@@ -708,41 +841,45 @@ func file_metropolis_v1_vitals_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_vitals_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_vitals_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_metropolis_v1_vitals_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_metropolis_v1_vitals_proto_goTypes = []any{
 	(Reach)(0),                    // 0: metropolis.v1.Reach
 	(*Vitals)(nil),                // 1: metropolis.v1.Vitals
-	(*DiskVitals)(nil),            // 2: metropolis.v1.DiskVitals
-	(*CertificateVitals)(nil),     // 3: metropolis.v1.CertificateVitals
-	(*EtcdVitals)(nil),            // 4: metropolis.v1.EtcdVitals
-	(*EtcdVitals_Alarm)(nil),      // 5: metropolis.v1.EtcdVitals.Alarm
-	(*EtcdVitals_Stall)(nil),      // 6: metropolis.v1.EtcdVitals.Stall
-	(*EtcdVitals_Syncs)(nil),      // 7: metropolis.v1.EtcdVitals.Syncs
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 9: google.protobuf.Duration
+	(*MissingVolume)(nil),         // 2: metropolis.v1.MissingVolume
+	(*DiskVitals)(nil),            // 3: metropolis.v1.DiskVitals
+	(*CertificateVitals)(nil),     // 4: metropolis.v1.CertificateVitals
+	(*EtcdVitals)(nil),            // 5: metropolis.v1.EtcdVitals
+	(*LogPosition)(nil),           // 6: metropolis.v1.LogPosition
+	(*EtcdVitals_Alarm)(nil),      // 7: metropolis.v1.EtcdVitals.Alarm
+	(*EtcdVitals_Stall)(nil),      // 8: metropolis.v1.EtcdVitals.Stall
+	(*EtcdVitals_Syncs)(nil),      // 9: metropolis.v1.EtcdVitals.Syncs
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
 }
 var file_metropolis_v1_vitals_proto_depIdxs = []int32{
-	8,  // 0: metropolis.v1.Vitals.asked:type_name -> google.protobuf.Timestamp
-	8,  // 1: metropolis.v1.Vitals.answered:type_name -> google.protobuf.Timestamp
-	2,  // 2: metropolis.v1.Vitals.disks:type_name -> metropolis.v1.DiskVitals
-	3,  // 3: metropolis.v1.Vitals.certificates:type_name -> metropolis.v1.CertificateVitals
-	4,  // 4: metropolis.v1.Vitals.etcd:type_name -> metropolis.v1.EtcdVitals
-	8,  // 5: metropolis.v1.Vitals.crashed:type_name -> google.protobuf.Timestamp
-	8,  // 6: metropolis.v1.CertificateVitals.issued:type_name -> google.protobuf.Timestamp
-	8,  // 7: metropolis.v1.CertificateVitals.expires:type_name -> google.protobuf.Timestamp
-	5,  // 8: metropolis.v1.EtcdVitals.alarms:type_name -> metropolis.v1.EtcdVitals.Alarm
-	6,  // 9: metropolis.v1.EtcdVitals.last_stall:type_name -> metropolis.v1.EtcdVitals.Stall
-	7,  // 10: metropolis.v1.EtcdVitals.syncs:type_name -> metropolis.v1.EtcdVitals.Syncs
-	9,  // 11: metropolis.v1.EtcdVitals.Stall.length:type_name -> google.protobuf.Duration
-	8,  // 12: metropolis.v1.EtcdVitals.Stall.ended:type_name -> google.protobuf.Timestamp
-	9,  // 13: metropolis.v1.EtcdVitals.Syncs.span:type_name -> google.protobuf.Duration
-	9,  // 14: metropolis.v1.EtcdVitals.Syncs.median:type_name -> google.protobuf.Duration
-	9,  // 15: metropolis.v1.EtcdVitals.Syncs.slowest_tenth:type_name -> google.protobuf.Duration
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	10, // 0: metropolis.v1.Vitals.asked:type_name -> google.protobuf.Timestamp
+	10, // 1: metropolis.v1.Vitals.answered:type_name -> google.protobuf.Timestamp
+	3,  // 2: metropolis.v1.Vitals.disks:type_name -> metropolis.v1.DiskVitals
+	4,  // 3: metropolis.v1.Vitals.certificates:type_name -> metropolis.v1.CertificateVitals
+	5,  // 4: metropolis.v1.Vitals.etcd:type_name -> metropolis.v1.EtcdVitals
+	10, // 5: metropolis.v1.Vitals.crashed:type_name -> google.protobuf.Timestamp
+	2,  // 6: metropolis.v1.Vitals.missing_volumes:type_name -> metropolis.v1.MissingVolume
+	10, // 7: metropolis.v1.CertificateVitals.issued:type_name -> google.protobuf.Timestamp
+	10, // 8: metropolis.v1.CertificateVitals.expires:type_name -> google.protobuf.Timestamp
+	7,  // 9: metropolis.v1.EtcdVitals.alarms:type_name -> metropolis.v1.EtcdVitals.Alarm
+	8,  // 10: metropolis.v1.EtcdVitals.last_stall:type_name -> metropolis.v1.EtcdVitals.Stall
+	9,  // 11: metropolis.v1.EtcdVitals.syncs:type_name -> metropolis.v1.EtcdVitals.Syncs
+	6,  // 12: metropolis.v1.EtcdVitals.log_position:type_name -> metropolis.v1.LogPosition
+	11, // 13: metropolis.v1.EtcdVitals.Stall.length:type_name -> google.protobuf.Duration
+	10, // 14: metropolis.v1.EtcdVitals.Stall.ended:type_name -> google.protobuf.Timestamp
+	11, // 15: metropolis.v1.EtcdVitals.Syncs.span:type_name -> google.protobuf.Duration
+	11, // 16: metropolis.v1.EtcdVitals.Syncs.median:type_name -> google.protobuf.Duration
+	11, // 17: metropolis.v1.EtcdVitals.Syncs.slowest_tenth:type_name -> google.protobuf.Duration
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_vitals_proto_init() }
@@ -756,7 +893,7 @@ func file_metropolis_v1_vitals_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_vitals_proto_rawDesc), len(file_metropolis_v1_vitals_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   7,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -178,6 +178,14 @@ func TestQuorum(t *testing.T) {
 			w.kill(1, 3)
 			w.n(2).vitals().Etcd, w.n(2).service(etcdPath).State = &pb.EtcdVitals{}, starting
 		}, "problem quorum  => recover n2", "problem node n1", "problem node n3"),
+		is("two of four, of which the longer log is the staler", func(w world) {
+			w.n(4).vitals().Etcd = &pb.EtcdVitals{Answers: true, QuotaBytes: 100 << 20, LogPosition: &pb.LogPosition{Term: 3, Index: 90}}
+			backends := w.n(4).Reply.Status.Backends
+			backends.Members = append(backends.Members, &pb.Backend{NodeId: "id-n4", Curator: true})
+			w.loseQuorum()
+			w.kill(1, 3)
+			w.n(2).etcd().LogPosition = &pb.LogPosition{Term: 2, Index: 100}
+		}, "problem quorum  => recover n4`, which is the freshest that could be asked: the log of n1, n3 may go further", "problem node n1", "problem node n3"),
 		is("a damaged member is no survivor", func(w world) {
 			w.loseQuorum()
 			w.kill(1)

@@ -88,8 +88,17 @@ func (q quorum) judgeLost(s *Survey) []Finding {
 	if len(up) == 0 {
 		return clusterProblem("quorum", cause+"has none", next+"`metroctl cluster restore FILE`")
 	}
-	survivor := slices.MaxFunc(up, func(a, b *Node) int { return cmp.Compare(a.etcd().GetRaftIndex(), b.etcd().GetRaftIndex()) })
-	return clusterProblem("quorum", cause+"has only "+names(up), next+"`metroctl cluster recover "+survivor.Name+"`")
+	next += "`metroctl cluster recover " + slices.MaxFunc(up, compareLogs).Name + "`, which is the freshest"
+	if unknown := where(q.voters, func(n *Node) bool { return n.etcd().GetLogPosition() == nil }); len(unknown) > 0 {
+		next += " that could be asked: the log of " + names(unknown) + " may go further"
+	}
+	return clusterProblem("quorum", cause+"has only "+names(up), next)
+}
+
+// compareLogs orders members as an election would. An older release gives no position, and an index only while its etcd answers.
+func compareLogs(a, b *Node) int {
+	x, y := a.etcd().GetLogPosition(), b.etcd().GetLogPosition()
+	return cmp.Or(cmp.Compare(x.GetTerm(), y.GetTerm()), cmp.Compare(x.GetIndex(), y.GetIndex()), cmp.Compare(a.etcd().GetRaftIndex(), b.etcd().GetRaftIndex()))
 }
 
 // judgeMember says why a node that has a seat takes no part in the quorum.

@@ -30,6 +30,8 @@ type nodeServer struct {
 	store  *store
 	// lookup returns one of this node's PersistentVolumes, or nil.
 	lookup func(name string) *corev1.PersistentVolume
+	// published asks for a report, so that a new file is on record before its pod has started.
+	published chan struct{}
 }
 
 func (*nodeServer) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
@@ -76,9 +78,16 @@ func (n *nodeServer) NodePublishVolume(_ context.Context, r *csi.NodePublishVolu
 	if mounted, _ := mountinfo.Mounted(target); mounted { // a missing target is an error to it
 		return &csi.NodePublishVolumeResponse{}, nil
 	}
+	if err := refuseMissing(pv); err != nil {
+		return nil, err
+	}
 	device, err := n.store.open(pv.Name, sizeOf(pv), !block)
 	if err != nil {
 		return nil, refusal(err)
+	}
+	select {
+	case n.published <- struct{}{}:
+	default: // A report is due already.
 	}
 	defer func() { _ = device.Close() }() // the mount or the holder keeps it attached
 	if block {

@@ -54,7 +54,7 @@ func (p Plugin) Run(ctx context.Context) error {
 	nodes := coreinformers.NewFilteredNodeInformer(p.Node, 0, nil, func(o *metav1.ListOptions) {
 		o.FieldSelector = metav1.ObjectNameField + "=" + p.Name
 	})
-	server := &nodeServer{nodeID: p.NodeID, store: &store{}, lookup: func(name string) *corev1.PersistentVolume {
+	server := &nodeServer{nodeID: p.NodeID, store: &store{}, published: make(chan struct{}, 1), lookup: func(name string) *corev1.PersistentVolume {
 		object, _, _ := volumes.GetStore().GetByKey(name) // nil if it is not there
 		pv, _ := object.(*corev1.PersistentVolume)
 		return pv
@@ -66,12 +66,13 @@ func (p Plugin) Run(ctx context.Context) error {
 		return server.serve(ctx)
 	})
 	return follow(ctx, func(ctx context.Context) error {
-		r, err := server.store.reclaim(byName[corev1.PersistentVolume](volumes))
+		own := byName[corev1.PersistentVolume](volumes)
+		r, err := server.store.reclaim(own)
 		if err != nil {
 			return err
 		}
-		return p.publish(ctx, byName[corev1.Node](nodes)[p.Name], r)
-	}, volumes, nodes)
+		return errors.Join(listMissing(own, r), p.publish(ctx, byName[corev1.Node](nodes)[p.Name], r))
+	}, server.published, volumes, nodes)
 }
 
 func (n *nodeServer) serve(ctx context.Context) error {

@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/storage"
 )
 
 const diskRoom = 256 * mib
@@ -191,6 +192,30 @@ func TestRefusals(t *testing.T) {
 	must(t, err)
 	equal(t, "a volume that is attached elsewhere", status.Code(w.publish("small", target, true, false)), codes.Aborted)
 	must(t, earlierBoot.Close())
+}
+
+func TestAFileThatIsGoneIsNotMadeAgain(t *testing.T) {
+	w, target := newWorker(t, map[string]int64{"db": minSize}), filepath.Join(t.TempDir(), "mount")
+	must(t, w.publish("db", target, false, false))
+	eventually(t, "a report of the new file", func() bool { return w.report().Sizes["db"] == minSize })
+	w.unpublish(target)
+	w.awaitDetached("db")
+	must(t, os.Remove(imagePath("db")))
+	w.edit("db", func(pv *corev1.PersistentVolume) {
+		pv.Annotations, pv.Spec.ClaimRef = map[string]string{createdKey: "true"}, &corev1.ObjectReference{Namespace: "shop", Name: "data"}
+	})
+
+	if err := w.publish("db", target, false, false); status.Code(err) != codes.NotFound || !strings.Contains(err.Error(), "is missing") {
+		t.Fatalf("got %v, want the data to be missing", err)
+	}
+	equal(t, "whether a file was made", Exist(), false)
+	listed := func() bool { return strings.Contains(read(t, storage.MissingVolumesFile), "shop/data") }
+	eventually(t, "the volume to be listed as missing", listed)
+
+	w.edit("db", func(pv *corev1.PersistentVolume) { pv.Annotations = nil })
+	must(t, w.publish("db", target, false, false))
+	eventually(t, "the volume to be listed no more", func() bool { return !listed() })
+	w.unpublish(target)
 }
 
 func TestOnlyDoomedVolumesAreErased(t *testing.T) {

@@ -66,7 +66,7 @@ func (p Provisioner) Run(ctx context.Context) error {
 			drivers:     byName[storagev1.CSIDriver](drivers),
 			capacities:  byName[storagev1.CSIStorageCapacity](capacities),
 		}).run(ctx)
-	}, claims, volumes, nodes, classes, drivers, capacities)
+	}, nil, claims, volumes, nodes, classes, drivers, capacities)
 }
 
 // run goes on past a failure, so that one object holds up no other.
@@ -84,6 +84,7 @@ func (p *pass) run(ctx context.Context) error {
 		note("serving claim "+name, p.serve(ctx, claim))
 	}
 	for name, pv := range p.volumes {
+		note("marking PersistentVolume "+name, p.markCreated(ctx, pv))
 		note("reclaiming PersistentVolume "+name, p.reclaim(ctx, pv))
 	}
 	note("publishing free space", p.keepCapacities(ctx))
@@ -102,6 +103,17 @@ func (p *pass) measure() {
 			p.room[id] -= max(0, sizeOf(pv)-p.reports[id].Sizes[pv.Name])
 		}
 	}
+}
+
+// markCreated notes on a PersistentVolume that its node has made the file. The note outlasts the node's disk.
+func (p *pass) markCreated(ctx context.Context, pv *corev1.PersistentVolume) error {
+	if _, exists := p.reports[pv.Labels[identity.NodeIDLabel]].Sizes[pv.Name]; !exists || !ours(pv) || created(pv) || doomed(pv) || pv.DeletionTimestamp != nil {
+		return nil
+	}
+	pv = pv.DeepCopy()
+	metav1.SetMetaDataAnnotation(&pv.ObjectMeta, createdKey, "true")
+	_, err := p.Client.CoreV1().PersistentVolumes().Update(ctx, pv, metav1.UpdateOptions{})
+	return err
 }
 
 // reclaim lets a PersistentVolume go once nothing is left to do about its data.

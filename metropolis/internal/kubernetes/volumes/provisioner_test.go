@@ -121,6 +121,17 @@ func TestSpaceIsPromisedOnce(t *testing.T) {
 	})
 }
 
+func TestAVolumeIsMarkedOnceItsFileIsReported(t *testing.T) {
+	withProvisioner(t, func(t *testing.T, a *api) {
+		a.claim("db", "16Mi", corev1.ReadWriteOnce)
+		equal(t, "marked before", created(a.volume("db")), false)
+		a.report(report{Sizes: map[string]int64{"pvc-db": 16 * mib}})
+		equal(t, "marked after", created(a.volume("db")), true)
+		a.report(report{})
+		equal(t, "marked once the file is gone", created(a.volume("db")), true)
+	})
+}
+
 func TestExpansion(t *testing.T) {
 	withProvisioner(t, func(t *testing.T, a *api) {
 		claim := a.claim("c", "16Mi", corev1.ReadWriteOnce)

@@ -10,6 +10,8 @@
 // A worker reads only its own PersistentVolumes, and writes only its own Node.
 // It erases data only when told to: when a PersistentVolume is Released and its
 // policy is Delete. A PersistentVolume that is merely absent erases nothing.
+// Nor is a file made twice: once a worker has reported it, its PersistentVolume
+// says so, and a file that is gone after that is an error.
 //
 // Loop devices belong to the whole kernel, which a local node shares. So each
 // one detaches itself when its last user goes, however the node ends.
@@ -33,6 +35,8 @@ const (
 	Driver = "volumes.metropolis.local"
 
 	reportKey = Driver + "/report"
+	// createdKey is the annotation of a PersistentVolume whose file has been made.
+	createdKey = Driver + "/created"
 
 	mib     = 1 << 20
 	minSize = 16 * mib // the least in which ext4 has a journal and room besides
@@ -67,11 +71,15 @@ func doomed(pv *corev1.PersistentVolume) bool {
 	return pv.Status.Phase == corev1.VolumeReleased && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
 }
 
+func created(pv *corev1.PersistentVolume) bool {
+	return metav1.HasAnnotation(pv.ObjectMeta, createdKey)
+}
+
 func sizeOf(pv *corev1.PersistentVolume) int64 { return pv.Spec.Capacity.Storage().Value() }
 
 // follow runs the informers, and calls pass once they have synced, after each
-// change, and every recheckInterval. It returns the first error of pass.
-func follow(ctx context.Context, pass func(context.Context) error, informers ...cache.SharedIndexInformer) error {
+// change or wake, and every recheckInterval. It returns the first error of pass.
+func follow(ctx context.Context, pass func(context.Context) error, wake <-chan struct{}, informers ...cache.SharedIndexInformer) error {
 	var group mirror.Group
 	defer group.Close()
 	for _, informer := range informers {
@@ -90,6 +98,7 @@ func follow(ctx context.Context, pass func(context.Context) error, informers ...
 		supervisor.Healthy(ctx)
 		select {
 		case <-changed:
+		case <-wake:
 		case <-time.After(recheckInterval):
 		case <-ctx.Done():
 			return ctx.Err()
