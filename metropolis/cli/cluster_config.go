@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,68 +21,130 @@ import (
 const rolloutTimeout = time.Hour
 
 func newClusterConfigCommand(env *environment) *cobra.Command {
-	var noWait bool
-	set := &cobra.Command{
-		Use: "set FILE", Short: "Change the cluster's settings, one node at a time", Args: arguments(1, 1),
-		Long: "The file replaces all the settings, so start from what `metroctl cluster config get` prints.\n" +
-			"The change stops at the first node that turns unhealthy. To undo it, set the old file again.",
-		RunE: env.withSession(rolloutTimeout, func(ctx context.Context, s *session, args []string) error {
-			generation, err := s.storeSettings(ctx, args[0])
-			if err != nil {
-				return err
-			}
-			if noWait {
-				return env.done("The cluster will take the settings in %s.", args[0])
-			}
-			if err := s.awaitSettings(ctx, generation); err != nil {
-				return err
-			}
-			return env.done("The cluster runs the settings in %s.", args[0])
-		}),
-	}
-	addNoWaitFlag(set, &noWait)
-	return group("config", "Read and change the cluster's settings", set, &cobra.Command{
-		Use: "get", Short: "Print the cluster's settings as a cluster file, with passwords hidden", Args: arguments(0, 0),
-		RunE: env.withSession(queryTimeout, func(ctx context.Context, s *session, _ []string) error {
-			cluster, err := s.cluster(ctx)
-			if err != nil {
-				return err
-			}
-			if rollout := cluster.GetRollout(); rollout != nil {
-				env.warnf("not every node runs these settings yet: %s", describeRollout(rollout))
-			}
-			return env.showSettings(cluster.GetSettings())
-		}),
-	})
+	return group("config", "Read and change the cluster's settings",
+		newSetSettingsCommand(env), newUndoSettingsCommand(env), newSettingsHistoryCommand(env), &cobra.Command{
+			Use: "get", Short: "Print the cluster's settings as a cluster file, with passwords hidden", Args: arguments(0, 0),
+			RunE: env.withSession(queryTimeout, getSettings),
+		})
 }
 
-func (s *session) storeSettings(ctx context.Context, path string) (generation uint64, err error) {
-	settings, err := config.Load(path)
-	if err != nil {
-		return 0, err
-	}
-	ctx, cancel := s.env.limit(ctx, queryTimeout)
-	defer cancel()
+func getSettings(ctx context.Context, s *session, _ []string) error {
 	cluster, err := s.cluster(ctx)
 	if err != nil {
-		return 0, err
+		return err
+	}
+	if rollout := cluster.GetRollout(); rollout != nil {
+		s.env.warnf("not every node runs these settings yet: %s", describeRollout(rollout))
+	}
+	if s.env.output != formatJSON {
+		if err := s.env.write([]byte(config.HashComment(cluster.GetSettings()))); err != nil {
+			return err
+		}
+	}
+	return s.env.showSettings(cluster.GetSettings())
+}
+
+// A settingsChange is what `set` and `undo` have in common.
+type settingsChange struct {
+	dryRun, noWait bool
+}
+
+func (c *settingsChange) addFlags(cmd *cobra.Command) {
+	cmd.Flags().BoolVar(&c.dryRun, "dry-run", false, "print what would change")
+	addNoWaitFlag(cmd, &c.noWait)
+}
+
+// apply shows how settings differ from the cluster's, asks if they drop anything, and then calls store.
+func (c *settingsChange) apply(ctx context.Context, s *session, from, to *pb.ClusterSettings, name string, store func(context.Context) (uint64, error)) error {
+	changes := config.Diff(from, to)
+	if c.dryRun {
+		rows := [][]string{{"KEY", "NOW", "THEN", "DROPS"}}
+		for _, change := range changes {
+			rows = append(rows, []string{change.Key, describeValues(change.Old), describeValues(change.New), yesNo(change.Drops)})
+		}
+		return errors.Join(s.env.show(changes, rows), config.CheckChange(from, to))
+	}
+	var dropped []string
+	for _, change := range changes {
+		s.env.notef("%s: %s -> %s", change.Key, describeValues(change.Old), describeValues(change.New))
+		if change.Drops {
+			dropped = append(dropped, change.Key)
+		}
+	}
+	if len(dropped) > 0 {
+		if err := s.env.confirm(ctx, "This drops what was set in "+someOf(dropped)+"."); err != nil {
+			return err
+		}
+	}
+	storing, cancel := s.env.limit(ctx, queryTimeout)
+	defer cancel()
+	generation, err := store(storing)
+	if err != nil {
+		return err
+	}
+	if c.noWait {
+		return s.env.done("The cluster will take %s.", name)
+	}
+	if err := s.awaitSettings(ctx, generation); err != nil {
+		return err
+	}
+	return s.env.done("The cluster runs %s.", name)
+}
+
+// describeValues shortens what is as long as a certificate.
+func describeValues(values []string) string {
+	const longest = 100
+	var shown []string
+	for _, value := range values {
+		if len(value) > longest || strings.Contains(value, "\n") {
+			value = fmt.Sprintf("(%d bytes)", len(value))
+		}
+		shown = append(shown, value)
+	}
+	return cmp.Or(strings.Join(shown, ", "), "(none)")
+}
+
+func newSetSettingsCommand(env *environment) *cobra.Command {
+	var change settingsChange
+	cmd := &cobra.Command{
+		Use: "set FILE", Short: "Change the cluster's settings, one node at a time", Args: arguments(1, 1),
+		Long: "The file replaces all the settings, so start from what `metroctl cluster config get` prints.\n" +
+			"It prints what changes, and asks before it drops anything. The change stops at the first node that turns unhealthy.",
+		RunE: env.withSession(rolloutTimeout, func(ctx context.Context, s *session, args []string) error { return change.set(ctx, s, args[0]) }),
+	}
+	change.addFlags(cmd)
+	return cmd
+}
+
+func (c *settingsChange) set(ctx context.Context, s *session, path string) error {
+	edit, err := config.LoadEdit(path)
+	if err != nil {
+		return err
+	}
+	reading, cancel := s.env.limit(ctx, queryTimeout)
+	defer cancel()
+	cluster, err := s.cluster(reading)
+	if err != nil {
+		return err
+	}
+	current, settings := cluster.GetSettings(), edit.Settings
+	if hasUnknown(current.ProtoReflect()) {
+		return errors.New("the cluster has settings that this metroctl does not know, and would erase: use the metroctl of the cluster's release")
+	}
+	if edit.Conflicts(current) {
+		return fmt.Errorf("the settings have changed since %s was printed, and it would undo that: "+
+			"see `metroctl cluster config history`, and edit what `metroctl cluster config get` prints now", path)
 	}
 	// `local up` fills these in, and the file that made a cluster must also fit it later.
 	if settings.GetName() == config.Default().GetName() {
-		settings.Name = cluster.GetSettings().GetName()
+		settings.Name = current.GetName()
 	}
-	if settings.GetApi().GetAddress() == "" {
-		settings.Api.Address = cluster.GetSettings().GetApi().GetAddress()
-	}
-	if hasUnknown(cluster.GetSettings().ProtoReflect()) {
-		return 0, errors.New("the cluster has settings that this metroctl does not know, and would erase: use the metroctl of the cluster's release")
-	}
-	reply, err := call(ctx, s, s.api.UpdateSettings, &pb.UpdateSettingsRequest{Settings: settings})
-	// `local up` fills in a pool too, but to have none is a fair wish.
-	if pools := cluster.GetSettings().GetLoadBalancer().GetPools(); err == nil && len(pools) > 0 && len(settings.GetLoadBalancer().GetPools()) == 0 {
-		s.env.warnf("the file has no loadBalancer.pools, so new Services get no address from %s any more", strings.Join(pools, ", "))
-	}
-	return reply.GetSettingsGeneration(), err
+	settings.Api.Address = cmp.Or(settings.GetApi().GetAddress(), current.GetApi().GetAddress())
+
+	return c.apply(ctx, s, current, settings, "the settings in "+path, func(ctx context.Context) (uint64, error) {
+		reply, err := call(ctx, s, s.api.UpdateSettings, &pb.UpdateSettingsRequest{Settings: settings, ExpectedGeneration: &cluster.SettingsGeneration})
+		return reply.GetSettingsGeneration(), err
+	})
 }
 
 // hasUnknown reports whether a later release has put a field anywhere in m.
@@ -102,7 +165,7 @@ func (s *session) awaitSettings(ctx context.Context, generation uint64) error {
 		case cluster.GetSettingsGeneration() != generation:
 			return errors.New("other settings have been set meanwhile; see `metroctl cluster config get`")
 		case rollout.GetFailure() != "":
-			return fmt.Errorf("%s\nNo further node gets these settings while it is unhealthy. To undo them, set the old file again", describeRollout(rollout))
+			return fmt.Errorf("%s\nNo further node gets these settings while it is unhealthy. To undo them, run `metroctl cluster config undo`", describeRollout(rollout))
 		case rollout != nil:
 			return notYet(describeRollout(rollout))
 		}

@@ -118,7 +118,7 @@ func (s *session) storeQuota(ctx context.Context, quota int64) error {
 			return err
 		case settings.GetEtcd().GetQuotaBytes() < quota:
 			settings.Etcd.QuotaBytes = quota
-			_, err := s.api.UpdateSettings(ctx, &pb.UpdateSettingsRequest{Settings: settings})
+			_, err := s.api.UpdateSettings(ctx, &pb.UpdateSettingsRequest{Settings: settings, ExpectedGeneration: &cluster.SettingsGeneration})
 			return cmp.Or[error](err, notYet("it has just been stored"))
 		case cluster.GetRollout() != nil:
 			return notYet(describeRollout(cluster.GetRollout()))

@@ -112,8 +112,12 @@ func clusterFile(s *pb.ClusterSettings) mapping {
 
 // Render returns s as a cluster file with every key spelt out.
 func Render(s *pb.ClusterSettings) ([]byte, error) {
+	return yaml.MarshalWithOptions(spellOut(s), yaml.IndentSequence(true))
+}
+
+func spellOut(s *pb.ClusterSettings) yaml.MapSlice {
 	type keys = yaml.MapSlice
-	return yaml.MarshalWithOptions(append(keys{
+	return append(keys{
 		{Key: "name", Value: s.GetName()},
 		{Key: "network", Value: keys{
 			{Key: "podCIDR", Value: s.GetNetwork().GetPodCidr()},
@@ -135,7 +139,7 @@ func Render(s *pb.ClusterSettings) ([]byte, error) {
 			{Key: "keep", Value: s.GetSnapshots().GetKeep()},
 		}},
 		{Key: "updates", Value: keys{{Key: "keys", Value: s.GetUpdates().GetKeys()}}},
-	}, renderWorkloads(s)...), yaml.IndentSequence(true))
+	}, renderWorkloads(s)...)
 }
 
 // ServiceIP returns the n-th address of the service range: 1 is the apiserver's

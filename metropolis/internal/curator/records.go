@@ -29,6 +29,8 @@ type records struct {
 	// These are by name.
 	invitations map[string]*storedv1.Invitation
 	revoked     map[string]*storedv1.Tombstone
+	// These are by generation.
+	pastSettings map[string]*pb.PastSettings
 }
 
 func newRecords() *records {
@@ -41,6 +43,8 @@ func newRecords() *records {
 
 		invitations: map[string]*storedv1.Invitation{},
 		revoked:     map[string]*storedv1.Tombstone{},
+
+		pastSettings: map[string]*pb.PastSettings{},
 	}
 }
 
@@ -76,6 +80,8 @@ func (r *records) apply(kv *mvccpb.KeyValue, deleted bool) error {
 		err = decode(r.invitations, id, &storedv1.Invitation{}, kv.Value, deleted)
 	case kind == revokedKey:
 		err = decode(r.revoked, id, &storedv1.Tombstone{}, kv.Value, deleted)
+	case kind == pastSettingsKey:
+		err = decode(r.pastSettings, id, &pb.PastSettings{}, kv.Value, deleted)
 	case kind == userKey:
 		err = decode(r.users, id, &storedv1.User{}, kv.Value, deleted)
 	}

@@ -31,6 +31,8 @@ const (
 	// A name takes the place of the ID.
 	invitationKey = recordsPrefix + "invitations/" // storedv1.Invitation
 	revokedKey    = recordsPrefix + "revoked/"     // storedv1.Tombstone
+	// A generation takes the place of the ID.
+	pastSettingsKey = recordsPrefix + "past-settings/" // pb.PastSettings
 
 	// Every write touches changedKey, so its revision is that of the records as a whole. etcd's own
 	// revision also moves with Kubernetes' writes, which the cache never sees.

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/rpc"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -31,23 +32,36 @@ func (r *records) served(id string) (generation uint64, settings *pb.ClusterSett
 
 func (s *server) UpdateSettings(ctx context.Context, request *pb.UpdateSettingsRequest) (*pb.UpdateSettingsResponse, error) {
 	var response pb.UpdateSettingsResponse
-	return &response, s.store.edit(ctx, func(r *records, b *batch) error {
-		cluster, err := r.withWish(request.GetSettings())
-		if err != nil {
-			return err
-		}
-		if cluster != r.cluster {
-			b.put(clusterKey, cluster)
-		}
-		response.SettingsGeneration = max(cluster.GetSettingsGeneration(), cluster.GetRollout().GetGeneration())
-		return nil
+	return &response, s.store.edit(ctx, func(r *records, b *batch) (err error) {
+		response.SettingsGeneration, err = r.replaceSettings(b, request.GetSettings(), request.ExpectedGeneration, rpc.CallerOf(ctx).Name)
+		return err
 	})
+}
+
+// replaceSettings starts a rollout of settings, keeps those that they replace, and returns their generation.
+func (r *records) replaceSettings(b *batch, settings *pb.ClusterSettings, expected *uint64, user string) (uint64, error) {
+	generation, _ := r.wished()
+	cluster, err := r.withWish(settings)
+	// To change nothing is never a conflict, so a call whose reply was lost can be repeated.
+	if err != nil || cluster == r.cluster {
+		return generation, err
+	}
+	if expected != nil && *expected != generation {
+		return 0, status.Error(codes.FailedPrecondition, "other settings have been set since these were read: read them again, and repeat your change")
+	}
+	r.keepInHistory(b, user)
+	b.put(clusterKey, cluster)
+	return cluster.GetRollout().GetGeneration(), nil
 }
 
 // withWish returns the cluster's record with a rollout of settings, or as it is if they are no news.
 func (r *records) withWish(settings *pb.ClusterSettings) (*storedv1.Cluster, error) {
 	_, wished := r.wished()
-	settings, err := config.RestorePasswords(settings, r.cluster.GetSettings(), wished)
+	var known []*pb.ClusterSettings
+	for _, past := range r.history() {
+		known = append(known, past.GetSettings())
+	}
+	settings, err := config.RestorePasswords(settings, append(known, r.cluster.GetSettings(), wished)...)
 	if err == nil {
 		err = config.Validate(settings)
 	}

@@ -17,7 +17,7 @@ import (
 
 func setSettings(t *testing.T, c *cluster.Cluster, file string) {
 	t.Helper()
-	c.Metroctl(t, "cluster config set", cluster.File(t, "cluster.yaml", file))
+	c.Metroctl(t, "cluster config set --yes", cluster.File(t, "cluster.yaml", file))
 }
 
 // runImage starts a pod of an image on a node, with any further fields of its spec, and waits for it.
@@ -50,12 +50,13 @@ func testSettings(t *testing.T, c *cluster.Cluster) {
 	t.Run("a bad flag stops at the first node", func(t *testing.T) {
 		second := c.Node(t, "node-2").Process(t, "kubelet")
 		file := cluster.File(t, "cluster.yaml", clusterFile+"extraArgs: {kubeProxy: [--no-such-flag]}")
-		cluster.Must(t, cluster.Contains(c.Refusal(t, "cluster config set", file), "stopped at node-1", "kube-proxy", "no-such-flag"))
+		cluster.Must(t, cluster.Contains(c.Refusal(t, "cluster config set --yes", file), "stopped at node-1", "kube-proxy", "no-such-flag"))
 		cluster.Must(t, cluster.Contains(c.Metroctl(t, "cluster status"), "stopped at node-1"))
 		if now := c.Node(t, "node-2").Process(t, "kubelet"); now != second {
 			t.Error("node-2 was given the bad settings too")
 		}
 	})
+	t.Run("a change is shown first, and can be undone", func(t *testing.T) { testUndo(t, c, original) })
 	setSettings(t, c, original)
 	t.Run("a deleted Node returns", func(t *testing.T) {
 		c.Kubectl(t, "delete node node-3 --wait=false")
@@ -69,6 +70,20 @@ func testSettings(t *testing.T, c *cluster.Cluster) {
 	if after := c.AwaitPod(t, "name=bystander"); after != before {
 		t.Errorf("the pod was %+v, and is %+v", before, after)
 	}
+}
+
+// testUndo begins with a bad flag set, in place of the registries and their passwords.
+func testUndo(t *testing.T, c *cluster.Cluster, original string) {
+	empty, now := cluster.File(t, "empty.yaml", ""), c.Metroctl(t, "cluster config get")
+	cluster.MustContain(t, c.Metroctl(t, "cluster config set --dry-run", empty), "loadBalancer.pools", "extraArgs.kubeProxy", "--no-such-flag")
+	cluster.MustContain(t, c.Refusal(t, "cluster config set", empty), "This drops what was set in extraArgs.kubeProxy, loadBalancer.pools", "--yes")
+	stale := cluster.File(t, "stale.yaml", strings.Replace(original, "keep: 24", "keep: 4", 1))
+	cluster.MustContain(t, c.Refusal(t, "cluster config set --yes", stale), "have changed since")
+	cluster.Equal(t, "the settings", c.Metroctl(t, "cluster config get"), now)
+
+	cluster.MustContain(t, c.Metroctl(t, "cluster config history"), "owner", "extraArgs.kubeProxy")
+	cluster.MustContain(t, c.Warnings(t, "cluster config undo --yes --no-wait"), "--no-such-flag -> (none)", ".password: (none) -> (hidden)")
+	cluster.MustContain(t, c.Metroctl(t, "cluster config get"), "--max-pods=123", "(hidden)")
 }
 
 func testRegistries(t *testing.T, c *cluster.Cluster) {

@@ -245,10 +245,13 @@ func (x *Rollout) GetFailure() string {
 }
 
 type UpdateSettingsRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Settings      *ClusterSettings       `protobuf:"bytes,1,opt,name=settings,proto3" json:"settings,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Settings *ClusterSettings       `protobuf:"bytes,1,opt,name=settings,proto3" json:"settings,omitempty"`
+	// The settings_generation that the caller read. If other settings have been set since, the call
+	// fails with FAILED_PRECONDITION.
+	ExpectedGeneration *uint64 `protobuf:"varint,2,opt,name=expected_generation,json=expectedGeneration,proto3,oneof" json:"expected_generation,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *UpdateSettingsRequest) Reset() {
@@ -286,6 +289,13 @@ func (x *UpdateSettingsRequest) GetSettings() *ClusterSettings {
 		return x.Settings
 	}
 	return nil
+}
+
+func (x *UpdateSettingsRequest) GetExpectedGeneration() uint64 {
+	if x != nil && x.ExpectedGeneration != nil {
+		return *x.ExpectedGeneration
+	}
+	return 0
 }
 
 type UpdateSettingsResponse struct {
@@ -332,6 +342,255 @@ func (x *UpdateSettingsResponse) GetSettingsGeneration() uint64 {
 	return 0
 }
 
+// PastSettings are settings that others have replaced.
+type PastSettings struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Generation uint64                 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	Settings   *ClusterSettings       `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
+	Replaced   *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=replaced,proto3" json:"replaced,omitempty"`
+	// The name of the user who set the next.
+	ReplacedBy    string `protobuf:"bytes,4,opt,name=replaced_by,json=replacedBy,proto3" json:"replaced_by,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PastSettings) Reset() {
+	*x = PastSettings{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PastSettings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PastSettings) ProtoMessage() {}
+
+func (x *PastSettings) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PastSettings.ProtoReflect.Descriptor instead.
+func (*PastSettings) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *PastSettings) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *PastSettings) GetSettings() *ClusterSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *PastSettings) GetReplaced() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Replaced
+	}
+	return nil
+}
+
+func (x *PastSettings) GetReplacedBy() string {
+	if x != nil {
+		return x.ReplacedBy
+	}
+	return ""
+}
+
+type GetSettingsHistoryRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetSettingsHistoryRequest) Reset() {
+	*x = GetSettingsHistoryRequest{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetSettingsHistoryRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetSettingsHistoryRequest) ProtoMessage() {}
+
+func (x *GetSettingsHistoryRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetSettingsHistoryRequest.ProtoReflect.Descriptor instead.
+func (*GetSettingsHistoryRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{6}
+}
+
+type GetSettingsHistoryResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The oldest comes first.
+	History       []*PastSettings `protobuf:"bytes,1,rep,name=history,proto3" json:"history,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetSettingsHistoryResponse) Reset() {
+	*x = GetSettingsHistoryResponse{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetSettingsHistoryResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetSettingsHistoryResponse) ProtoMessage() {}
+
+func (x *GetSettingsHistoryResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetSettingsHistoryResponse.ProtoReflect.Descriptor instead.
+func (*GetSettingsHistoryResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *GetSettingsHistoryResponse) GetHistory() []*PastSettings {
+	if x != nil {
+		return x.History
+	}
+	return nil
+}
+
+type RestoreSettingsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// That of an entry in the history.
+	Generation uint64 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	// As in UpdateSettingsRequest.
+	ExpectedGeneration *uint64 `protobuf:"varint,2,opt,name=expected_generation,json=expectedGeneration,proto3,oneof" json:"expected_generation,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *RestoreSettingsRequest) Reset() {
+	*x = RestoreSettingsRequest{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestoreSettingsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestoreSettingsRequest) ProtoMessage() {}
+
+func (x *RestoreSettingsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestoreSettingsRequest.ProtoReflect.Descriptor instead.
+func (*RestoreSettingsRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *RestoreSettingsRequest) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *RestoreSettingsRequest) GetExpectedGeneration() uint64 {
+	if x != nil && x.ExpectedGeneration != nil {
+		return *x.ExpectedGeneration
+	}
+	return 0
+}
+
+type RestoreSettingsResponse struct {
+	state              protoimpl.MessageState `protogen:"open.v1"`
+	SettingsGeneration uint64                 `protobuf:"varint,1,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *RestoreSettingsResponse) Reset() {
+	*x = RestoreSettingsResponse{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestoreSettingsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestoreSettingsResponse) ProtoMessage() {}
+
+func (x *RestoreSettingsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestoreSettingsResponse.ProtoReflect.Descriptor instead.
+func (*RestoreSettingsResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *RestoreSettingsResponse) GetSettingsGeneration() uint64 {
+	if x != nil {
+		return x.SettingsGeneration
+	}
+	return 0
+}
+
 type GetNodesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A boolean CEL expression over `node`, of at most 4096 bytes. Empty matches all.
@@ -342,7 +601,7 @@ type GetNodesRequest struct {
 
 func (x *GetNodesRequest) Reset() {
 	*x = GetNodesRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[5]
+	mi := &file_metropolis_v1_management_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -354,7 +613,7 @@ func (x *GetNodesRequest) String() string {
 func (*GetNodesRequest) ProtoMessage() {}
 
 func (x *GetNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[5]
+	mi := &file_metropolis_v1_management_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -367,7 +626,7 @@ func (x *GetNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetNodesRequest.ProtoReflect.Descriptor instead.
 func (*GetNodesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetNodesRequest) GetFilter() string {
@@ -386,7 +645,7 @@ type GetNodesResponse struct {
 
 func (x *GetNodesResponse) Reset() {
 	*x = GetNodesResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[6]
+	mi := &file_metropolis_v1_management_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -398,7 +657,7 @@ func (x *GetNodesResponse) String() string {
 func (*GetNodesResponse) ProtoMessage() {}
 
 func (x *GetNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[6]
+	mi := &file_metropolis_v1_management_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -411,7 +670,7 @@ func (x *GetNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetNodesResponse.ProtoReflect.Descriptor instead.
 func (*GetNodesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GetNodesResponse) GetNode() *Node {
@@ -436,7 +695,7 @@ type UpdateNodeRolesRequest struct {
 
 func (x *UpdateNodeRolesRequest) Reset() {
 	*x = UpdateNodeRolesRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[7]
+	mi := &file_metropolis_v1_management_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -448,7 +707,7 @@ func (x *UpdateNodeRolesRequest) String() string {
 func (*UpdateNodeRolesRequest) ProtoMessage() {}
 
 func (x *UpdateNodeRolesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[7]
+	mi := &file_metropolis_v1_management_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -461,7 +720,7 @@ func (x *UpdateNodeRolesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeRolesRequest.ProtoReflect.Descriptor instead.
 func (*UpdateNodeRolesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *UpdateNodeRolesRequest) GetNode() *NodeSelector {
@@ -508,7 +767,7 @@ type UpdateNodeRolesResponse struct {
 
 func (x *UpdateNodeRolesResponse) Reset() {
 	*x = UpdateNodeRolesResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[8]
+	mi := &file_metropolis_v1_management_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -520,7 +779,7 @@ func (x *UpdateNodeRolesResponse) String() string {
 func (*UpdateNodeRolesResponse) ProtoMessage() {}
 
 func (x *UpdateNodeRolesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[8]
+	mi := &file_metropolis_v1_management_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -533,7 +792,7 @@ func (x *UpdateNodeRolesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeRolesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateNodeRolesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *UpdateNodeRolesResponse) GetNode() *Node {
@@ -554,7 +813,7 @@ type UpdateNodeLabelsRequest struct {
 
 func (x *UpdateNodeLabelsRequest) Reset() {
 	*x = UpdateNodeLabelsRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[9]
+	mi := &file_metropolis_v1_management_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -566,7 +825,7 @@ func (x *UpdateNodeLabelsRequest) String() string {
 func (*UpdateNodeLabelsRequest) ProtoMessage() {}
 
 func (x *UpdateNodeLabelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[9]
+	mi := &file_metropolis_v1_management_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -579,7 +838,7 @@ func (x *UpdateNodeLabelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeLabelsRequest.ProtoReflect.Descriptor instead.
 func (*UpdateNodeLabelsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *UpdateNodeLabelsRequest) GetNode() *NodeSelector {
@@ -612,7 +871,7 @@ type UpdateNodeLabelsResponse struct {
 
 func (x *UpdateNodeLabelsResponse) Reset() {
 	*x = UpdateNodeLabelsResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[10]
+	mi := &file_metropolis_v1_management_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -624,7 +883,7 @@ func (x *UpdateNodeLabelsResponse) String() string {
 func (*UpdateNodeLabelsResponse) ProtoMessage() {}
 
 func (x *UpdateNodeLabelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[10]
+	mi := &file_metropolis_v1_management_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -637,7 +896,7 @@ func (x *UpdateNodeLabelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeLabelsResponse.ProtoReflect.Descriptor instead.
 func (*UpdateNodeLabelsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{10}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *UpdateNodeLabelsResponse) GetNode() *Node {
@@ -656,7 +915,7 @@ type ApproveNodeRequest struct {
 
 func (x *ApproveNodeRequest) Reset() {
 	*x = ApproveNodeRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[11]
+	mi := &file_metropolis_v1_management_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -668,7 +927,7 @@ func (x *ApproveNodeRequest) String() string {
 func (*ApproveNodeRequest) ProtoMessage() {}
 
 func (x *ApproveNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[11]
+	mi := &file_metropolis_v1_management_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -681,7 +940,7 @@ func (x *ApproveNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveNodeRequest.ProtoReflect.Descriptor instead.
 func (*ApproveNodeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{11}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ApproveNodeRequest) GetNode() *NodeSelector {
@@ -700,7 +959,7 @@ type ApproveNodeResponse struct {
 
 func (x *ApproveNodeResponse) Reset() {
 	*x = ApproveNodeResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[12]
+	mi := &file_metropolis_v1_management_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -712,7 +971,7 @@ func (x *ApproveNodeResponse) String() string {
 func (*ApproveNodeResponse) ProtoMessage() {}
 
 func (x *ApproveNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[12]
+	mi := &file_metropolis_v1_management_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -725,7 +984,7 @@ func (x *ApproveNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveNodeResponse.ProtoReflect.Descriptor instead.
 func (*ApproveNodeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ApproveNodeResponse) GetNode() *Node {
@@ -746,7 +1005,7 @@ type DeleteNodeRequest struct {
 
 func (x *DeleteNodeRequest) Reset() {
 	*x = DeleteNodeRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[13]
+	mi := &file_metropolis_v1_management_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -758,7 +1017,7 @@ func (x *DeleteNodeRequest) String() string {
 func (*DeleteNodeRequest) ProtoMessage() {}
 
 func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[13]
+	mi := &file_metropolis_v1_management_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -771,7 +1030,7 @@ func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteNodeRequest.ProtoReflect.Descriptor instead.
 func (*DeleteNodeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *DeleteNodeRequest) GetNode() *NodeSelector {
@@ -796,7 +1055,7 @@ type DeleteNodeResponse struct {
 
 func (x *DeleteNodeResponse) Reset() {
 	*x = DeleteNodeResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[14]
+	mi := &file_metropolis_v1_management_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -808,7 +1067,7 @@ func (x *DeleteNodeResponse) String() string {
 func (*DeleteNodeResponse) ProtoMessage() {}
 
 func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[14]
+	mi := &file_metropolis_v1_management_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -821,7 +1080,7 @@ func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteNodeResponse.ProtoReflect.Descriptor instead.
 func (*DeleteNodeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
 }
 
 // Ticket describes a right to register. It does not hold the secret.
@@ -841,7 +1100,7 @@ type Ticket struct {
 
 func (x *Ticket) Reset() {
 	*x = Ticket{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[15]
+	mi := &file_metropolis_v1_management_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -853,7 +1112,7 @@ func (x *Ticket) String() string {
 func (*Ticket) ProtoMessage() {}
 
 func (x *Ticket) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[15]
+	mi := &file_metropolis_v1_management_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -866,7 +1125,7 @@ func (x *Ticket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ticket.ProtoReflect.Descriptor instead.
 func (*Ticket) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Ticket) GetId() string {
@@ -925,7 +1184,7 @@ type CreateTicketRequest struct {
 
 func (x *CreateTicketRequest) Reset() {
 	*x = CreateTicketRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[16]
+	mi := &file_metropolis_v1_management_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -937,7 +1196,7 @@ func (x *CreateTicketRequest) String() string {
 func (*CreateTicketRequest) ProtoMessage() {}
 
 func (x *CreateTicketRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[16]
+	mi := &file_metropolis_v1_management_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -950,7 +1209,7 @@ func (x *CreateTicketRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTicketRequest.ProtoReflect.Descriptor instead.
 func (*CreateTicketRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CreateTicketRequest) GetLifetime() *durationpb.Duration {
@@ -992,7 +1251,7 @@ type CreateTicketResponse struct {
 
 func (x *CreateTicketResponse) Reset() {
 	*x = CreateTicketResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[17]
+	mi := &file_metropolis_v1_management_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1004,7 +1263,7 @@ func (x *CreateTicketResponse) String() string {
 func (*CreateTicketResponse) ProtoMessage() {}
 
 func (x *CreateTicketResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[17]
+	mi := &file_metropolis_v1_management_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1017,7 +1276,7 @@ func (x *CreateTicketResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTicketResponse.ProtoReflect.Descriptor instead.
 func (*CreateTicketResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *CreateTicketResponse) GetTicket() *Ticket {
@@ -1042,7 +1301,7 @@ type ListTicketsRequest struct {
 
 func (x *ListTicketsRequest) Reset() {
 	*x = ListTicketsRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	mi := &file_metropolis_v1_management_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1054,7 +1313,7 @@ func (x *ListTicketsRequest) String() string {
 func (*ListTicketsRequest) ProtoMessage() {}
 
 func (x *ListTicketsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	mi := &file_metropolis_v1_management_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1067,7 +1326,7 @@ func (x *ListTicketsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTicketsRequest.ProtoReflect.Descriptor instead.
 func (*ListTicketsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{18}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{23}
 }
 
 type ListTicketsResponse struct {
@@ -1080,7 +1339,7 @@ type ListTicketsResponse struct {
 
 func (x *ListTicketsResponse) Reset() {
 	*x = ListTicketsResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	mi := &file_metropolis_v1_management_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1092,7 +1351,7 @@ func (x *ListTicketsResponse) String() string {
 func (*ListTicketsResponse) ProtoMessage() {}
 
 func (x *ListTicketsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	mi := &file_metropolis_v1_management_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1105,7 +1364,7 @@ func (x *ListTicketsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTicketsResponse.ProtoReflect.Descriptor instead.
 func (*ListTicketsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListTicketsResponse) GetTickets() []*Ticket {
@@ -1124,7 +1383,7 @@ type RevokeTicketRequest struct {
 
 func (x *RevokeTicketRequest) Reset() {
 	*x = RevokeTicketRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[20]
+	mi := &file_metropolis_v1_management_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1136,7 +1395,7 @@ func (x *RevokeTicketRequest) String() string {
 func (*RevokeTicketRequest) ProtoMessage() {}
 
 func (x *RevokeTicketRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[20]
+	mi := &file_metropolis_v1_management_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1149,7 +1408,7 @@ func (x *RevokeTicketRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTicketRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTicketRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{20}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *RevokeTicketRequest) GetId() string {
@@ -1167,7 +1426,7 @@ type RevokeTicketResponse struct {
 
 func (x *RevokeTicketResponse) Reset() {
 	*x = RevokeTicketResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[21]
+	mi := &file_metropolis_v1_management_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1179,7 +1438,7 @@ func (x *RevokeTicketResponse) String() string {
 func (*RevokeTicketResponse) ProtoMessage() {}
 
 func (x *RevokeTicketResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[21]
+	mi := &file_metropolis_v1_management_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1192,7 +1451,7 @@ func (x *RevokeTicketResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTicketResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTicketResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{21}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{26}
 }
 
 type IssueKubernetesCredentialRequest struct {
@@ -1205,7 +1464,7 @@ type IssueKubernetesCredentialRequest struct {
 
 func (x *IssueKubernetesCredentialRequest) Reset() {
 	*x = IssueKubernetesCredentialRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[22]
+	mi := &file_metropolis_v1_management_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1217,7 +1476,7 @@ func (x *IssueKubernetesCredentialRequest) String() string {
 func (*IssueKubernetesCredentialRequest) ProtoMessage() {}
 
 func (x *IssueKubernetesCredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[22]
+	mi := &file_metropolis_v1_management_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1230,7 +1489,7 @@ func (x *IssueKubernetesCredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueKubernetesCredentialRequest.ProtoReflect.Descriptor instead.
 func (*IssueKubernetesCredentialRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{22}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *IssueKubernetesCredentialRequest) GetPublicKey() []byte {
@@ -1252,7 +1511,7 @@ type IssueKubernetesCredentialResponse struct {
 
 func (x *IssueKubernetesCredentialResponse) Reset() {
 	*x = IssueKubernetesCredentialResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[23]
+	mi := &file_metropolis_v1_management_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1264,7 +1523,7 @@ func (x *IssueKubernetesCredentialResponse) String() string {
 func (*IssueKubernetesCredentialResponse) ProtoMessage() {}
 
 func (x *IssueKubernetesCredentialResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[23]
+	mi := &file_metropolis_v1_management_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1277,7 +1536,7 @@ func (x *IssueKubernetesCredentialResponse) ProtoReflect() protoreflect.Message 
 
 // Deprecated: Use IssueKubernetesCredentialResponse.ProtoReflect.Descriptor instead.
 func (*IssueKubernetesCredentialResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{23}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *IssueKubernetesCredentialResponse) GetCertificate() []byte {
@@ -1307,7 +1566,7 @@ type GetClusterResponse_Member struct {
 
 func (x *GetClusterResponse_Member) Reset() {
 	*x = GetClusterResponse_Member{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[24]
+	mi := &file_metropolis_v1_management_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1578,7 @@ func (x *GetClusterResponse_Member) String() string {
 func (*GetClusterResponse_Member) ProtoMessage() {}
 
 func (x *GetClusterResponse_Member) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[24]
+	mi := &file_metropolis_v1_management_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1391,10 +1650,31 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\vnodes_total\x18\x02 \x01(\rR\n" +
 	"nodesTotal\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x18\n" +
-	"\afailure\x18\x04 \x01(\tR\afailure\"S\n" +
+	"\afailure\x18\x04 \x01(\tR\afailure\"\xa1\x01\n" +
 	"\x15UpdateSettingsRequest\x12:\n" +
-	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\"O\n" +
+	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x124\n" +
+	"\x13expected_generation\x18\x02 \x01(\x04H\x00R\x12expectedGeneration\x88\x01\x01B\x16\n" +
+	"\x14_expected_generation\"O\n" +
 	"\x16UpdateSettingsResponse\x125\n" +
+	"\x13settings_generation\x18\x01 \x01(\x04B\x04ا\x19\x01R\x12settingsGeneration\"\xc3\x01\n" +
+	"\fPastSettings\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x01 \x01(\x04R\n" +
+	"generation\x12:\n" +
+	"\bsettings\x18\x02 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x126\n" +
+	"\breplaced\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\breplaced\x12\x1f\n" +
+	"\vreplaced_by\x18\x04 \x01(\tR\n" +
+	"replacedBy\"\x1b\n" +
+	"\x19GetSettingsHistoryRequest\"S\n" +
+	"\x1aGetSettingsHistoryResponse\x125\n" +
+	"\ahistory\x18\x01 \x03(\v2\x1b.metropolis.v1.PastSettingsR\ahistory\"\x86\x01\n" +
+	"\x16RestoreSettingsRequest\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x01 \x01(\x04R\n" +
+	"generation\x124\n" +
+	"\x13expected_generation\x18\x02 \x01(\x04H\x00R\x12expectedGeneration\x88\x01\x01B\x16\n" +
+	"\x14_expected_generation\"P\n" +
+	"\x17RestoreSettingsResponse\x125\n" +
 	"\x13settings_generation\x18\x01 \x01(\x04B\x04ا\x19\x01R\x12settingsGeneration\")\n" +
 	"\x0fGetNodesRequest\x12\x16\n" +
 	"\x06filter\x18\x01 \x01(\tR\x06filter\";\n" +
@@ -1454,12 +1734,14 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xe6\x0f\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xc1\x11\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
 	"GetCluster\x12 .metropolis.v1.GetClusterRequest\x1a!.metropolis.v1.GetClusterResponse\"\x05ҧ\x19\x01\x04\x12d\n" +
-	"\x0eUpdateSettings\x12$.metropolis.v1.UpdateSettingsRequest\x1a%.metropolis.v1.UpdateSettingsResponse\"\x05ҧ\x19\x01\x05\x12Z\n" +
+	"\x0eUpdateSettings\x12$.metropolis.v1.UpdateSettingsRequest\x1a%.metropolis.v1.UpdateSettingsResponse\"\x05ҧ\x19\x01\x05\x12p\n" +
+	"\x12GetSettingsHistory\x12(.metropolis.v1.GetSettingsHistoryRequest\x1a).metropolis.v1.GetSettingsHistoryResponse\"\x05ҧ\x19\x01\x04\x12g\n" +
+	"\x0fRestoreSettings\x12%.metropolis.v1.RestoreSettingsRequest\x1a&.metropolis.v1.RestoreSettingsResponse\"\x05ҧ\x19\x01\x05\x12Z\n" +
 	"\n" +
 	"TakeBackup\x12 .metropolis.v1.TakeBackupRequest\x1a!.metropolis.v1.TakeBackupResponse\"\x05ҧ\x19\x01\x050\x01\x12U\n" +
 	"\tGetUpkeep\x12\x1f.metropolis.v1.GetUpkeepRequest\x1a .metropolis.v1.GetUpkeepResponse\"\x05ҧ\x19\x01\x04\x12X\n" +
@@ -1497,132 +1779,144 @@ func file_metropolis_v1_management_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_management_proto_rawDescData
 }
 
-var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_metropolis_v1_management_proto_goTypes = []any{
 	(*GetClusterRequest)(nil),                 // 0: metropolis.v1.GetClusterRequest
 	(*GetClusterResponse)(nil),                // 1: metropolis.v1.GetClusterResponse
 	(*Rollout)(nil),                           // 2: metropolis.v1.Rollout
 	(*UpdateSettingsRequest)(nil),             // 3: metropolis.v1.UpdateSettingsRequest
 	(*UpdateSettingsResponse)(nil),            // 4: metropolis.v1.UpdateSettingsResponse
-	(*GetNodesRequest)(nil),                   // 5: metropolis.v1.GetNodesRequest
-	(*GetNodesResponse)(nil),                  // 6: metropolis.v1.GetNodesResponse
-	(*UpdateNodeRolesRequest)(nil),            // 7: metropolis.v1.UpdateNodeRolesRequest
-	(*UpdateNodeRolesResponse)(nil),           // 8: metropolis.v1.UpdateNodeRolesResponse
-	(*UpdateNodeLabelsRequest)(nil),           // 9: metropolis.v1.UpdateNodeLabelsRequest
-	(*UpdateNodeLabelsResponse)(nil),          // 10: metropolis.v1.UpdateNodeLabelsResponse
-	(*ApproveNodeRequest)(nil),                // 11: metropolis.v1.ApproveNodeRequest
-	(*ApproveNodeResponse)(nil),               // 12: metropolis.v1.ApproveNodeResponse
-	(*DeleteNodeRequest)(nil),                 // 13: metropolis.v1.DeleteNodeRequest
-	(*DeleteNodeResponse)(nil),                // 14: metropolis.v1.DeleteNodeResponse
-	(*Ticket)(nil),                            // 15: metropolis.v1.Ticket
-	(*CreateTicketRequest)(nil),               // 16: metropolis.v1.CreateTicketRequest
-	(*CreateTicketResponse)(nil),              // 17: metropolis.v1.CreateTicketResponse
-	(*ListTicketsRequest)(nil),                // 18: metropolis.v1.ListTicketsRequest
-	(*ListTicketsResponse)(nil),               // 19: metropolis.v1.ListTicketsResponse
-	(*RevokeTicketRequest)(nil),               // 20: metropolis.v1.RevokeTicketRequest
-	(*RevokeTicketResponse)(nil),              // 21: metropolis.v1.RevokeTicketResponse
-	(*IssueKubernetesCredentialRequest)(nil),  // 22: metropolis.v1.IssueKubernetesCredentialRequest
-	(*IssueKubernetesCredentialResponse)(nil), // 23: metropolis.v1.IssueKubernetesCredentialResponse
-	(*GetClusterResponse_Member)(nil),         // 24: metropolis.v1.GetClusterResponse.Member
-	nil,                                       // 25: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	(*ClusterSettings)(nil),                   // 26: metropolis.v1.ClusterSettings
-	(*Backends)(nil),                          // 27: metropolis.v1.Backends
-	(WriteBlock)(0),                           // 28: metropolis.v1.WriteBlock
-	(*Node)(nil),                              // 29: metropolis.v1.Node
-	(*NodeSelector)(nil),                      // 30: metropolis.v1.NodeSelector
-	(*timestamppb.Timestamp)(nil),             // 31: google.protobuf.Timestamp
-	(*Roles)(nil),                             // 32: metropolis.v1.Roles
-	(*durationpb.Duration)(nil),               // 33: google.protobuf.Duration
-	(*TakeBackupRequest)(nil),                 // 34: metropolis.v1.TakeBackupRequest
-	(*GetUpkeepRequest)(nil),                  // 35: metropolis.v1.GetUpkeepRequest
-	(*RepairEtcdRequest)(nil),                 // 36: metropolis.v1.RepairEtcdRequest
-	(*StartUpdateRequest)(nil),                // 37: metropolis.v1.StartUpdateRequest
-	(*GetUpdateRequest)(nil),                  // 38: metropolis.v1.GetUpdateRequest
-	(*SetUpdateStateRequest)(nil),             // 39: metropolis.v1.SetUpdateStateRequest
-	(*InviteUserRequest)(nil),                 // 40: metropolis.v1.InviteUserRequest
-	(*ListUsersRequest)(nil),                  // 41: metropolis.v1.ListUsersRequest
-	(*RevokeUserRequest)(nil),                 // 42: metropolis.v1.RevokeUserRequest
-	(*GetEventsRequest)(nil),                  // 43: metropolis.v1.GetEventsRequest
-	(*TakeBackupResponse)(nil),                // 44: metropolis.v1.TakeBackupResponse
-	(*GetUpkeepResponse)(nil),                 // 45: metropolis.v1.GetUpkeepResponse
-	(*RepairEtcdResponse)(nil),                // 46: metropolis.v1.RepairEtcdResponse
-	(*StartUpdateResponse)(nil),               // 47: metropolis.v1.StartUpdateResponse
-	(*GetUpdateResponse)(nil),                 // 48: metropolis.v1.GetUpdateResponse
-	(*SetUpdateStateResponse)(nil),            // 49: metropolis.v1.SetUpdateStateResponse
-	(*InviteUserResponse)(nil),                // 50: metropolis.v1.InviteUserResponse
-	(*ListUsersResponse)(nil),                 // 51: metropolis.v1.ListUsersResponse
-	(*RevokeUserResponse)(nil),                // 52: metropolis.v1.RevokeUserResponse
-	(*GetEventsResponse)(nil),                 // 53: metropolis.v1.GetEventsResponse
+	(*PastSettings)(nil),                      // 5: metropolis.v1.PastSettings
+	(*GetSettingsHistoryRequest)(nil),         // 6: metropolis.v1.GetSettingsHistoryRequest
+	(*GetSettingsHistoryResponse)(nil),        // 7: metropolis.v1.GetSettingsHistoryResponse
+	(*RestoreSettingsRequest)(nil),            // 8: metropolis.v1.RestoreSettingsRequest
+	(*RestoreSettingsResponse)(nil),           // 9: metropolis.v1.RestoreSettingsResponse
+	(*GetNodesRequest)(nil),                   // 10: metropolis.v1.GetNodesRequest
+	(*GetNodesResponse)(nil),                  // 11: metropolis.v1.GetNodesResponse
+	(*UpdateNodeRolesRequest)(nil),            // 12: metropolis.v1.UpdateNodeRolesRequest
+	(*UpdateNodeRolesResponse)(nil),           // 13: metropolis.v1.UpdateNodeRolesResponse
+	(*UpdateNodeLabelsRequest)(nil),           // 14: metropolis.v1.UpdateNodeLabelsRequest
+	(*UpdateNodeLabelsResponse)(nil),          // 15: metropolis.v1.UpdateNodeLabelsResponse
+	(*ApproveNodeRequest)(nil),                // 16: metropolis.v1.ApproveNodeRequest
+	(*ApproveNodeResponse)(nil),               // 17: metropolis.v1.ApproveNodeResponse
+	(*DeleteNodeRequest)(nil),                 // 18: metropolis.v1.DeleteNodeRequest
+	(*DeleteNodeResponse)(nil),                // 19: metropolis.v1.DeleteNodeResponse
+	(*Ticket)(nil),                            // 20: metropolis.v1.Ticket
+	(*CreateTicketRequest)(nil),               // 21: metropolis.v1.CreateTicketRequest
+	(*CreateTicketResponse)(nil),              // 22: metropolis.v1.CreateTicketResponse
+	(*ListTicketsRequest)(nil),                // 23: metropolis.v1.ListTicketsRequest
+	(*ListTicketsResponse)(nil),               // 24: metropolis.v1.ListTicketsResponse
+	(*RevokeTicketRequest)(nil),               // 25: metropolis.v1.RevokeTicketRequest
+	(*RevokeTicketResponse)(nil),              // 26: metropolis.v1.RevokeTicketResponse
+	(*IssueKubernetesCredentialRequest)(nil),  // 27: metropolis.v1.IssueKubernetesCredentialRequest
+	(*IssueKubernetesCredentialResponse)(nil), // 28: metropolis.v1.IssueKubernetesCredentialResponse
+	(*GetClusterResponse_Member)(nil),         // 29: metropolis.v1.GetClusterResponse.Member
+	nil,                                       // 30: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	(*ClusterSettings)(nil),                   // 31: metropolis.v1.ClusterSettings
+	(*Backends)(nil),                          // 32: metropolis.v1.Backends
+	(WriteBlock)(0),                           // 33: metropolis.v1.WriteBlock
+	(*timestamppb.Timestamp)(nil),             // 34: google.protobuf.Timestamp
+	(*Node)(nil),                              // 35: metropolis.v1.Node
+	(*NodeSelector)(nil),                      // 36: metropolis.v1.NodeSelector
+	(*Roles)(nil),                             // 37: metropolis.v1.Roles
+	(*durationpb.Duration)(nil),               // 38: google.protobuf.Duration
+	(*TakeBackupRequest)(nil),                 // 39: metropolis.v1.TakeBackupRequest
+	(*GetUpkeepRequest)(nil),                  // 40: metropolis.v1.GetUpkeepRequest
+	(*RepairEtcdRequest)(nil),                 // 41: metropolis.v1.RepairEtcdRequest
+	(*StartUpdateRequest)(nil),                // 42: metropolis.v1.StartUpdateRequest
+	(*GetUpdateRequest)(nil),                  // 43: metropolis.v1.GetUpdateRequest
+	(*SetUpdateStateRequest)(nil),             // 44: metropolis.v1.SetUpdateStateRequest
+	(*InviteUserRequest)(nil),                 // 45: metropolis.v1.InviteUserRequest
+	(*ListUsersRequest)(nil),                  // 46: metropolis.v1.ListUsersRequest
+	(*RevokeUserRequest)(nil),                 // 47: metropolis.v1.RevokeUserRequest
+	(*GetEventsRequest)(nil),                  // 48: metropolis.v1.GetEventsRequest
+	(*TakeBackupResponse)(nil),                // 49: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 50: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 51: metropolis.v1.RepairEtcdResponse
+	(*StartUpdateResponse)(nil),               // 52: metropolis.v1.StartUpdateResponse
+	(*GetUpdateResponse)(nil),                 // 53: metropolis.v1.GetUpdateResponse
+	(*SetUpdateStateResponse)(nil),            // 54: metropolis.v1.SetUpdateStateResponse
+	(*InviteUserResponse)(nil),                // 55: metropolis.v1.InviteUserResponse
+	(*ListUsersResponse)(nil),                 // 56: metropolis.v1.ListUsersResponse
+	(*RevokeUserResponse)(nil),                // 57: metropolis.v1.RevokeUserResponse
+	(*GetEventsResponse)(nil),                 // 58: metropolis.v1.GetEventsResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
-	26, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
-	27, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
-	24, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
+	31, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
+	32, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
+	29, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
 	2,  // 3: metropolis.v1.GetClusterResponse.rollout:type_name -> metropolis.v1.Rollout
-	28, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
-	26, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
-	29, // 6: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
-	30, // 7: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
-	29, // 8: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
-	30, // 9: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
-	25, // 10: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	29, // 11: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
-	30, // 12: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	29, // 13: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
-	30, // 14: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	31, // 15: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
-	32, // 16: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
-	33, // 17: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
-	32, // 18: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
-	15, // 19: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
-	15, // 20: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
-	0,  // 21: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
-	3,  // 22: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
-	34, // 23: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
-	35, // 24: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
-	36, // 25: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
-	37, // 26: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
-	38, // 27: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
-	39, // 28: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
-	5,  // 29: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	7,  // 30: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	9,  // 31: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	11, // 32: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	13, // 33: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	40, // 34: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
-	41, // 35: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
-	42, // 36: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
-	43, // 37: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
-	16, // 38: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	18, // 39: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	20, // 40: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	22, // 41: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 42: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 43: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	44, // 44: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	45, // 45: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
-	46, // 46: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
-	47, // 47: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
-	48, // 48: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
-	49, // 49: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
-	6,  // 50: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	8,  // 51: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	10, // 52: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	12, // 53: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	14, // 54: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	50, // 55: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
-	51, // 56: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
-	52, // 57: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
-	53, // 58: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
-	17, // 59: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	19, // 60: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	21, // 61: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	23, // 62: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	42, // [42:63] is the sub-list for method output_type
-	21, // [21:42] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	33, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
+	31, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
+	31, // 6: metropolis.v1.PastSettings.settings:type_name -> metropolis.v1.ClusterSettings
+	34, // 7: metropolis.v1.PastSettings.replaced:type_name -> google.protobuf.Timestamp
+	5,  // 8: metropolis.v1.GetSettingsHistoryResponse.history:type_name -> metropolis.v1.PastSettings
+	35, // 9: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
+	36, // 10: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
+	35, // 11: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
+	36, // 12: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
+	30, // 13: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	35, // 14: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
+	36, // 15: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	35, // 16: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
+	36, // 17: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	34, // 18: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
+	37, // 19: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
+	38, // 20: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
+	37, // 21: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
+	20, // 22: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
+	20, // 23: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
+	0,  // 24: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
+	3,  // 25: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
+	6,  // 26: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
+	8,  // 27: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
+	39, // 28: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
+	40, // 29: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
+	41, // 30: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
+	42, // 31: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
+	43, // 32: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
+	44, // 33: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
+	10, // 34: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	12, // 35: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	14, // 36: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	16, // 37: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	18, // 38: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	45, // 39: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
+	46, // 40: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
+	47, // 41: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
+	48, // 42: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
+	21, // 43: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	23, // 44: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	25, // 45: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	27, // 46: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 47: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 48: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	7,  // 49: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
+	9,  // 50: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
+	49, // 51: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	50, // 52: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	51, // 53: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	52, // 54: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
+	53, // 55: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
+	54, // 56: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
+	11, // 57: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	13, // 58: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	15, // 59: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	17, // 60: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	19, // 61: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	55, // 62: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
+	56, // 63: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
+	57, // 64: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
+	58, // 65: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
+	22, // 66: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	24, // 67: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	26, // 68: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	28, // 69: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	47, // [47:70] is the sub-list for method output_type
+	24, // [24:47] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_management_proto_init() }
@@ -1638,14 +1932,16 @@ func file_metropolis_v1_management_proto_init() {
 	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_upkeep_proto_init()
 	file_metropolis_v1_users_proto_init()
-	file_metropolis_v1_management_proto_msgTypes[7].OneofWrappers = []any{}
+	file_metropolis_v1_management_proto_msgTypes[3].OneofWrappers = []any{}
+	file_metropolis_v1_management_proto_msgTypes[8].OneofWrappers = []any{}
+	file_metropolis_v1_management_proto_msgTypes[12].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_management_proto_rawDesc), len(file_metropolis_v1_management_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   26,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

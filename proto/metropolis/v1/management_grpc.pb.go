@@ -21,6 +21,8 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	Management_GetCluster_FullMethodName                = "/metropolis.v1.Management/GetCluster"
 	Management_UpdateSettings_FullMethodName            = "/metropolis.v1.Management/UpdateSettings"
+	Management_GetSettingsHistory_FullMethodName        = "/metropolis.v1.Management/GetSettingsHistory"
+	Management_RestoreSettings_FullMethodName           = "/metropolis.v1.Management/RestoreSettings"
 	Management_TakeBackup_FullMethodName                = "/metropolis.v1.Management/TakeBackup"
 	Management_GetUpkeep_FullMethodName                 = "/metropolis.v1.Management/GetUpkeep"
 	Management_RepairEtcd_FullMethodName                = "/metropolis.v1.Management/RepairEtcd"
@@ -54,6 +56,10 @@ type ManagementClient interface {
 	// with FAILED_PRECONDITION if a running cluster cannot make the change. A password that is hidden,
 	// as GetCluster hides it, is kept.
 	UpdateSettings(ctx context.Context, in *UpdateSettingsRequest, opts ...grpc.CallOption) (*UpdateSettingsResponse, error)
+	// GetSettingsHistory lists the last 20 settings that were replaced. Passwords are hidden.
+	GetSettingsHistory(ctx context.Context, in *GetSettingsHistoryRequest, opts ...grpc.CallOption) (*GetSettingsHistoryResponse, error)
+	// RestoreSettings is UpdateSettings with settings from the history, and the passwords that they had.
+	RestoreSettings(ctx context.Context, in *RestoreSettingsRequest, opts ...grpc.CallOption) (*RestoreSettingsResponse, error)
 	// TakeBackup sends all that etcd holds, encrypted to the recovery key. It writes nothing, so it
 	// works when etcd is full. It fails with ABORTED if the caller reads nothing for a minute.
 	TakeBackup(ctx context.Context, in *TakeBackupRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[TakeBackupResponse], error)
@@ -127,6 +133,26 @@ func (c *managementClient) UpdateSettings(ctx context.Context, in *UpdateSetting
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(UpdateSettingsResponse)
 	err := c.cc.Invoke(ctx, Management_UpdateSettings_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) GetSettingsHistory(ctx context.Context, in *GetSettingsHistoryRequest, opts ...grpc.CallOption) (*GetSettingsHistoryResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetSettingsHistoryResponse)
+	err := c.cc.Invoke(ctx, Management_GetSettingsHistory_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) RestoreSettings(ctx context.Context, in *RestoreSettingsRequest, opts ...grpc.CallOption) (*RestoreSettingsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RestoreSettingsResponse)
+	err := c.cc.Invoke(ctx, Management_RestoreSettings_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -365,6 +391,10 @@ type ManagementServer interface {
 	// with FAILED_PRECONDITION if a running cluster cannot make the change. A password that is hidden,
 	// as GetCluster hides it, is kept.
 	UpdateSettings(context.Context, *UpdateSettingsRequest) (*UpdateSettingsResponse, error)
+	// GetSettingsHistory lists the last 20 settings that were replaced. Passwords are hidden.
+	GetSettingsHistory(context.Context, *GetSettingsHistoryRequest) (*GetSettingsHistoryResponse, error)
+	// RestoreSettings is UpdateSettings with settings from the history, and the passwords that they had.
+	RestoreSettings(context.Context, *RestoreSettingsRequest) (*RestoreSettingsResponse, error)
 	// TakeBackup sends all that etcd holds, encrypted to the recovery key. It writes nothing, so it
 	// works when etcd is full. It fails with ABORTED if the caller reads nothing for a minute.
 	TakeBackup(*TakeBackupRequest, grpc.ServerStreamingServer[TakeBackupResponse]) error
@@ -429,6 +459,12 @@ func (UnimplementedManagementServer) GetCluster(context.Context, *GetClusterRequ
 }
 func (UnimplementedManagementServer) UpdateSettings(context.Context, *UpdateSettingsRequest) (*UpdateSettingsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateSettings not implemented")
+}
+func (UnimplementedManagementServer) GetSettingsHistory(context.Context, *GetSettingsHistoryRequest) (*GetSettingsHistoryResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetSettingsHistory not implemented")
+}
+func (UnimplementedManagementServer) RestoreSettings(context.Context, *RestoreSettingsRequest) (*RestoreSettingsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RestoreSettings not implemented")
 }
 func (UnimplementedManagementServer) TakeBackup(*TakeBackupRequest, grpc.ServerStreamingServer[TakeBackupResponse]) error {
 	return status.Error(codes.Unimplemented, "method TakeBackup not implemented")
@@ -540,6 +576,42 @@ func _Management_UpdateSettings_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(ManagementServer).UpdateSettings(ctx, req.(*UpdateSettingsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_GetSettingsHistory_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetSettingsHistoryRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).GetSettingsHistory(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_GetSettingsHistory_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).GetSettingsHistory(ctx, req.(*GetSettingsHistoryRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_RestoreSettings_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RestoreSettingsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).RestoreSettings(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_RestoreSettings_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).RestoreSettings(ctx, req.(*RestoreSettingsRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -868,6 +940,14 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UpdateSettings",
 			Handler:    _Management_UpdateSettings_Handler,
+		},
+		{
+			MethodName: "GetSettingsHistory",
+			Handler:    _Management_GetSettingsHistory_Handler,
+		},
+		{
+			MethodName: "RestoreSettings",
+			Handler:    _Management_RestoreSettings_Handler,
 		},
 		{
 			MethodName: "GetUpkeep",
