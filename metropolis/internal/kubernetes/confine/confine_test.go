@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 	"sigs.k8s.io/yaml"
 
+	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 )
@@ -45,7 +46,7 @@ const rbacV1 = "rbac.authorization.k8s.io/v1 "
 // watch runs a warden over the given objects, and those that every cluster has.
 func watch(t *testing.T, manifests ...string) (*Warden, *fake.Clientset) {
 	t.Helper()
-	client := fake.NewSimpleClientset()
+	client := fakeapi.New()
 	for _, text := range append(manifests,
 		rbacV1+"ClusterRole /view rules: [{apiGroups: [''], resources: [pods], verbs: [get, list, watch]}]",
 		rbacV1+"ClusterRole /all rules: [{apiGroups: ['*'], resources: ['*'], verbs: ['*']}]",

@@ -12,6 +12,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 	ktesting "k8s.io/client-go/testing"
 
+	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
 	pb "metropolis.local/proto/metropolis/v1"
 
 	"metropolis.local/metropolis/internal/identity"
@@ -28,7 +29,7 @@ type nodeTest struct {
 func testNodes(t *testing.T, f func(nodeTest)) {
 	synctest.Test(t, func(t *testing.T) {
 		curator := &fakeCurator{}
-		n := nodeTest{T: t, api: fake.NewSimpleClientset(), curator: curator, roster: &roster{curator: curator}}
+		n := nodeTest{T: t, api: fakeapi.New(), curator: curator, roster: &roster{curator: curator}}
 		start(t, (&nodeReconciler{client: n.api, roster: n.roster}).run)
 		synctest.Wait()
 		f(n)

@@ -43,7 +43,8 @@ func TestMain(m *testing.M) {
 	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: "lo"}}); err != nil {
 		panic(err)
 	}
-	goleak.VerifyTestMain(m)
+	// CoreDNS's probe of a dead name server learns that it was stopped only after its next sleep.
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/coredns/coredns/plugin/pkg/up.(*Probe).Do.func1"))
 }
 
 func must(t *testing.T, err error) {

@@ -23,6 +23,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 	clienttesting "k8s.io/client-go/testing"
 
+	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 )
@@ -41,7 +42,7 @@ type api struct {
 }
 
 func newAPI(t *testing.T, objects ...runtime.Object) api {
-	a, version := api{fake.NewSimpleClientset(objects...), t}, 0
+	a, version := api{fakeapi.New(objects...), t}, 0
 	a.PrependReactor("*", "*", func(action clienttesting.Action) (bool, runtime.Object, error) {
 		write, ok := action.(clienttesting.CreateAction) // updates too
 		if !ok {

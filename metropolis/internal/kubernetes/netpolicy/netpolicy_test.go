@@ -21,6 +21,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 	clienttesting "k8s.io/client-go/testing"
 
+	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 )
@@ -59,7 +60,7 @@ type node struct {
 
 func newNode(t *testing.T) *node {
 	reset(t)
-	n := &node{t: t, api: fake.NewClientset()}
+	n := &node{t: t, api: fakeapi.New()}
 	n.enforcement = &enforcement{
 		Enforcer:   Enforcer{Namespace: "digests", PodCIDR: netip.MustParsePrefix(podCIDR), Gateway: netip.MustParseAddr(gateway), CNIResults: t.TempDir()},
 		client:     n.api,
@@ -196,7 +197,7 @@ func TestRulesOutlastTheEnforcerAndTheAPI(t *testing.T) {
 	n, outside := newNode(t), newHost(t, "uplink", "192.0.2.1")
 	client, server := newPod("x", "client", labels.Set{"trusted": "yes"}, ""), newPod("x", "server", nil, "")
 	client.Spec.Containers[0].Env = []corev1.EnvVar{{Name: "PASSWORD", Value: "hunter2"}}
-	api := fake.NewClientset(client, server, trustedOnly())
+	api := fakeapi.New(client, server, trustedOnly())
 	digests := func() []corev1.ConfigMap {
 		return must(api.CoreV1().ConfigMaps(n.Namespace).List(t.Context(), metav1.ListOptions{})).Items
 	}

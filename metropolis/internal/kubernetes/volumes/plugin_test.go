@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/kubernetes/fake"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
 	"metropolis.local/metropolis/internal/storage"
 )
 
@@ -36,7 +37,7 @@ type worker struct {
 func newWorker(t *testing.T, sizes map[string]int64) *worker {
 	must(t, unix.Mount("disk", "/var/lib", "tmpfs", 0, fmt.Sprint("size=", reserve+diskRoom)))
 	t.Cleanup(func() { must(t, errors.Join(Teardown(), unix.Unmount("/var/lib", unix.MNT_DETACH))) })
-	w := &worker{T: t, api: fake.NewSimpleClientset(newNode("a"))}
+	w := &worker{T: t, api: fakeapi.New(newNode("a"))}
 	for name, size := range sizes {
 		must(t, w.api.Tracker().Add(&corev1.PersistentVolume{
 			ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{identity.NodeIDLabel: "id-a"}},

@@ -14,6 +14,7 @@ import (
 	"k8s.io/component-helpers/storage/volume"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
 )
 
 func newNode(name string) *corev1.Node {
@@ -29,7 +30,7 @@ type api struct {
 
 func withProvisioner(t *testing.T, test func(*testing.T, *api)) {
 	synctest.Test(t, func(t *testing.T) {
-		a := &api{T: t, Clientset: fake.NewSimpleClientset(newNode("a"))}
+		a := &api{T: t, Clientset: fakeapi.New(newNode("a"))}
 		a.start(false)
 		a.report(report{Free: 100 * mib})
 		test(t, a)
