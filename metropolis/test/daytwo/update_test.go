@@ -124,7 +124,6 @@ func (u *updating) fallBack(t *testing.T) {
 func (u *updating) holdUp(t *testing.T) {
 	snapshots := strings.Count(u.Metroctl(t, "cluster snapshots"), "\n")
 	u.RunPod(t, "guarded", "node-1")
-	u.Kubectl(t, "label pod guarded app-")
 	u.Kubectl(t, "create poddisruptionbudget guard --selector name=guarded --min-available 1")
 	u.Metroctl(t, "cluster update --no-wait", u.next)
 	cluster.Eventually(t, "the status to name the budget", func() error {

@@ -97,7 +97,6 @@ func (s *story) checkVersions(t *testing.T, updated int) {
 // pauseAfterOne has a disruption budget hold up the second node, so that the pause cannot come late.
 func (s *story) pauseAfterOne(t *testing.T) {
 	s.RunPod(t, "guarded", "node-2")
-	s.Kubectl(t, "label pod guarded app-")
 	s.Kubectl(t, "create poddisruptionbudget guard --selector name=guarded --min-available 1")
 	s.Metroctl(t, "cluster update --no-wait", s.bundle)
 	cluster.Poll(t, "the update to reach node-2", s.Patience, time.Second, func() error {

@@ -15,15 +15,16 @@ import (
 	"metropolis.local/metropolis/internal/ports"
 )
 
+// Its label is not that of RunPod's pods, which have no probe and would refuse its requests.
 const replicatedService = `
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: web}
 spec:
   replicas: 2
-  selector: {matchLabels: {app: web}}
+  selector: {matchLabels: {app: replicated}}
   template:
-    metadata: {labels: {app: web}}
+    metadata: {labels: {app: replicated}}
     spec:
       containers:
         - name: web
@@ -34,12 +35,12 @@ spec:
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata: {name: web}
-spec: {minAvailable: 1, selector: {matchLabels: {app: web}}}
+spec: {minAvailable: 1, selector: {matchLabels: {app: replicated}}}
 ---
 apiVersion: v1
 kind: Service
 metadata: {name: web}
-spec: {type: NodePort, selector: {app: web}, ports: [{port: 8080, nodePort: 30080}]}
+spec: {type: NodePort, selector: {app: replicated}, ports: [{port: 8080, nodePort: 30080}]}
 `
 
 // RunReplicatedService starts two pods that stop as a careful team's would, behind a NodePort.
