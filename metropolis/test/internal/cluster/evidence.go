@@ -38,15 +38,23 @@ func (c *Cluster) printEvidence(t *testing.T) {
 // metroctl, and in /var for a node.
 const raceReport = "race"
 
+// upstreamRace is on both sides of a race in client-go, which reads a pointer to a certificate just after
+// it has let go of the lock. Either value is a valid certificate.
+const upstreamRace = "k8s.io/client-go/transport.(*dynamicClientCert).loadClientCert()"
+
 // reportRaces fails the test with what a build that has the race detector found.
 func (c *Cluster) reportRaces(t *testing.T) {
 	for _, dir := range []string{c.dir, filepath.Join(c.LocalDir(), "*/node-*/var")} {
 		reports, err := filepath.Glob(filepath.Join(dir, raceReport+".[0-9]*"))
 		Must(t, err)
 		for _, path := range reports {
-			report, err := os.ReadFile(path)
+			text, err := os.ReadFile(path)
 			Must(t, err)
-			t.Errorf("%s:\n%s", path, report)
+			for report := range strings.SplitSeq(string(text), "==================") {
+				if strings.TrimSpace(report) != "" && strings.Count(report, upstreamRace) < 2 {
+					t.Errorf("%s:%s", path, report)
+				}
+			}
 		}
 	}
 }
