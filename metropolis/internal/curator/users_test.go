@@ -56,7 +56,7 @@ func (c *cluster) look(who *identity.Credentials) error {
 
 func TestWhatEachRoleMayCall(t *testing.T) {
 	c := newCluster(t)
-	reads := []string{"GetCluster", "GetEvents", "GetNodes", "GetUpdate", "GetUpkeep", "IssueKubernetesCredential"}
+	reads := []string{"GetCluster", "GetEvents", "GetNodes", "GetSettingsHistory", "GetUpdate", "GetUpkeep", "IssueKubernetesCredential"}
 	olga := c.addUser("olga", operator)
 	for who, want := range map[*identity.Credentials][]string{c.addUser("vic", viewer): reads, olga: append(slices.Clone(reads), "UpdateNodeRoles")} {
 		var got []string

@@ -112,11 +112,11 @@ func TestEveryMethodAsEveryCaller(t *testing.T) {
 		{"nobody", nil, allow, codes.Unauthenticated, nil},
 		{"another cluster's owner", newOwner(newCluster()), allow, codes.Unauthenticated, nil},
 		{"a deleted node", node, gone, codes.PermissionDenied, nil},
-		{"the owner", newOwner(cluster), allow, codes.PermissionDenied, []string{"Management/", "NodeManagement/", "NodeDebug/", "NodeRebuild/"}},
-		{"a curator", must(cluster.NewCurator("node")), allow, codes.PermissionDenied, []string{"Curator/", "NodeManagement/UpdateAddresses"}},
+		{"the owner", newOwner(cluster), allow, codes.PermissionDenied, []string{"Management/", "NodeManagement/", "NodeDebug/", "NodeRebuild/Rebuild"}},
+		{"a curator", must(cluster.NewCurator("node")), allow, codes.PermissionDenied, []string{"Curator/", "NodeManagement/UpdateAddresses", "NodeRebuild/GetMemberState"}},
 		{"a node", node, allow, codes.PermissionDenied, []string{
 			"Curator/Watch", "Curator/Issue", "Curator/Heartbeat", "Curator/UpdateStatus", "Curator/GetKubernetesKeys", "Curator/RecordEvent",
-			"Curator/ReplaceSeat", "Curator/FetchBundle", "NodeManagement/UpdateAddresses",
+			"Curator/ReplaceSeat", "Curator/FetchBundle", "NodeManagement/UpdateAddresses", "NodeRebuild/GetMemberState",
 		}},
 	}
 	if len(api()) == 0 {
