@@ -149,7 +149,10 @@ func (s *server) GetEvents(request *pb.GetEventsRequest, stream grpc.ServerStrea
 	if !request.GetFollow() {
 		return nil
 	}
-	for changes := range s.etcd.Watch(clientv3.WithRequireLeader(stream.Context()), eventsPrefix, clientv3.WithPrefix(), clientv3.WithRev(revision+1)) {
+	// The client's shared stream would stay open for good after a watch that ended before etcd had confirmed it.
+	watcher := clientv3.NewWatcher(s.etcd)
+	defer func() { _ = watcher.Close() }()
+	for changes := range watcher.Watch(clientv3.WithRequireLeader(stream.Context()), eventsPrefix, clientv3.WithPrefix(), clientv3.WithRev(revision+1)) {
 		if err := changes.Err(); err != nil {
 			return etcdError(err)
 		}

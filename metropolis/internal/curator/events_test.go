@@ -1,14 +1,17 @@
 package curator
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
+	"runtime/pprof"
 	"slices"
 	"strings"
 	"testing"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	pb "metropolis.local/proto/metropolis/v1"
@@ -103,4 +106,34 @@ func TestACallOutlivesItsEventWhenEtcdIsFull(t *testing.T) {
 	})))
 	check(t, c.first.label("rack", "a")) // It needs no write.
 	c.awaitEvents(pb.EventKind_EVENT_KIND_CHANGE, "owner/first: UpdateNodeLabels set=rack:a")
+}
+
+// hangUp is a follower that has gone by the time it has been sent the past events.
+type hangUp struct {
+	grpc.ServerStream
+	ctx    context.Context
+	cancel context.CancelFunc
+}
+
+func (h hangUp) Context() context.Context { return h.ctx }
+
+func (h hangUp) Send(*pb.GetEventsResponse) error {
+	h.cancel()
+	return nil
+}
+
+func TestAFollowerThatHangsUpLeavesNoStreamOpen(t *testing.T) {
+	c := newCluster(t)
+	c.awaitEvents(pb.EventKind_EVENT_KIND_ELECTION, "/first: its curator is the leader")
+	s := (&Curator{Etcd: c.first.client}).newServer(c.ctx)
+	pprof.Do(c.ctx, pprof.Labels("follower", "gone"), func(ctx context.Context) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		refused(t, s.GetEvents(&pb.GetEventsRequest{Follow: true}, hangUp{ctx: ctx, cancel: cancel}), codes.Unavailable, "stopping")
+	})
+	await(t, "the goroutines that the call started have ended", func() bool {
+		var running strings.Builder
+		check(t, pprof.Lookup("goroutine").WriteTo(&running, 1))
+		return !strings.Contains(running.String(), `"follower":"gone"`)
+	})
 }
