@@ -51,6 +51,7 @@ func newRootCommand(env *environment) *cobra.Command {
 		newClusterCommand(env),
 		newConfigCommand(env),
 		newImageCommand(env),
+		newVolumeCommand(env),
 		newContextCommand(env),
 		newKubeconfigCommand(env),
 		newCredentialCommand(env),

@@ -27,6 +27,8 @@ type rebuilding struct {
 	snapshotBytes int64
 	// giveUp names the members whose logs may go further than the target's.
 	giveUp []string
+	// takeOver names the snapshot's cluster, if that is to follow even though it has a quorum.
+	takeOver string
 	// agree is the last word. Unless it returns nil, nothing is changed.
 	agree func(*pb.RebuildResponse) error
 }
@@ -47,6 +49,7 @@ func (s *session) rebuild(ctx context.Context, r rebuilding) (*pb.RebuildRespons
 		LeastEpoch:    max(r.leastEpoch, s.remembered().Epoch+1, uint64(max(0, time.Now().Unix()))),
 		SnapshotBytes: r.snapshotBytes,
 		GiveUp:        r.giveUp,
+		TakeOver:      r.takeOver,
 	}
 	err = stream.Send(&pb.RebuildRequest{Step: &pb.RebuildRequest_Begin_{Begin: begin}})
 	if err == nil && r.snapshot != nil {

@@ -102,7 +102,7 @@ func (s *session) describeRecovery(ctx context.Context, target contexts.Node, ba
 	probes.Wait()
 	slices.Sort(lines)
 	return fmt.Sprintf("%s Writes that were made while it was off, cut off or behind are lost.\n"+
-		"These members lose their control roles, and erase their copies when they next reach it:\n%s\n"+
+		"These members lose their control roles, and when they next reach it, keep their data only as a snapshot:\n%s\n"+
 		"Go ahead only if they are off, or their data is gone. If they are merely cut off, they may still be taking writes.",
 		text, strings.Join(lines, "\n"))
 }

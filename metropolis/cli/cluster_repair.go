@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -18,7 +19,7 @@ func newClusterRepairCommand(env *environment) *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "repair", Short: "Make room in etcd, and let writes resume if it is full", Args: arguments(0, 0),
 		Long: "It drops etcd's history and defragments its members, one at a time. No object is deleted.\n" +
-			"If what remains takes 80% of etcd.quota, that setting is doubled. It cannot be lowered again.",
+			"If what remains takes 80% of etcd.quota, that setting is doubled, as far as the members' disks allow.\nIt cannot be lowered again.",
 		RunE: env.withSession(rolloutTimeout, func(ctx context.Context, s *session, _ []string) (err error) {
 			var quota int64
 			if quotaText != "" {
@@ -53,13 +54,13 @@ func (s *session) repair(ctx context.Context, chosen int64) error {
 	}
 
 	size := most(members, (*pb.MemberUpkeep).GetSizeBytes)
-	quota := cmp.Or(chosen, config.QuotaFor(size, setting))
-	if config.Crowded(size, quota) {
-		return fmt.Errorf("etcd holds %s of live data, too much for a quota of %s: allow more with --quota, or delete objects", mebibytes(size), mebibytes(quota))
+	quota, running, err := planQuota(members, setting, chosen)
+	if err != nil {
+		return err
 	}
 	// A full etcd cannot store its own new setting, so the members are told directly first.
 	if slices.ContainsFunc(members, isBlocked) {
-		if _, err := s.askForRepair(ctx, &pb.RepairEtcdRequest{QuotaBytes: quota}); err != nil {
+		if _, err := s.askForRepair(ctx, &pb.RepairEtcdRequest{QuotaBytes: running}); err != nil {
 			return err
 		}
 		if _, err := s.awaitUpkeep(ctx, "writes to resume", func(m *pb.MemberUpkeep) bool { return !isBlocked(m) }); err != nil {
@@ -75,8 +76,41 @@ func (s *session) repair(ctx context.Context, chosen int64) error {
 	if members, err = s.awaitUpkeep(ctx, "the members to settle", func(m *pb.MemberUpkeep) bool { return !isBlocked(m) }); err != nil {
 		return err
 	}
+	if smallest := smallestMember(members); config.Crowded(size, roomOf(smallest)) {
+		s.env.warnf("etcd holds %s of live data, and the state partition of %s has room for a quota of only %s: delete objects now, and run this again",
+			mebibytes(size), smallest.GetName(), mebibytes(roomOf(smallest)))
+	}
 	return s.showUpkeep(members)
 }
+
+// planQuota returns what etcd.quota is to be, and the quota that the members are to run with now. Once
+// the setting has reached what a partition allows, that is the last headroom, for deleting objects.
+func planQuota(members []*pb.MemberUpkeep, setting, chosen int64) (quota, running int64, err error) {
+	size, smallest := most(members, (*pb.MemberUpkeep).GetSizeBytes), smallestMember(members)
+	room := roomOf(smallest)
+	if chosen > max(setting, room) {
+		return 0, 0, fmt.Errorf("--quota: the state partition of %s has room for at most %s", smallest.GetName(), mebibytes(room))
+	}
+	quota = cmp.Or(chosen, min(config.QuotaFor(size, setting), max(setting, room)))
+	switch running = min(quota, room); {
+	case !config.Crowded(size, running):
+		return quota, running, nil
+	case quota < room:
+		return 0, 0, fmt.Errorf("etcd holds %s of live data, too much for a quota of %s: allow more with --quota, or delete objects", mebibytes(size), mebibytes(quota))
+	}
+	if running = max(config.WithHeadroom(room), smallest.GetQuotaBytes()); !config.HasRoom(size, running) {
+		return 0, 0, fmt.Errorf("etcd holds %s of live data, and the state partition of %s has room for no more: "+
+			"delete objects, which a full etcd allows, or restore a backup on a larger disk", mebibytes(size), smallest.GetName())
+	}
+	return quota, min(running, config.WithHeadroom(room)), nil
+}
+
+func smallestMember(members []*pb.MemberUpkeep) *pb.MemberUpkeep {
+	return slices.MinFunc(members, func(a, b *pb.MemberUpkeep) int { return cmp.Compare(roomOf(a), roomOf(b)) })
+}
+
+// roomOf returns the largest quota that a member can take. One that is off does not say.
+func roomOf(member *pb.MemberUpkeep) int64 { return cmp.Or(member.GetMaxQuotaBytes(), math.MaxInt64) }
 
 // askForRepair returns the members once all that run have done as asked.
 func (s *session) askForRepair(ctx context.Context, request *pb.RepairEtcdRequest) ([]*pb.MemberUpkeep, error) {

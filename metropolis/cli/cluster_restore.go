@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -29,10 +30,11 @@ type restoration struct {
 	keys     backup.Keys
 	manifest *storedv1.Manifest
 	size     int64 // of the snapshot
+	takeOver string
 }
 
 func newRestoreCommand(env *environment) *cobra.Command {
-	var key string
+	var key, takeOver string
 	cmd := &cobra.Command{
 		Use:   "restore FILE",
 		Short: "Bring a cluster back from a backup, on a freshly bootstrapped node",
@@ -40,7 +42,7 @@ func newRestoreCommand(env *environment) *cobra.Command {
 			"Surviving nodes and users rejoin. The contents of volumes are not in a backup.",
 		Args: arguments(1, 1),
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			r := &restoration{environment: env}
+			r := &restoration{environment: env, takeOver: takeOver}
 			if r.file, err = os.Open(args[0]); err != nil {
 				return err
 			}
@@ -52,6 +54,7 @@ func newRestoreCommand(env *environment) *cobra.Command {
 		},
 	}
 	cmd.Flags().StringVar(&key, "key", "", keyUsage)
+	cmd.Flags().StringVar(&takeOver, "take-over", "", "the `name` of the backup's cluster, if it still has a quorum and is to go back to the backup")
 	return cmd
 }
 
@@ -105,7 +108,7 @@ func (r *restoration) run(ctx context.Context, s *session, _ []string) error {
 	if err != nil {
 		return err
 	}
-	if err := r.succeed(s, next); err != nil {
+	if err := s.store.Succeed(s.name, credentialFile); err != nil {
 		return err
 	}
 
@@ -134,7 +137,7 @@ func (r *restoration) restore(ctx context.Context, s *session) (*contexts.Succes
 	}
 	next := &contexts.Successor{Backup: r.name(), Node: target}
 	_, err = s.rebuild(ctx, rebuilding{
-		target: target, leastEpoch: r.manifest.GetEpoch() + 1, snapshotBytes: r.size,
+		target: target, leastEpoch: r.manifest.GetEpoch() + 1, snapshotBytes: r.size, takeOver: r.takeOver,
 		snapshot: func(w io.Writer) error {
 			_, err := backup.Read(io.NewSectionReader(r.file, 0, 1<<62), r.keys, w)
 			return err
@@ -182,14 +185,21 @@ func (s *session) freshNode(ctx context.Context) (*pb.Node, error) {
 
 func (r *restoration) describe(target contexts.Node, prepared *pb.RebuildResponse) string {
 	text := fmt.Sprintf("This replaces all that %s holds with the cluster %s.\n"+
-		"What that cluster stored later is lost, and nodes and users that it removed later count again.\n"+
-		"Every node of it that can be reached will follow, so never rehearse beside a cluster that is in use.", target.Name, r.name())
+		"What that cluster stored later is lost, and nodes and users that it removed later count again.\n", target.Name, r.name())
+	if r.takeOver == "" {
+		text += "Every node of it that can be reached, and has no quorum, will follow."
+	} else {
+		text += "Every node of it that can be reached will follow, EVEN IF THAT CLUSTER IS IN USE."
+	}
 	if old := prepared.GetReplaced(); old != nil {
 		text += fmt.Sprintf("\nIt has a %s too, last seen at %s. That one is deleted, with its volumes, and this one takes its place.",
 			old.GetName(), old.GetStatus().GetExternalAddress())
 	}
+	if claims := prepared.GetLostClaims(); len(claims) > 0 {
+		text += fmt.Sprintf("\nThese claims lose their volumes: %s.", strings.Join(claims, ", "))
+	}
 	if names := prepared.GetUnseated(); len(names) > 0 {
-		text += fmt.Sprintf("\nThese members lose their control roles, and erase their data if they still run: %s.", someOf(names))
+		text += fmt.Sprintf("\nThese members lose their control roles, and keep their data only as a snapshot: %s.", someOf(names))
 	}
 	if old, now := prepared.GetOldApiAddress(), prepared.GetApiAddress(); old != now {
 		text += fmt.Sprintf("\napi.address changes from %s to %s.", cmp.Or(old, "none"), cmp.Or(now, "none"))
@@ -209,22 +219,4 @@ func (r *restoration) awaitSuccessor(ctx context.Context, s *session, next *cont
 		return fmt.Errorf("%w\nRun this again to finish: until then, context %s may not reach the node", err, s.name)
 	}
 	return err
-}
-
-// succeed turns the session's context into one of the restored cluster, and shows the user's older
-// contexts of that cluster where it now is.
-func (r *restoration) succeed(s *session, next *contexts.Successor) error {
-	if err := s.store.Succeed(s.name, credentialFile); err != nil {
-		return err
-	}
-	names, err := s.store.Names()
-	for _, name := range names {
-		if c, loadErr := s.store.Load(name); loadErr == nil && bytes.Equal(c.Credentials.Authority.Raw, next.Authority) && c.Epoch < next.Epoch {
-			err = errors.Join(err, s.store.Remember(name, withEpoch(c.Memory, next.Epoch, next.Node)))
-		}
-	}
-	if err != nil {
-		r.warnf("other contexts of this cluster may need --endpoints %s: %v", next.Node.Address, err)
-	}
-	return nil
 }

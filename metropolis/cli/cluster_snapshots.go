@@ -37,7 +37,7 @@ func newSnapshotsCommand(env *environment) *cobra.Command {
 	fetch.Flags().StringVar(&d.keyFile, "key", "", keyUsage)
 	cmd := &cobra.Command{
 		Use:               "snapshots [NODE...]",
-		Short:             "List the backups that the members take on schedule, with or without a quorum",
+		Short:             "List the backups that the members, or the named nodes, keep; it needs no quorum",
 		Args:              arguments(0, unlimited),
 		RunE:              env.withSession(0, showSnapshots),
 		ValidArgsFunction: env.completeNodes,
@@ -144,6 +144,8 @@ func (s *session) fetchSnapshot(ctx context.Context, w io.Writer, names []string
 	if err != nil {
 		return nil, err
 	}
+	// Replaced data may be of another cluster, so it is taken for the newest only on a node that was named.
+	held = slices.DeleteFunc(held, func(h heldSnapshot) bool { return h.GetReplaced() && len(names) == 0 })
 	if len(held) == 0 {
 		return nil, errors.New("there is no snapshot to fetch")
 	}

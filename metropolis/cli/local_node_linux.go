@@ -241,7 +241,8 @@ func (l *localCLI) wipe(ctx context.Context, c *local.Cluster, name string) erro
 	if members := holders(nodes, consensusMember); len(members) == 1 && members[0].GetName() == name {
 		return fmt.Errorf("%s is the only %s, so it would have no cluster to join; use `metroctl local down`", name, consensusMember)
 	}
-	if err := l.confirm(ctx, fmt.Sprintf("This erases the key of %s and all its data, volumes included.", name)); err != nil {
+	recorded := slices.DeleteFunc(nodes, func(n *pb.Node) bool { return n.GetName() != name })
+	if err := l.confirm(ctx, fmt.Sprintf("This erases the key of %s and all its data, volumes included.", name)+s.volumesAtStake(ctx, recorded...)); err != nil {
 		return err
 	}
 	// The ticket comes first, since the cluster may lose its quorum with the node.
@@ -255,7 +256,7 @@ func (l *localCLI) wipe(ctx context.Context, c *local.Cluster, name string) erro
 	if err := c.Provision(name, ticket); err != nil {
 		return err
 	}
-	if slices.ContainsFunc(nodes, func(n *pb.Node) bool { return n.GetName() == name }) {
+	if len(recorded) > 0 {
 		l.notef("The cluster still lists the old %s. Delete that one, then approve the new one.", name)
 	}
 	return l.boot(ctx, c, name)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -48,7 +49,7 @@ func (s *session) deleteNodes(ctx context.Context, names []string, force, noWait
 	}
 	if len(doomed) > 0 {
 		loss := fmt.Sprintf("This deletes %s. A deleted node loses its roles and its pods, its volumes go out of reach, and it must be wiped to join again.", strings.Join(doomed, ", "))
-		if err := s.env.confirm(ctx, loss); err != nil {
+		if err := s.env.confirm(ctx, loss+s.volumesAtStake(ctx, results.nodes()...)); err != nil {
 			return err
 		}
 	}
@@ -59,7 +60,7 @@ func (s *session) deleteNodes(ctx context.Context, names []string, force, noWait
 	for _, o := range results {
 		switch {
 		case errors.Is(o.err, errDeletedNode):
-			o.err = nil
+			o.err = s.awaitRefusal(ctx, o.node)
 		case o.err == nil:
 			o.err = s.deleteNode(ctx, o.node, force, noWait)
 			lostMember = lostMember || (o.err == nil && holds(o.node, consensusMember))
@@ -88,10 +89,32 @@ func (s *session) deleteNode(ctx context.Context, node *pb.Node, force, noWait b
 	_, _, err = s.awaitNode(ctx, node.GetName()+" to leave", node, func(*pb.Node) error {
 		return notYet("it is still a member of etcd; see `metroctl cluster status`")
 	})
-	if errors.Is(err, errDeletedNode) {
-		return nil
+	if !errors.Is(err, errDeletedNode) {
+		return err
 	}
-	return err
+	return s.awaitRefusal(ctx, node)
+}
+
+// awaitRefusal returns once each controller that answers has ended what a deleted node had open in Kubernetes.
+func (s *session) awaitRefusal(ctx context.Context, deleted *pb.Node) error {
+	nodes, err := s.nodes(ctx)
+	if err != nil {
+		return err
+	}
+	silent, behind := s.awaitEachNode(ctx, holders(nodes, kubernetesController), func(ctx context.Context, node *client.Node) error {
+		reply, err := node.FindNode(ctx, &pb.FindNodeRequest{NodeId: deleted.GetId()})
+		if reply.GetFound() {
+			return notYet("it still admits " + deleted.GetName())
+		}
+		return err
+	})
+	if len(silent) > 0 {
+		s.env.warnf("no word from %s: each refuses %s once it has heard from a curator", someOf(silent), deleted.GetName())
+	}
+	if len(behind) > 0 {
+		return fmt.Errorf("it is deleted, but is still admitted by %s, for want of a curator: see `metroctl debug tree %s`", someOf(behind), behind[0])
+	}
+	return nil
 }
 
 func (s *session) requestDeletion(ctx context.Context, node *pb.Node, dryRun bool) error {

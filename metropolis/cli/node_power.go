@@ -102,11 +102,12 @@ func (d *shutdown) consequences(ctx context.Context) (leaving *pb.Node, loss str
 		return nil, d.quorumLoss(ctx), nil
 	}
 	loss = fmt.Sprintf("This erases %s (%s): its identity, its copy of etcd, its images and all data in its volumes.", d.target.Name, d.target.ID)
+	volumes := d.volumesAtStake(ctx, &pb.Node{Id: d.target.ID, Name: d.target.Name, Status: &pb.NodeStatus{ExternalAddress: d.target.Address}})
 	if d.wipeOnly {
-		return nil, loss + " The cluster is not told, and is lost if it needs this member.", nil
+		return nil, loss + " The cluster is not told, and is lost if it needs this member." + volumes, nil
 	}
 	if d.before.GetDeleted() {
-		return nil, loss, nil
+		return nil, loss + volumes, nil
 	}
 	nodes, err := d.nodes(ctx)
 	if leaving = nodeByID(nodes, d.target.ID); leaving != nil {
@@ -115,7 +116,7 @@ func (d *shutdown) consequences(ctx context.Context) (leaving *pb.Node, loss str
 	if err != nil {
 		return nil, "", fmt.Errorf("it cannot leave the cluster: %w; to wipe it regardless, give --wipe-only", err)
 	}
-	return leaving, loss + " It leaves the cluster for good.", nil
+	return leaving, loss + " It leaves the cluster for good." + volumes, nil
 }
 
 // quorumLoss warns if other members depend on this one, or if no curator can tell. The second is

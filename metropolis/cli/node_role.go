@@ -31,7 +31,14 @@ func newRoleCommand(env *environment, remove bool) *cobra.Command {
 			change.roles, err = parseRoles(args[0])
 			return err
 		},
-		RunE: env.withSession(changeTimeout, func(ctx context.Context, s *session, args []string) error {
+		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
+			if remove && change.roles.has(kubernetesWorker) {
+				if err := s.confirmStranding(ctx, args[1:]); err != nil {
+					return err
+				}
+			}
+			ctx, cancel := env.limit(ctx, changeTimeout)
+			defer cancel()
 			result := "runs"
 			switch {
 			case change.noWait && remove:
@@ -58,6 +65,20 @@ func newRoleCommand(env *environment, remove bool) *cobra.Command {
 		addForceFlag(cmd, &change.force)
 	}
 	return cmd
+}
+
+// confirmStranding asks before workers that have volumes lose their role.
+func (s *session) confirmStranding(ctx context.Context, names []string) error {
+	checking, cancel := s.env.limit(ctx, changeTimeout)
+	defer cancel()
+	selected, err := s.selectNodes(checking, names)
+	if err != nil {
+		return err
+	}
+	if volumes := s.volumesAtStake(checking, holders(selected.nodes(), kubernetesWorker)...); volumes != "" {
+		return s.env.confirm(ctx, "Volumes keep their data, but no pod can use them until their node is a worker again."+volumes)
+	}
+	return nil
 }
 
 func (s *session) changeRoles(ctx context.Context, change roleChange, names []string) (outcomes, error) {

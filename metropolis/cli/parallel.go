@@ -1,8 +1,10 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"slices"
+	"sync"
 
 	"golang.org/x/sync/errgroup"
 
@@ -96,4 +98,26 @@ func (s *session) awaitAtNode(ctx context.Context, target contexts.Node, dead bo
 		}
 		return last
 	})
+}
+
+// askEach makes one call to each node that has not failed. A failure goes into the node's outcome.
+func askEach[Reply any](ctx context.Context, s *session, nodes outcomes, call func(context.Context, *client.Node) (Reply, error)) map[*outcome]Reply {
+	replies := map[*outcome]Reply{}
+	var mu sync.Mutex // guards replies
+	inParallel(slices.Collect(nodes.pending()), nodesAtOnce, func(o *outcome) {
+		patience := cmp.Or(s.env.timeout, queryTimeout)
+		if dead(o.node) {
+			patience = glanceTimeout
+		}
+		o.err = s.ask(ctx, summarize([]*pb.Node{o.node})[0], patience, func(ctx context.Context, node *client.Node) error {
+			reply, err := call(ctx, node)
+			if err == nil {
+				mu.Lock()
+				defer mu.Unlock()
+				replies[o] = reply
+			}
+			return err
+		})
+	})
+	return replies
 }

@@ -205,3 +205,7 @@ func (s *services) GetProfile(request *pb.GetProfileRequest, stream pb.NodeDebug
 func (s *services) Trace(*pb.TraceRequest, pb.NodeDebug_TraceServer) error {
 	return status.Error(codes.FailedPrecondition, "this platform has no tracing "+rawText)
 }
+
+func (*services) ListVolumes(context.Context, *pb.ListVolumesRequest) (*pb.ListVolumesResponse, error) {
+	return &pb.ListVolumesResponse{}, nil
+}

@@ -114,6 +114,7 @@ func (n *node) boot(ctx context.Context) error {
 	if n.uplink, err = uplink.Open(n.credentials, n.enrolment.Seeds, &n.machine.Address, supervisor.Log(ctx)); err != nil {
 		return supervisor.Fatal(err)
 	}
+	n.uplink.MaxEtcdQuota = consensus.MaxQuota()
 	n.updater = &update.Updater{Credentials: n.credentials, Uplink: n.uplink, Machine: n.machine, Bundles: bundle.Store{Dir: bundle.Dir}}
 	if n.updater.Slots, err = machine.Slots(); err != nil {
 		return supervisor.Fatal(err)
@@ -172,7 +173,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Status:          n.status,
 		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		UpdateAddresses: n.uplink.UpdateAddresses,
-		LoadImage:       roleserver.LoadImage,
+		Images:          roleserver.Images{},
 		Etcd:            n.gauge.Read,
 		Rollback:        n.updater.Rollback,
 

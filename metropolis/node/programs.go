@@ -4,6 +4,9 @@ import (
 	"fmt"
 	"os"
 
+	"k8s.io/apiserver/pkg/server"
+	"metropolis.local/metropolis/internal/kubernetes/apiserver"
+
 	"metropolis.local/metropolis/internal/consensus"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
@@ -14,6 +17,9 @@ import (
 // PrepareProcess must come first in every program on a node, Kubernetes' own included.
 func PrepareProcess() { credentials.ReloadPromptly() }
 
+// ExtendAPIServer must be called on the node's apiserver before that serves.
+func ExtendAPIServer(s *server.GenericAPIServer) error { return apiserver.Extend(s) }
+
 // Main runs the node's own program of that name, and returns its exit status. Under any other name
 // it is init, which refuses to run unless it is PID 1.
 func Main(name string) int {
@@ -22,6 +28,8 @@ func Main(name string) int {
 		return runNode()
 	case consensus.Inspector:
 		return consensus.Inspect(os.Args[1:])
+	case consensus.Archiver:
+		return consensus.Archive(os.Args[1:])
 	case rebuild.Program:
 		return rebuild.Main()
 	case "losetup":

@@ -97,7 +97,7 @@ func TestOnlyKnownTextReachesAnEvent(t *testing.T) {
 	known := strings.NewReplacer(
 		"<metropolis.v1.InviteUserRequest.name>", "", "<metropolis.v1.RevokeUserRequest.name>", "", "<metropolis.v1.GetProfileRequest.name>", "",
 		"<metropolis.v1.RevokeTicketRequest.id>", "", "<metropolis.v1.Ticket.id>", "", "<metropolis.v1.FetchSnapshotRequest.id>", "",
-		"<metropolis.v1.Release.version>", "",
+		"<metropolis.v1.Release.version>", "", "<metropolis.v1.EraseVolumeRequest.name>", "",
 	)
 	seen := 0
 	protoregistry.GlobalFiles.RangeFilesByPackage("metropolis.v1", func(file protoreflect.FileDescriptor) bool {

@@ -48,7 +48,7 @@ func RecordNow(ctx context.Context) {
 }
 
 func (r Recorder) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handle grpc.UnaryHandler) (any, error) {
-	if !isChange(ctx, info.FullMethod) {
+	if !IsChange(ctx, info.FullMethod) {
 		return handle(ctx, request)
 	}
 	c := call{method: info.FullMethod, request: request}
@@ -63,7 +63,7 @@ func (r Recorder) unary(ctx context.Context, request any, info *grpc.UnaryServer
 
 // stream records a call however it ends, since one that is cut short has still had its effect.
 func (r Recorder) stream(service any, stream grpc.ServerStream, info *grpc.StreamServerInfo, handle grpc.StreamHandler) error {
-	if !isChange(stream.Context(), info.FullMethod) {
+	if !IsChange(stream.Context(), info.FullMethod) {
 		return handle(service, stream)
 	}
 	seen := &seenStream{ServerStream: stream}
@@ -93,7 +93,8 @@ func (r Recorder) record(ctx context.Context, c call, wait time.Duration) {
 	}
 }
 
-func isChange(ctx context.Context, method string) bool {
+// IsChange reports whether a call is a user's, and may change something.
+func IsChange(ctx context.Context, method string) bool {
 	if rpc.CallerOf(ctx).Kind != identity.User {
 		return false
 	}

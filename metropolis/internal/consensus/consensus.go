@@ -6,6 +6,8 @@
 //
 // etcd never starts from data that is found damaged. The member asks the others for a new seat, and
 // its data stays where it is until they have removed the old one.
+//
+// Data that a restore or a recovery replaces is never erased unseen. It becomes a snapshot.
 package consensus
 
 import (
@@ -43,7 +45,9 @@ const (
 type Member struct {
 	ID          uint64
 	Credentials *identity.Credentials
-	// QuotaBytes limits etcd's database. Zero is etcd's own default.
+	// Epoch is the one that the seat belongs to, or zero if the node cannot tell.
+	Epoch uint64
+	// QuotaBytes limits etcd's database, as the partition does. Zero leaves it to the partition.
 	QuotaBytes int64
 	// Curator reaches the other members' curators. Only joining and re-seeding need it.
 	Curator  pb.CuratorClient
@@ -72,9 +76,12 @@ func atEach[T comparable](v *event.Value[T], run func(context.Context, T) error)
 }
 
 func (m *Member) serve(ctx context.Context) error {
-	membership, err := m.takeSeat(ctx)
-	if err != nil {
+	if err := m.takeSeat(ctx); err != nil {
 		return err
+	}
+	var succeeded event.Value[struct{}]
+	if len(replacedSeats()) > 0 {
+		supervisor.Start(ctx, "replaced", func(ctx context.Context) error { return archiveReplaced(ctx, &succeeded) })
 	}
 	metrics.PassOn(ctx, etcdMetrics())
 	client, err := dialEtcd()
@@ -86,27 +93,30 @@ func (m *Member) serve(ctx context.Context) error {
 	})
 
 	etcd := supervisor.Start(ctx, "etcd", atEach(&m.raisedQuota, func(ctx context.Context, raised int64) error {
-		return m.runEtcd(ctx, client, max(m.QuotaBytes, raised))
+		return m.runEtcd(ctx, client, raised)
 	}))
 	if err := etcd.Ready(ctx); err != nil {
 		return err
 	}
-	if err := settle(ctx, client, membership); err != nil {
+	if err := settle(ctx, client); err != nil {
 		return err
 	}
 
 	c := &curator.Curator{NodeID: m.Credentials.ID(), Etcd: client, Listen: ports.On("", ports.Curator)}
-	c.Levers = &curator.Levers{RaiseQuota: m.raisedQuota.Set, Condemn: func(why string) { m.condemn(ctx, why) }}
+	c.Levers = &curator.Levers{
+		MaxQuota: MaxQuota(), RaiseQuota: m.raisedQuota.Set, MakeRoom: MakeRoom, Condemn: func(why string) { m.condemn(ctx, why) },
+	}
 	c.Snapshots, c.Bundles = snapshots.Store{Dir: snapshots.Dir}, bundle.Store{Dir: bundle.Dir}
 	if err := supervisor.Start(ctx, "curator", c.Run).Ready(ctx); err != nil {
 		return err
 	}
+	succeeded.Set(struct{}{})
 	return supervisor.Wait(ctx)
 }
 
 // settle finishes a seat's first start: it writes a new cluster's records, and notes that the data
 // must exist from now on.
-func settle(ctx context.Context, client *clientv3.Client, membership *storedv1.Membership) error {
+func settle(ctx context.Context, client *clientv3.Client) error {
 	var founding storedv1.Founding
 	if err := storage.Load(foundingFile, &founding); err == nil {
 		if err := curator.Found(ctx, client, &founding); err != nil {
@@ -118,11 +128,12 @@ func settle(ctx context.Context, client *clientv3.Client, membership *storedv1.M
 	} else if !errors.Is(err, fs.ErrNotExist) {
 		return supervisor.Fatal(err)
 	}
-	if membership.GetJoined() {
-		return nil
+	var membership storedv1.Membership
+	if err := storage.Load(membershipFile, &membership); err != nil || membership.GetJoined() {
+		return err
 	}
 	membership.Joined = true
-	return storage.Save(membershipFile, membership)
+	return storage.Save(membershipFile, &membership)
 }
 
 func dialEtcd() (*clientv3.Client, error) {

@@ -8,14 +8,11 @@ import (
 	"metropolis.local/metropolis/internal/storage"
 )
 
-// copyDir holds the only member's data as it was before a new minor version of etcd opened it. With
-// other members that would be unsafe, since they rely on what this one has acknowledged.
-const copyDir = storage.StateDir + "/etcd-before-update"
-
 // Copy keeps etcd's data as it is now, unless there is a copy. Without one, etcd must not be running.
+// While there is one, the curator and the apiserver take no writes from users.
 func Copy() error {
-	const partial = copyDir + ".partial"
-	if _, err := os.Stat(copyDir); !errors.Is(err, fs.ErrNotExist) {
+	const partial = storage.EtcdCopyDir + ".partial"
+	if _, err := os.Stat(storage.EtcdCopyDir); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	if err := errors.Join(storage.RemoveTree(partial), os.Mkdir(partial, 0o700)); err != nil {
@@ -24,22 +21,22 @@ func Copy() error {
 	if err := os.CopyFS(partial, os.DirFS(dataRoot)); err != nil {
 		return errors.Join(err, storage.RemoveTree(partial))
 	}
-	return renameSynced(partial, copyDir)
+	return renameSynced(partial, storage.EtcdCopyDir)
 }
 
 // ReturnToCopy puts the copy, if there is one, in the place of etcd's data.
 func ReturnToCopy() error {
-	if _, err := os.Stat(copyDir); errors.Is(err, fs.ErrNotExist) {
+	if _, err := os.Stat(storage.EtcdCopyDir); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if err := storage.RemoveTree(dataRoot); err != nil {
 		return err
 	}
-	return renameSynced(copyDir, dataRoot)
+	return renameSynced(storage.EtcdCopyDir, dataRoot)
 }
 
 // DropCopy removes the copy, if there is one.
-func DropCopy() error { return storage.RemoveTree(copyDir) }
+func DropCopy() error { return storage.RemoveTree(storage.EtcdCopyDir) }
 
 // renameSynced renames a tree once all of it is on the disk, and returns once the new name is.
 func renameSynced(from, to string) error {

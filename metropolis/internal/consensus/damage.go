@@ -88,7 +88,7 @@ func (m *Member) reseed(ctx context.Context, why string) error {
 // provided that the disk then has room for its successor to be copied and defragmented.
 func discard(ctx context.Context, dir, aside string) error {
 	log := supervisor.Log(ctx).With(zap.String("member", filepath.Base(dir)))
-	if _, err := os.Stat(filepath.Join(dir, condemnedMark)); err == nil {
+	if isCondemned(dir) {
 		if err := storage.RemoveTree(aside); err != nil {
 			return err
 		}
@@ -106,4 +106,9 @@ func fitsTwiceMore(dir string) bool {
 	size, _ := storage.TreeSize(dir) // What cannot be read does not count.
 	_, free, err := storage.Space(dir)
 	return err == nil && free >= 2*size
+}
+
+func isCondemned(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, condemnedMark))
+	return err == nil
 }

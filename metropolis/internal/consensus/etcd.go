@@ -29,12 +29,16 @@ const (
 
 // runEtcd is the service that runs etcd. It is healthy once the member votes: a learner refuses
 // writes and watches, so nothing can use it before.
-func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, quota int64) error {
+func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, raisedQuota int64) error {
 	var membership storedv1.Membership
 	if err := storage.Load(membershipFile, &membership); err != nil {
 		return err
 	}
 	if err := m.vet(ctx, &membership); err != nil {
+		return err
+	}
+	quota, err := m.fitQuota(&membership, raisedQuota)
+	if err != nil {
 		return err
 	}
 	bootstrap, err := m.bootstrapFlags(ctx, &membership)
@@ -83,6 +87,9 @@ func (m *Member) etcdArgs(quota int64) []string {
 
 		// With etcd's one, a learner that never catches up would keep out every other.
 		"--max-learners=" + strconv.Itoa(curator.MaxMembers),
+		// The quota does not count the log. By default that keeps 10,000 entries, each of up to 1.5 MiB, and 5 files more.
+		"--snapshot-count=500",
+		"--max-wals=2",
 		// The apiserver compacts sooner, but a cluster need not have one.
 		"--auto-compaction-retention=15m",
 		// Each compaction hashes all the data anyway. With this, the leader compares the results.

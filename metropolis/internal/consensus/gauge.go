@@ -103,7 +103,7 @@ func (g *Gauge) Read(ctx context.Context) (*pb.EtcdVitals, error) {
 	if dir, err := Data(); err == nil && !vitals.GetInQuorum() {
 		vitals.LogPosition = readLogPosition(ctx, dir)
 	}
-	vitals.LastStall, vitals.Syncs = g.stall.Get(), g.syncs.Get()
+	vitals.LastStall, vitals.Syncs, vitals.MaxQuotaBytes = g.stall.Get(), g.syncs.Get(), MaxQuota()
 	return vitals, nil
 }
 

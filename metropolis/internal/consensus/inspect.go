@@ -1,6 +1,7 @@
 package consensus
 
 import (
+	"bytes"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -8,7 +9,6 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
-	"strings"
 	"syscall"
 	"time"
 
@@ -38,29 +38,23 @@ const (
 )
 
 // findDamage says what is wrong with a stopped member's data, or nothing if it finds no fault.
-// It looks from another process, since damage can make etcd's libraries panic, or fault on a mapping.
 func findDamage(ctx context.Context, dir string) string {
-	cmd := exec.CommandContext(ctx, "/proc/self/exe", dir)
-	cmd.Args[0] = Inspector
-	output, err := cmd.CombinedOutput()
-	why, _, _ := strings.Cut(strings.TrimSpace(string(output)), "\n")
-	why = fmt.Sprintf("%.200s", why)
-	if cmd.ProcessState.ExitCode() == exitDamaged {
-		return "reading it fails: " + why
+	err := RunApart(ctx, nil, Inspector, dir)
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == exitDamaged {
+		return "reading it fails: " + err.Error()
 	}
 	if err != nil && ctx.Err() == nil {
-		supervisor.Log(ctx).Warn("etcd's data could not be inspected", zap.Error(err), zap.String("output", why))
+		supervisor.Log(ctx).Warn("etcd's data could not be inspected", zap.Error(err))
 	}
 	return ""
 }
 
 // readLogPosition returns where a member's log ends, or nil if that cannot be read. The member may be running.
 func readLogPosition(ctx context.Context, dir string) *pb.LogPosition {
-	cmd := exec.CommandContext(ctx, "/proc/self/exe", positionFlag, dir)
-	cmd.Args[0] = Inspector
-	output, _ := cmd.Output() // After a failure there is nothing to scan.
+	var output bytes.Buffer
+	_ = RunApart(ctx, &output, Inspector, positionFlag, dir) // After a failure there is nothing to scan.
 	var position pb.LogPosition
-	if _, err := fmt.Sscan(string(output), &position.Term, &position.Index); err != nil {
+	if _, err := fmt.Fscan(&output, &position.Term, &position.Index); err != nil {
 		return nil
 	}
 	return &position
@@ -99,11 +93,14 @@ func inspect(dir string) error {
 	if err != nil {
 		return fmt.Errorf("the log: %w", err)
 	}
-	applied, err := readDatabase(datadir.ToBackendFileName(dir))
+	progress, members, err := readDatabase(datadir.ToBackendFileName(dir))
 	if err != nil {
 		return fmt.Errorf("the database: %w", err)
 	}
-	if applied > last.GetIndex() {
+	// A follower applies what the others have committed while it is still writing that to its own log.
+	// After a power cut the leader sends it again. An only member commits nothing that it has not synced.
+	applied := progress.GetIndex()
+	if applied > last.GetIndex() && members < 2 {
 		return fmt.Errorf("the log ends at entry %d, and the database has applied %d", last.GetIndex(), applied)
 	}
 	if applied < first {
@@ -142,14 +139,14 @@ func readLog(dir string) (first uint64, last *pb.LogPosition, err error) {
 	return start.GetIndex(), last, err
 }
 
-// readDatabase returns the index of the last log entry that the database has applied.
-func readDatabase(path string) (applied uint64, err error) {
+// readDatabase returns the last log entry that the database has applied, and how many members it knows of.
+func readDatabase(path string) (applied *pb.LogPosition, members int, err error) {
 	if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) || err == nil && info.Size() == 0 {
-		return 0, errors.New("it is gone")
+		return nil, 0, errors.New("it is gone")
 	}
 	db, err := bbolt.Open(path, 0, &bbolt.Options{ReadOnly: true, Timeout: time.Second})
 	if err != nil {
-		return 0, err
+		return nil, 0, err
 	}
 	defer func() { _ = db.Close() }()
 	err = db.View(func(tx *bbolt.Tx) error {
@@ -159,10 +156,9 @@ func readDatabase(path string) (applied uint64, err error) {
 		if fault != nil {
 			return fault
 		}
-		if meta := tx.Bucket(schema.Meta.Name()); meta != nil && meta.Get(schema.MetaConsistentIndexKeyName) != nil {
-			applied = binary.BigEndian.Uint64(meta.Get(schema.MetaConsistentIndexKeyName))
-		}
+		applied = &pb.LogPosition{Term: readCounter(tx, schema.MetaTermKeyName), Index: readCounter(tx, schema.MetaConsistentIndexKeyName)}
 		return errors.Join(
+			forEach(tx.Bucket(schema.Members.Name()), func(_, _ []byte) error { members++; return nil }),
 			forEach(tx.Bucket(schema.Key.Name()), func(revision, value []byte) error {
 				mvcc.BytesToRev(revision) // It panics at what is none.
 				return proto.Unmarshal(value, &mvccpb.KeyValue{})
@@ -170,7 +166,14 @@ func readDatabase(path string) (applied uint64, err error) {
 			forEach(tx.Bucket(schema.Lease.Name()), func(_, value []byte) error { return proto.Unmarshal(value, &leasepb.Lease{}) }),
 		)
 	})
-	return applied, err
+	return applied, members, err
+}
+
+func readCounter(tx *bbolt.Tx, key []byte) uint64 {
+	if meta := tx.Bucket(schema.Meta.Name()); meta != nil && meta.Get(key) != nil {
+		return binary.BigEndian.Uint64(meta.Get(key))
+	}
+	return 0
 }
 
 // forEach allows for a bucket that a member, stopped in its first moments, has yet to make.

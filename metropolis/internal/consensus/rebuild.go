@@ -9,11 +9,15 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"strings"
+	"time"
 
+	continuityfs "github.com/containerd/continuity/fs"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/etcdutl/v3/snapshot"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3client"
+	"go.etcd.io/etcd/server/v3/storage/datadir"
 	"go.uber.org/zap"
 
 	"metropolis.local/metropolis/internal/curator"
@@ -26,6 +30,9 @@ import (
 // whoever watches from an earlier one is made to list again.
 const revisionsPerEpoch = 1_000_000
 
+// electionTimeout is ample for an etcd that has opened its database, and has only its log to apply.
+const electionTimeout = 5 * time.Minute
+
 // Rebuild writes to output the data of a cluster whose only member is the order's node. The source
 // is a snapshot, or else a copy of a member's data, which it uses up.
 //
@@ -33,9 +40,10 @@ const revisionsPerEpoch = 1_000_000
 func Rebuild(ctx context.Context, source, output string, order *storedv1.RebuildOrder, log *zap.Logger) (rebuilt *storedv1.Rebuilt, err error) {
 	self := order.GetNode().GetId()
 	if !order.GetFromSnapshot() {
-		if source, err = replay(ctx, source, self, log); err != nil {
+		if err := replay(ctx, source, log, func(*clientv3.Client) error { return nil }); err != nil {
 			return nil, err
 		}
+		source = datadir.ToBackendFileName(source)
 	}
 	snapshots := snapshot.NewV3(log)
 	found, err := snapshots.Status(source)
@@ -58,11 +66,10 @@ func Rebuild(ctx context.Context, source, output string, order *storedv1.Rebuild
 		return nil, fmt.Errorf("restore the database: %w", err)
 	}
 	err = withEtcd(ctx, offline(output, self, log), func(client *clientv3.Client, memberID uint64) (err error) {
-		// They were about the old members, and would refuse every write.
-		if _, err := client.AlarmDisarm(ctx, &clientv3.AlarmMember{}); err != nil {
-			return fmt.Errorf("clear etcd's alarms: %w", err)
+		if rebuilt, err = curator.Refound(ctx, client, order, memberID); err != nil || !order.GetFromSnapshot() {
+			return err
 		}
-		rebuilt, err = curator.Refound(ctx, client, order, memberID)
+		rebuilt.Summary.LostClaims, err = restoreVolumes(ctx, client, rebuilt.GetSummary().GetReplaced().GetId())
 		return err
 	})
 	return rebuilt, err
@@ -79,7 +86,7 @@ func offline(dir, nodeID string, log *zap.Logger) *embed.Config {
 	return config
 }
 
-// withEtcd runs etcd in this process for as long as use does.
+// withEtcd runs etcd in this process for as long as use does. It clears the alarms, which were about the old members.
 func withEtcd(ctx context.Context, config *embed.Config, use func(client *clientv3.Client, memberID uint64) error) error {
 	etcd, err := embed.StartEtcd(config)
 	if err != nil {
@@ -90,11 +97,16 @@ func withEtcd(ctx context.Context, config *embed.Config, use func(client *client
 	case <-etcd.Server.ReadyNotify():
 	case <-etcd.Server.StopNotify():
 		return errors.New("etcd stopped as it started: this member had been removed")
+	case <-time.After(electionTimeout):
+		return errors.New("etcd did not elect itself: this member has no vote")
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 	client := v3client.New(etcd.Server)
 	defer func() { _ = client.Close() }()
+	if _, err := client.AlarmDisarm(ctx, &clientv3.AlarmMember{}); err != nil {
+		return fmt.Errorf("clear etcd's alarms: %w", err)
+	}
 	return use(client, uint64(etcd.Server.MemberID()))
 }
 
@@ -104,7 +116,7 @@ func Data() (string, error) {
 	seats, _ := os.ReadDir(dataRoot) // With none, there is no data.
 	for _, seat := range seats {
 		dir := filepath.Join(dataRoot, seat.Name())
-		if _, err := os.Stat(filepath.Join(dir, condemnedMark)); err == nil {
+		if isCondemned(dir) {
 			return "", errors.New("this node's data of etcd is damaged")
 		}
 		if hasLog(dir) {
@@ -112,6 +124,34 @@ func Data() (string, error) {
 		}
 	}
 	return "", errors.New("this node holds no data of etcd")
+}
+
+// CopyData copies a stopped member's data, for Rebuild to use up. Only the last file of the
+// log is ever written again, so the others are shared.
+func CopyData(from, to string) error {
+	logs, _ := filepath.Glob(filepath.Join(datadir.ToWALDir(from), "*.wal")) // The pattern is well-formed.
+	snapshots, _ := filepath.Glob(filepath.Join(datadir.ToSnapDir(from), "*.snap*"))
+	if len(logs) == 0 {
+		return errors.New("etcd's log is gone")
+	}
+	twin := func(path string) string { return to + strings.TrimPrefix(path, from) }
+	errs := []error{os.MkdirAll(datadir.ToWALDir(to), 0o700), os.MkdirAll(datadir.ToSnapDir(to), 0o700)}
+	for _, path := range logs[:len(logs)-1] {
+		errs = append(errs, os.Link(path, twin(path)))
+	}
+	for _, path := range append(snapshots, logs[len(logs)-1], datadir.ToBackendFileName(from)) {
+		errs = append(errs, continuityfs.CopyFile(twin(path), path))
+	}
+	return errors.Join(errs...)
+}
+
+// DatabaseSize returns that of the database in a member's data, or zero if there is none.
+func DatabaseSize(dir string) int64 {
+	info, err := os.Stat(datadir.ToBackendFileName(dir))
+	if err != nil {
+		return 0
+	}
+	return info.Size()
 }
 
 // Adopt makes what Rebuild wrote to dir the data of this node's only seat. It can be repeated.
@@ -125,5 +165,5 @@ func Adopt(ctx context.Context, dir string, membership *storedv1.Membership) err
 	if err := errors.Join(storage.Erase(foundingFile), storage.Save(membershipFile, membership)); err != nil {
 		return err
 	}
-	return eraseData(ctx, membership.GetMemberId())
+	return clearSeats(ctx, membership.GetMemberId(), true)
 }

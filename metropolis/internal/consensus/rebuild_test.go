@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -18,10 +19,15 @@ import (
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3client"
 	"go.uber.org/zap"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
+	"k8s.io/client-go/kubernetes/scheme"
 
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/curator"
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
 	"metropolis.local/metropolis/internal/pki"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -68,7 +74,7 @@ func newDoomed(t *testing.T) *doomed {
 // crash returns what the member's disk would hold if it were killed now.
 func (d *doomed) crash(t *testing.T) string {
 	dir := filepath.Join(t.TempDir(), "copy")
-	succeed(t, os.CopyFS(dir, os.DirFS(d.etcd.Config().Dir)))
+	succeed(t, CopyData(d.etcd.Config().Dir, dir))
 	return dir
 }
 
@@ -162,5 +168,28 @@ func TestADamagedSnapshotIsRefused(t *testing.T) {
 	_, err = Rebuild(t.Context(), fileOf(t, []byte(changed)), t.TempDir(), d.order(2, true), zap.NewNop())
 	if err == nil || !strings.Contains(err.Error(), "sha256") {
 		t.Fatalf("got %v, want a wrong checksum", err)
+	}
+}
+
+func TestRestoredVolumesAreNeverTakenForNew(t *testing.T) {
+	d := newDoomed(t)
+	codec := protobuf.NewSerializer(scheme.Scheme, scheme.Scheme)
+	for name, nodeID := range map[string]string{"here": "lost", "there": "another"} {
+		pv := localpv.New(name, nodeID, 1<<20)
+		pv.APIVersion, pv.Kind, pv.Spec.ClaimRef = "v1", "PersistentVolume", &corev1.ObjectReference{Namespace: "shop", Name: name}
+		data, err := runtime.Encode(codec, pv)
+		succeed(t, err)
+		_, err = d.Put(t.Context(), volumesPrefix+name, string(data))
+		succeed(t, err)
+	}
+	if lost, err := restoreVolumes(t.Context(), d, "lost"); err != nil || !slices.Equal(lost, []string{"shop/here"}) {
+		t.Fatalf("the lost claims are %q, %v", lost, err)
+	}
+	stored, err := d.Get(t.Context(), volumesPrefix+"there")
+	succeed(t, err)
+	object, err := runtime.Decode(codec, stored.Kvs[0].Value)
+	succeed(t, err)
+	if pv := object.(*corev1.PersistentVolume); !localpv.Created(pv) || localpv.Claim(pv) != "shop/there" {
+		t.Errorf("after a restore it is %v", pv)
 	}
 }

@@ -18,6 +18,7 @@ import (
 	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/snapshots"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -70,49 +71,75 @@ func SavedSeat() uint64 {
 	return saved.GetMemberId()
 }
 
-// takeSeat returns the saved membership, and first makes one if the seat is new.
-func (m *Member) takeSeat(ctx context.Context) (*storedv1.Membership, error) {
-	saved := &storedv1.Membership{}
-	if err := storage.LoadReplaceable(membershipFile, saved, supervisor.Log(ctx)); err != nil || saved.GetMemberId() == m.ID {
-		return saved, err
+// takeSeat saves a membership if the seat is new.
+func (m *Member) takeSeat(ctx context.Context) error {
+	var saved storedv1.Membership
+	if err := storage.LoadReplaceable(membershipFile, &saved, supervisor.Log(ctx)); err != nil {
+		return err
+	}
+	if saved.GetMemberId() == m.ID {
+		if saved.GetEpoch() != 0 || m.Epoch == 0 {
+			return nil
+		}
+		saved.Epoch = m.Epoch
+		return storage.Save(membershipFile, &saved)
 	}
 	ctx, cancel := context.WithTimeout(ctx, issueTimeout)
 	defer cancel()
 	issued, err := m.Curator.IssuePeerCertificate(ctx, &pb.IssuePeerCertificateRequest{})
 	if err != nil {
-		return nil, fmt.Errorf("%s holds no peer certificate for this seat, and no other member gave one. "+
+		return fmt.Errorf("%s holds no peer certificate for this seat, and no other member gave one. "+
 			"If there is none, use `metroctl cluster recover`: %w", membershipFile, err)
 	}
-	if err := eraseData(ctx, m.ID); err != nil {
-		return nil, err
+	if err := clearSeats(ctx, m.ID, wasReplaced(m.Epoch)); err != nil {
+		return err
 	}
-	saved = &storedv1.Membership{MemberId: m.ID, Certificate: issued.GetCertificate(), Authority: issued.GetAuthority()}
-	return saved, storage.Save(membershipFile, saved)
+	return storage.Save(membershipFile, &storedv1.Membership{
+		MemberId: m.ID, Epoch: m.Epoch, Certificate: issued.GetCertificate(), Authority: issued.GetAuthority(),
+	})
 }
 
-// Erase is the service of a node that has no seat. etcd's data holds every secret of the cluster,
-// and must not stay on a node that is no longer trusted with them.
-func Erase(ctx context.Context) error {
-	return errors.Join(eraseData(ctx, 0), DropCopy(), storage.Erase(foundingFile), storage.Erase(membershipFile), storage.RemoveTree(runDir))
+// Erase is the service of a node that has no seat, by the word of a curator in epoch. etcd's data holds
+// every secret of the cluster, and must not stay on a node that is no longer trusted with them, except encrypted.
+func Erase(ctx context.Context, epoch uint64) error {
+	if err := clearSeats(ctx, 0, wasReplaced(epoch)); err != nil {
+		return err
+	}
+	var succeeded event.Value[struct{}]
+	succeeded.Set(struct{}{}) // A curator has spoken.
+	return errors.Join(archiveReplaced(ctx, &succeeded), DropCopy(), storage.Erase(foundingFile), storage.Erase(membershipFile), storage.RemoveTree(runDir))
 }
 
-// EraseAside removes the snapshots, and damaged data that was set aside, for a node that will get no
-// other seat.
+// EraseAside removes the scheduled snapshots, and damaged data that was set aside, for a node that will
+// get no other seat.
 func EraseAside() error {
-	return errors.Join(storage.RemoveTree(asideDir), storage.RemoveTree(snapshots.Dir))
+	return errors.Join(storage.RemoveTree(asideDir), snapshots.Store{Dir: snapshots.Dir}.EraseScheduled())
 }
 
-// eraseData removes the data of every seat but keep.
-func eraseData(ctx context.Context, keep uint64) error {
+// wasReplaced reports whether the saved seat may have ended with its epoch. One that ended within it, or
+// never voted, has no write that the other members lack. An epoch of zero is not known.
+func wasReplaced(epoch uint64) bool {
+	var saved storedv1.Membership
+	return storage.Load(membershipFile, &saved) != nil || saved.GetJoined() && (epoch == 0 || saved.GetEpoch() != epoch)
+}
+
+// clearSeats takes the data of every seat but keep out of use.
+func clearSeats(ctx context.Context, keep uint64, replaced bool) error {
 	seats, err := os.ReadDir(dataRoot)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	for _, seat := range seats {
-		if dir := filepath.Join(dataRoot, seat.Name()); dir != dataDir(keep) {
-			if err := discard(ctx, dir, asideDir); err != nil {
-				return err
-			}
+		switch dir := filepath.Join(dataRoot, seat.Name()); {
+		case dir == dataDir(keep):
+			continue
+		case replaced && !isCondemned(dir):
+			err = setReplacedAside(ctx, dir)
+		default:
+			err = discard(ctx, dir, asideDir)
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil

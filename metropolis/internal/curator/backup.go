@@ -7,6 +7,7 @@ import (
 	"io"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -54,6 +55,18 @@ func (b backupSender) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// WriteBackup writes a backup of an etcd beside which no curator runs.
+func WriteBackup(ctx context.Context, etcd *clientv3.Client, w io.Writer) (_ *pb.Backup, err error) {
+	s := (&Curator{Etcd: etcd}).newServer(ctx)
+	if s.clusterPKI, err = loadPKI(ctx, etcd); err != nil {
+		return nil, err
+	}
+	if _, err := s.store.load(ctx); err != nil {
+		return nil, err
+	}
+	return s.writeBackup(ctx, w)
+}
+
 // writeBackup encrypts a snapshot of this member's etcd, which is one transaction's view of it.
 func (s *server) writeBackup(ctx context.Context, w io.Writer) (*pb.Backup, error) {
 	// A snapshot asks no other member. This read waits until the local one has every acknowledged write.
@@ -68,7 +81,7 @@ func (s *server) writeBackup(ctx context.Context, w io.Writer) (*pb.Backup, erro
 	}
 	manifest := &storedv1.Manifest{
 		ClusterName: cluster.GetSettings().GetName(),
-		Authority:   s.credentials.Authority.Raw,
+		Authority:   s.clusterPKI.Root.Certificate.Raw,
 		Epoch:       cluster.GetEpoch(),
 		Revision:    got.Header.Revision,
 		Time:        timestamppb.Now(),

@@ -27,6 +27,7 @@ import (
 	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/metropolis/internal/snapshots"
+	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -98,6 +99,9 @@ func (c *Curator) Run(ctx context.Context) error {
 func (c *Curator) newServer(ctx context.Context) *server {
 	s := &server{nodeID: c.NodeID, etcd: c.Etcd, store: newStore(c.Etcd), heartbeats: newHeartbeats(), snapshots: c.Snapshots}
 	s.bundles, s.snapshotRequests = c.Bundles, make(snapshots.Requests)
+	if c.Levers != nil {
+		s.upkeep.maxQuota = c.Levers.MaxQuota
+	}
 	s.eventLog, s.storingEvent = supervisor.Log(ctx), make(chan struct{}, 1)
 	return s
 }
@@ -122,7 +126,7 @@ func (s *server) serve(ctx context.Context, address string) error {
 	if err != nil {
 		return err
 	}
-	options := append(s.recorder().Options(), access.EndRevoked(&s.store.admitted), countCalls(ctx))
+	options := append(s.recorder().Options(), access.EndRevoked(&s.store.admitted), countCalls(ctx), holdChanges(storage.EtcdMayRevert))
 	api := rpc.NewServer(s.credentials, s.authorize, supervisor.Log(ctx), options...)
 	pb.RegisterCuratorServer(api, s)
 	pb.RegisterEnrolmentServer(api, s)

@@ -8,8 +8,11 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -32,6 +35,7 @@ func (s *server) recall(ctx context.Context) error {
 			return ctx.Err()
 		}
 		request := &pb.UpdateAddressesRequest{Backends: s.currentBackends()}
+		var refusal event.Value[string]
 		var calls errgroup.Group
 		calls.SetLimit(recallsAtOnce)
 		for _, node := range read(s.store, s.toRecall) {
@@ -39,11 +43,15 @@ func (s *server) recall(ctx context.Context) error {
 				address := ports.On(node.GetStatus().GetExternalAddress(), ports.Management)
 				return s.call(ctx, address, node.GetId(), node.GetId(), func(ctx context.Context, conn *grpc.ClientConn) error {
 					_, err := pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, request)
+					if status.Code(err) == codes.FailedPrecondition {
+						refusal.Set(node.GetName() + " does not follow: " + status.Convert(err).Message())
+					}
 					return err
 				})
 			})
 		}
 		_ = calls.Wait() // A silent node is most likely off, and its health says so already.
+		supervisor.Note(ctx, refusal.Get())
 	}
 }
 

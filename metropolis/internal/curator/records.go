@@ -101,7 +101,7 @@ func decode[M proto.Message](into map[string]M, id string, m M, data []byte, del
 }
 
 func (r *records) position() *pb.Position {
-	return &pb.Position{Epoch: r.cluster.GetEpoch(), Revision: r.changed}
+	return &pb.Position{Epoch: r.cluster.GetEpoch(), Revision: r.changed, RestoredEpoch: r.cluster.GetRestoredEpoch()}
 }
 
 // describe returns a copy of node with its status.

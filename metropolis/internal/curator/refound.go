@@ -27,6 +27,7 @@ func Refound(ctx context.Context, etcd *clientv3.Client, order *storedv1.Rebuild
 		return nil, err
 	}
 	f := &refounding{records: s.store.records, order: order, user: order.GetUser(), summary: &pb.RebuildResponse{}}
+	oldAddresses := f.addresses()
 	authorities, err := f.replacePeerAuthority(ctx, etcd)
 	if err != nil {
 		return nil, err
@@ -57,11 +58,14 @@ func Refound(ctx context.Context, etcd *clientv3.Client, order *storedv1.Rebuild
 	return &storedv1.Rebuilt{
 		Membership: &storedv1.Membership{
 			MemberId: memberID, Certificate: peer, Authority: authorities.EtcdPeer.Certificate.Raw, Joined: true, Founder: true,
+			Epoch: f.summary.GetEpoch(),
 		},
 		Watched:     s.store.nodes[s.nodeID].Get(),
 		Users:       &storedv1.Users{Users: s.store.records.admitted()},
 		Certificate: certificate,
 		Summary:     f.summary,
+
+		OldAddresses: oldAddresses,
 	}, errors.Join(nodeErr, peerErr)
 }
 
@@ -72,6 +76,19 @@ type refounding struct {
 	user    string // who asked, as the new epoch knows them
 	batch   batch
 	summary *pb.RebuildResponse
+}
+
+// addresses returns where the nodes were last seen, the members first.
+func (r *records) addresses() []string {
+	var members, others []string
+	for id, report := range r.statuses {
+		if r.nodes[id].GetSeat() != nil {
+			members = append(members, report.GetExternalAddress())
+		} else {
+			others = append(others, report.GetExternalAddress())
+		}
+	}
+	return append(members, others...)
 }
 
 // replacePeerAuthority keeps the old members' etcd from ever talking to the new ones'.
@@ -104,6 +121,11 @@ func (f *refounding) raiseEpoch() error {
 		return fmt.Errorf("this node's network, %s, overlaps the cluster's pod or service range: use a node on another", network.Masked())
 	}
 	cluster.Epoch = max(cluster.GetEpoch()+1, f.order.GetLeastEpoch())
+	if f.order.GetTakeOver() != "" {
+		cluster.RestoredEpoch = 0
+	} else if f.order.GetFromSnapshot() {
+		cluster.RestoredEpoch = cluster.GetEpoch()
+	}
 
 	old := cluster.GetSettings().GetApi().GetAddress()
 	address := old

@@ -40,6 +40,17 @@ func (s *server) GetMemberUpkeep(ctx context.Context, _ *pb.GetMemberUpkeepReque
 }
 
 func (s *server) RepairEtcd(ctx context.Context, request *pb.RepairEtcdRequest) (*pb.RepairEtcdResponse, error) {
+	if request.GetQuotaBytes() != 0 {
+		upkeep, err := s.GetUpkeep(ctx, nil)
+		if err != nil {
+			return nil, err
+		}
+		for _, member := range upkeep.GetMembers() {
+			if limit := member.GetMaxQuotaBytes(); limit != 0 && request.GetQuotaBytes() > max(config.WithHeadroom(limit), member.GetQuotaBytes()) {
+				return nil, errNoRoomForQuota(member.GetName(), limit)
+			}
+		}
+	}
 	relayed := &pb.RepairMemberRequest{Repair: request}
 	if _, err := s.RepairMember(ctx, relayed); err != nil {
 		return nil, err
@@ -98,6 +109,7 @@ func (s *server) describeMember(ctx context.Context) (*pb.MemberUpkeep, error) {
 		ReclaimedRevision: progress.reclaimed,
 		Obstacle:          progress.obstacle,
 		Fingerprint:       progress.fingerprint,
+		MaxQuotaBytes:     s.upkeep.maxQuota,
 	}, nil
 }
 

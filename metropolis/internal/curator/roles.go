@@ -20,6 +20,11 @@ func (s *server) UpdateNodeRoles(ctx context.Context, request *pb.UpdateNodeRole
 			return nil, err
 		}
 	}
+	if request.GetConsensusMember() {
+		if err := s.checkRoomForData(ctx, request.GetNode()); err != nil {
+			return nil, err
+		}
+	}
 	var alive map[string]bool
 	if request.ConsensusMember != nil && !request.GetConsensusMember() {
 		alive = s.callRoll(ctx)

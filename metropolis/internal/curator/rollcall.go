@@ -44,16 +44,11 @@ func (s *server) callRoll(ctx context.Context) map[string]bool {
 	return alive
 }
 
-// call makes one short call to a server of node id. A fresh connection has no backoff to sit out.
+// call makes one short call to a server of node id.
 func (s *server) call(ctx context.Context, address, serverName, id string, do func(context.Context, *grpc.ClientConn) error) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	config := s.credentials.ClientTLS(serverName)
 	config.VerifyConnection = identity.RequireNode(id)
-	conn, err := rpc.Dial(address, config)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = conn.Close() }()
-	return do(ctx, conn)
+	return rpc.Call(address, config, func(conn *grpc.ClientConn) error { return do(ctx, conn) })
 }

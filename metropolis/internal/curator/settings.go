@@ -72,6 +72,9 @@ func (r *records) withWish(settings *pb.ClusterSettings) (*storedv1.Cluster, err
 	if err := config.CheckChange(r.cluster.GetSettings(), settings); err != nil {
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
+	if err := r.checkQuota(settings); err != nil {
+		return nil, err
+	}
 	if settings.KubernetesMinor = wished.GetKubernetesMinor(); proto.Equal(settings, wished) {
 		return r.cluster, nil
 	}

@@ -30,11 +30,15 @@ const (
 	restFactor = 10
 )
 
-// Levers are what upkeep needs of whoever runs the member's etcd. Both return at once.
+// Levers are what upkeep needs of whoever runs the member's etcd.
 type Levers struct {
-	// RaiseQuota restarts etcd with a larger quota.
+	// MaxQuota is the largest for which the member has room, or zero if that is not known.
+	MaxQuota int64
+	// RaiseQuota has etcd restart with a larger quota, and returns at once.
 	RaiseQuota func(bytes int64)
-	// Condemn stops etcd, since its data cannot be trusted.
+	// MakeRoom frees what it can for a copy of so many bytes.
+	MakeRoom func(ctx context.Context, bytes int64) error
+	// Condemn has etcd stop, since its data cannot be trusted, and returns at once.
 	Condemn func(why string)
 }
 
@@ -47,6 +51,9 @@ type upkeep struct {
 	progress event.Value[progress]
 	// copying is shared by backups. A defragmentation would stall etcd until the slowest had ended.
 	copying sync.RWMutex
+
+	// maxQuota is that of the Levers.
+	maxQuota int64
 
 	// The rest belongs to the service, and outlasts its failures.
 	compactedAt, restUntil time.Time
@@ -93,10 +100,8 @@ func (u *upkeep) nextChore(self *pb.MemberUpkeep, now time.Time) chore {
 	return noChore
 }
 
-// hasRoom reports whether writes would go on for a while. etcd raises its alarm for the write that
-// does not fit, so a full database is a little under its quota.
 func hasRoom(member *pb.MemberUpkeep) bool {
-	return member.GetSizeBytes() < member.GetQuotaBytes()/10*9
+	return config.HasRoom(member.GetSizeBytes(), member.GetQuotaBytes())
 }
 
 // keepUp returns the service that looks after this member's database, and etcd's alarms.
@@ -154,14 +159,16 @@ func (s *server) upkeepRound(ctx context.Context, levers *Levers) (obstacle stri
 	if obstacle := s.takeTurn(ctx, chore != defragment); obstacle != "" {
 		return obstacle, nil
 	}
-	switch chore {
-	case grow:
+	if chore == grow {
 		return "", s.grow(ctx, levers)
-	case reclaim:
-		return "", s.reclaim(ctx, self)
-	default:
-		return "", s.defragment(ctx, self)
 	}
+	if err := levers.MakeRoom(ctx, self.GetUsedBytes()); err != nil {
+		return "", err
+	}
+	if chore == reclaim {
+		return "", s.reclaim(ctx, self)
+	}
+	return "", s.defragment(ctx, self)
 }
 
 // takeTurn says why this member may not pause its etcd now. It marks itself busy before it looks

@@ -1,6 +1,7 @@
 package curator
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -90,7 +91,8 @@ func (c *tended) startUpkeep(members ...*node) {
 	}
 	clear(c.conns)
 	for _, n := range members {
-		n.levers = &Levers{RaiseQuota: func(int64) { c.raised <- n }, Condemn: func(string) {
+		roomy := func(context.Context, int64) error { return nil }
+		n.levers = &Levers{MaxQuota: 4 * smallQuota, MakeRoom: roomy, RaiseQuota: func(int64) { c.raised <- n }, Condemn: func(string) {
 			select {
 			case c.condemned <- n:
 			default:

@@ -8,7 +8,6 @@ package mgmt
 
 import (
 	"context"
-	"io"
 	"net"
 
 	"metropolis.local/metropolis/internal/access"
@@ -35,6 +34,7 @@ type Server struct {
 	// Users is nil on a node that has not enrolled, which has no curator to tell of calls either.
 	Users     *event.Value[access.Users]
 	Snapshots snapshots.Store
+	Images    Images
 	// ParametersFile is where a new network is saved.
 	ParametersFile string
 	// PreviousOutputFile is where init keeps the output of a node process that crashed.
@@ -54,8 +54,6 @@ type Server struct {
 	UpdateAddresses func(identity.Caller, *pb.UpdateAddressesRequest) error
 	// Rollback reboots into the other slot, or says why it cannot. It calls going just before it acts.
 	Rollback func(dryRun bool, going func()) (*pb.RollbackResponse, error)
-	// LoadImage stores an archive's images, and returns their names. One that has no name gets name.
-	LoadImage func(ctx context.Context, archive io.Reader, name string) ([]string, error)
 }
 
 // kernel is where the debug service finds the kernel.

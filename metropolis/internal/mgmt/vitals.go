@@ -12,11 +12,12 @@ import (
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"metropolis.local/metropolis/internal/kubernetes/volumes"
 	"metropolis.local/metropolis/internal/podnet"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -34,7 +35,9 @@ func (m *management) GetVitals(ctx context.Context, _ *pb.GetVitalsRequest) (*pb
 	}
 	vitals.Disks = []*pb.DiskVitals{measureDisk(storage.StateDir), measureDisk("/var")}
 	vitals.Certificates = listCertificates(storage.RunDir)
-	vitals.MissingVolumes = listMissingVolumes()
+	for _, faults := range supervisor.Offers[*volumes.Faults](m.node.Tree) {
+		vitals.VolumeFaults = append(vitals.VolumeFaults, faults.VolumeFaults()...)
+	}
 	_, _, vitals.PodNetwork = m.podRanges()
 	if info, err := os.Stat(m.node.PreviousOutputFile); err == nil {
 		vitals.Crashed = timestamppb.New(info.ModTime())
@@ -42,15 +45,6 @@ func (m *management) GetVitals(ctx context.Context, _ *pb.GetVitalsRequest) (*pb
 	services := describeTree(m.node.Tree)
 	vitals.Answered = timestamppb.Now()
 	return &pb.GetVitalsResponse{Status: self, Services: services, Vitals: vitals}, nil
-}
-
-// listMissingVolumes finds no file on a node that is no worker. One that is there is whole.
-func listMissingVolumes() []*pb.MissingVolume {
-	var listed pb.Vitals
-	if data, err := os.ReadFile(storage.MissingVolumesFile); err != nil || proto.Unmarshal(data, &listed) != nil {
-		return nil
-	}
-	return listed.GetMissingVolumes()
 }
 
 func measureDisk(path string) *pb.DiskVitals {

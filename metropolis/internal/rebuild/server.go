@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"net/netip"
 	"os"
 	"sync"
@@ -69,7 +70,7 @@ func (s *Server) Rebuild(stream pb.NodeRebuild_RebuildServer) error {
 		resume, err = s.StopRoles(stream.Context())
 	}
 	if err == nil {
-		err = negotiate(stream, order, first.GetBegin().GetSnapshotBytes())
+		err = s.negotiate(stream, order, first.GetBegin().GetSnapshotBytes())
 	}
 	// A commit that reports a failure may still have reached the disk.
 	if _, statErr := os.Stat(commitFile); statErr == nil {
@@ -104,16 +105,17 @@ func (s *Server) orderFor(caller identity.Caller, begin *pb.RebuildRequest_Begin
 		FromSnapshot:  fromSnapshot,
 		User:          caller.Name,
 		UserPublicKey: caller.PublicKey,
+		TakeOver:      begin.GetTakeOver(),
 	}, nil
 }
 
 // negotiate prepares a rebuild, describes it to the caller, and commits it if they say so.
-func negotiate(stream pb.NodeRebuild_RebuildServer, order *storedv1.RebuildOrder, snapshotBytes int64) error {
+func (s *Server) negotiate(stream pb.NodeRebuild_RebuildServer, order *storedv1.RebuildOrder, snapshotBytes int64) error {
 	err := errors.Join(storage.RemoveTree(workDir), os.Mkdir(workDir, 0o700))
 	if err == nil && order.GetFromSnapshot() {
 		err = receiveSnapshot(stream, snapshotBytes)
 	} else if err == nil {
-		err = copyData()
+		err = copyData(stream.Context())
 	}
 	if err != nil {
 		return err
@@ -121,6 +123,11 @@ func negotiate(stream pb.NodeRebuild_RebuildServer, order *storedv1.RebuildOrder
 	rebuilt, err := prepare(stream.Context(), order)
 	if err != nil {
 		return status.Errorf(codes.FailedPrecondition, "the data cannot be used: %v", err)
+	}
+	if order.GetFromSnapshot() {
+		if err := s.checkTakeOver(stream.Context(), rebuilt, order.GetTakeOver()); err != nil {
+			return err
+		}
 	}
 	if err := stream.Send(rebuilt.GetSummary()); err != nil {
 		return err
@@ -132,7 +139,7 @@ func negotiate(stream pb.NodeRebuild_RebuildServer, order *storedv1.RebuildOrder
 }
 
 func receiveSnapshot(stream pb.NodeRebuild_RebuildServer, size int64) (err error) {
-	if err := checkRoom(size); err != nil {
+	if err := makeRoom(stream.Context(), size); err != nil {
 		return err
 	}
 	file, err := os.Create(source)
@@ -153,23 +160,22 @@ func receiveSnapshot(stream pb.NodeRebuild_RebuildServer, size int64) (err error
 	return nil
 }
 
-func copyData() error {
+func copyData(ctx context.Context) error {
 	dir, err := consensus.Data()
 	if err != nil {
 		return err
 	}
-	size, err := storage.TreeSize(dir)
-	if err != nil {
+	if err := makeRoom(ctx, consensus.DatabaseSize(dir)); err != nil {
 		return err
 	}
-	if err := checkRoom(size); err != nil {
-		return err
-	}
-	return os.CopyFS(source, os.DirFS(dir))
+	return consensus.CopyData(dir, source)
 }
 
-// checkRoom refuses a source of this size unless both it and its output fit.
-func checkRoom(size int64) error {
+// makeRoom refuses a database of this size unless both it and its output can be made to fit.
+func makeRoom(ctx context.Context, size int64) error {
+	if err := consensus.MakeRoom(ctx, 2*min(size, math.MaxInt64/4)); err != nil {
+		return err
+	}
 	_, free, err := storage.Space(workDir)
 	if err != nil {
 		return err

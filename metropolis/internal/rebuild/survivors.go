@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -59,15 +60,13 @@ func (s *Server) checkSurvivors(ctx context.Context, giveUp []string) error {
 }
 
 // ask returns nil for a member that does not answer.
-func (s *Server) ask(ctx context.Context, member *pb.Backend) *pb.GetMemberStateResponse {
+func (s *Server) ask(ctx context.Context, member *pb.Backend) (state *pb.GetMemberStateResponse) {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	conn, err := rpc.Dial(ports.On(member.GetAddress(), ports.Management), s.Credentials.ClientTLS(member.GetNodeId()))
-	if err != nil {
-		return nil
-	}
-	defer func() { _ = conn.Close() }()
-	state, _ := pb.NewNodeRebuildClient(conn).GetMemberState(ctx, &pb.GetMemberStateRequest{})
+	_ = rpc.Call(ports.On(member.GetAddress(), ports.Management), s.Credentials.ClientTLS(member.GetNodeId()), func(conn *grpc.ClientConn) (err error) {
+		state, err = pb.NewNodeRebuildClient(conn).GetMemberState(ctx, &pb.GetMemberStateRequest{})
+		return err
+	})
 	return state
 }
 

@@ -17,6 +17,7 @@ import (
 // seatKey is the consensus role's key. A member ID of zero is no seat.
 type seatKey struct {
 	memberID uint64
+	epoch    uint64
 	quota    int64
 	// awaited is set while the node has the role but no seat, as between a damaged one and the next.
 	awaited bool
@@ -24,6 +25,7 @@ type seatKey struct {
 
 func consensusWish(a *storedv1.Assignment) (seatKey, bool) {
 	key := seatKey{memberID: a.GetWatched().GetNode().GetSeat().GetMemberId(), quota: a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}
+	key.epoch = a.GetWatched().GetPosition().GetEpoch()
 	if uplink.Confirmed(a) {
 		key.awaited = key.memberID == 0 && a.GetWatched().GetNode().GetRoles().GetConsensusMember() != nil
 		return key, true
@@ -35,13 +37,14 @@ func consensusWish(a *storedv1.Assignment) (seatKey, bool) {
 
 func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
 	if key.awaited {
-		return consensus.Erase(ctx)
+		return consensus.Erase(ctx, key.epoch)
 	}
 	if key.memberID == 0 {
-		return errors.Join(consensus.Erase(ctx), consensus.EraseAside())
+		return errors.Join(consensus.Erase(ctx, key.epoch), consensus.EraseAside())
 	}
 	member := &consensus.Member{
 		ID:          key.memberID,
+		Epoch:       key.epoch,
 		Credentials: r.Credentials,
 		QuotaBytes:  key.quota,
 		Curator:     r.Uplink.Curator,

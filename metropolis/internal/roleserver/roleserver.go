@@ -10,7 +10,6 @@ package roleserver
 
 import (
 	"context"
-	"io"
 	"time"
 
 	"go.uber.org/zap"
@@ -117,7 +116,5 @@ func report[Role any](ctx context.Context, service *supervisor.Child, running *e
 	}
 }
 
-// LoadImage is [worker.LoadImage].
-func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, error) {
-	return worker.LoadImage(ctx, archive, name)
-}
+// Images is the worker's store of images, for the node's management.
+type Images = worker.Images

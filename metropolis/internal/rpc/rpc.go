@@ -97,3 +97,13 @@ func Dial(address string, config *tls.Config, options ...grpc.DialOption) (*grpc
 		}),
 	}, options...)...)
 }
+
+// Call gives use a connection of its own, which has no backoff to sit out.
+func Call(address string, config *tls.Config, use func(*grpc.ClientConn) error) error {
+	conn, err := Dial(address, config)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = conn.Close() }()
+	return use(conn)
+}

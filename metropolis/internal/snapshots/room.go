@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 
 	"go.uber.org/zap"
 
@@ -30,6 +31,31 @@ type room struct {
 	database int64
 	// writing is the size so far of the snapshot that is being taken.
 	writing int64
+	// anyShare lifts maxShare.
+	anyShare bool
+}
+
+func scheduled(all []*pb.Snapshot) []*pb.Snapshot {
+	return slices.DeleteFunc(slices.Clone(all), (*pb.Snapshot).GetReplaced)
+}
+
+// MakeRoom removes the oldest snapshots until so many bytes are free. If it could not get that far, it removes none.
+func (s Store) MakeRoom(ctx context.Context, bytes int64) error {
+	kept, err := s.List()
+	if err != nil || len(kept) == 0 {
+		return err
+	}
+	_, free, err := storage.Space(s.Dir)
+	for _, snapshot := range kept {
+		free += snapshot.GetBackup().GetSizeBytes()
+	}
+	if err != nil || free < bytes {
+		return err
+	}
+	if err := (&room{store: s, kept: kept, anyShare: true}).makeFor(ctx, 0, bytes, 0); !errors.Is(err, errNoRoom) {
+		return err
+	}
+	return nil
 }
 
 func (s *Schedule) measure(ctx context.Context) (*room, error) {
@@ -53,31 +79,32 @@ func (r *room) makeFor(ctx context.Context, more, reserve int64, spared int) err
 		for _, snapshot := range r.kept {
 			used += snapshot.GetBackup().GetSizeBytes()
 		}
-		if used <= size/maxShare && free-more >= reserve {
+		if (r.anyShare || used <= size/maxShare) && free-more >= reserve {
 			return nil
 		}
 		if len(r.kept) <= spared {
 			return fmt.Errorf("%w: %d of its %d MiB are free, etcd needs %d, and snapshots may take %d",
 				errNoRoom, free>>20, size>>20, reserve>>20, size/maxShare>>20)
 		}
-		supervisor.Log(ctx).Info("removing a snapshot to make room", zap.String("id", r.kept[len(r.kept)-1].GetId()))
-		if err := r.dropOldest(); err != nil {
+		oldest := r.kept[len(r.kept)-1]
+		supervisor.Log(ctx).Info("removing a snapshot to make room", zap.String("id", oldest.GetId()))
+		if err := r.drop(oldest); err != nil {
 			return err
 		}
 	}
 }
 
-func (r *room) dropOldest() error {
-	oldest := r.kept[len(r.kept)-1]
-	r.kept = r.kept[:len(r.kept)-1]
-	return r.store.remove(oldest.GetId())
+func (r *room) drop(snapshot *pb.Snapshot) error {
+	r.kept = slices.DeleteFunc(r.kept, func(kept *pb.Snapshot) bool { return kept == snapshot })
+	return r.store.remove(snapshot.GetId())
 }
 
 // trim removes the snapshots beyond keep, and those whose room etcd has come to need. The last one
 // goes only if etcd's log is at stake.
 func (r *room) trim(ctx context.Context, keep int) error {
-	for len(r.kept) > keep {
-		if err := r.dropOldest(); err != nil {
+	taken := scheduled(r.kept)
+	for _, surplus := range taken[min(keep, len(taken)):] {
+		if err := r.drop(surplus); err != nil {
 			return err
 		}
 	}

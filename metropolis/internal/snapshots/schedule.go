@@ -73,6 +73,7 @@ func (s *Schedule) Run(ctx context.Context) error {
 
 // firstWait is zero unless there is a snapshot of this epoch whose age can be believed.
 func (s *Schedule) firstWait(kept []*pb.Snapshot) time.Duration {
+	kept = scheduled(kept)
 	if len(kept) == 0 || kept[0].GetBackup().GetEpoch() != s.Epoch {
 		return 0
 	}
@@ -108,5 +109,6 @@ func (s *Schedule) take(ctx context.Context, r *room) (id string, err error) {
 	if err := errors.Join(err, f.Sync(), f.Close()); err != nil {
 		return "", err
 	}
-	return s.Store.add(f.Name(), described)
+	id = described.GetTime().AsTime().Format(idLayout)
+	return id, s.Store.add(id, f.Name(), described)
 }

@@ -205,3 +205,36 @@ func TestOnlyListedIDsOpen(t *testing.T) {
 		}
 	})
 }
+
+func TestReplacedDataStaysWhileThereIsRoom(t *testing.T) {
+	withMember(t, 16*mib, func(m *member) {
+		m.KeyID = "the key of the cluster that a restore replaced"
+		id, err := m.Store.KeepReplaced(m.t.Context(), func(w io.Writer) (*pb.Backup, error) { return m.backUp(m.t.Context(), w) })
+		check(m.t, err)
+		m.KeyID, m.Epoch = "key", 2
+		m.start()
+		m.keepsAfter(4*time.Hour+time.Minute, 6, 5, 4, 1)
+		m.stop()
+
+		check(m.t, m.Store.EraseScheduled())
+		m.keepsAfter(0, 1)
+		if list, err := m.Store.List(); err != nil || list[0].GetId() != id || !list[0].GetReplaced() {
+			m.t.Fatalf("got %v, %v, want %s as replaced", list, err, id)
+		}
+		m.start()
+		m.database.Store(14*mib + mib/2)
+		m.keepsAfter(time.Minute, 7)
+	})
+}
+
+func TestRoomIsMadeFromTheOldestAndNeverInVain(t *testing.T) {
+	withMember(t, 16*mib, func(m *member) {
+		m.start()
+		m.keepsAfter(2*time.Hour+time.Minute, 3, 2, 1)
+		m.stop()
+		check(m.t, m.Store.MakeRoom(m.t.Context(), logReserve+17*mib))
+		m.keepsAfter(0, 3, 2, 1)
+		check(m.t, m.Store.MakeRoom(m.t.Context(), logReserve+14*mib+mib/2))
+		m.keepsAfter(0, 3)
+	})
+}

@@ -1,4 +1,4 @@
-// Package snapshots owns the backups that a member takes on schedule, and keeps on its own disk.
+// Package snapshots owns the backups that a member takes on schedule or of replaced data, and keeps on its own disk.
 //
 // Each is a backup file and a record that describes it. The record is written last and removed first,
 // so whatever is listed is whole. Snapshots share a partition with etcd, and always give way to it.
@@ -44,7 +44,7 @@ func (s Store) List() ([]*pb.Snapshot, error) {
 	for _, entry := range entries {
 		id, isRecord := strings.CutSuffix(entry.Name(), recordSuffix)
 		if described := new(pb.Backup); isRecord && storage.Load(s.record(id), described) == nil {
-			list = append(list, &pb.Snapshot{Id: id, Backup: described})
+			list = append(list, &pb.Snapshot{Id: id, Backup: described, Replaced: isReplaced(id)})
 		}
 	}
 	slices.SortFunc(list, func(a, b *pb.Snapshot) int { return backup.NewestFirst(a.GetBackup(), b.GetBackup()) })
@@ -67,16 +67,15 @@ func (s Store) Open(id string) (*os.File, *pb.Backup, error) {
 }
 
 // add makes a snapshot of a file in the store's directory, which must have been synced.
-func (s Store) add(path string, described *pb.Backup) (id string, err error) {
-	id = described.GetTime().AsTime().Format(idLayout)
+func (s Store) add(id, path string, described *pb.Backup) error {
 	// A clock that is set back can give an ID twice.
 	if err := s.remove(id); err != nil {
-		return "", err
+		return err
 	}
 	if err := os.Rename(path, s.data(id)); err != nil {
-		return "", err
+		return err
 	}
-	return id, storage.Save(s.record(id), described)
+	return storage.Save(s.record(id), described)
 }
 
 func (s Store) remove(id string) error {
@@ -97,7 +96,7 @@ func (s Store) sweep(keyID string, log *zap.Logger) error {
 		var described pb.Backup
 		err := storage.Load(s.record(strings.TrimSuffix(entry.Name(), filepath.Ext(entry.Name()))), &described)
 		switch {
-		case err == nil && described.GetKeyId() == keyID, errors.Is(err, storage.ErrNewerFormat):
+		case isReplaced(entry.Name()), err == nil && described.GetKeyId() == keyID, errors.Is(err, storage.ErrNewerFormat):
 			continue
 		case err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, storage.ErrDamaged):
 			return err

@@ -2,7 +2,6 @@ package uplink
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -10,6 +9,7 @@ import (
 
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -84,6 +84,9 @@ func (u *Uplink) UpdateAddresses(caller identity.Caller, request *pb.UpdateAddre
 	if request.GetBackends() != nil && caller.Kind != identity.Curator {
 		return status.Error(codes.PermissionDenied, "only a curator may give the whole list")
 	}
+	if err := u.checkTakeOver(request.GetBackends()); err != nil {
+		return err
+	}
 	moves := map[string]netip.Addr{}
 	for id, text := range request.GetAddresses() {
 		if caller.Kind != identity.User && id != caller.ID {
@@ -124,18 +127,18 @@ func (u *Uplink) announce(ctx context.Context, address netip.Addr) error {
 			continue
 		}
 		calls.Go(func() error {
-			conn, err := rpc.Dial(ports.On(member.GetAddress(), ports.Management), u.credentials.ClientTLS(member.GetNodeId()))
-			if err != nil {
-				return err
-			}
-			reply, err := pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, request)
-			if err != nil {
-				err = fmt.Errorf("tell %s of this node's address: %w", member.GetName(), err)
-			}
-			u.book.Update(func(book *storedv1.AddressBook) *storedv1.AddressBook {
-				return withLaterEpoch(book, reply.GetBackends())
+			return rpc.Call(ports.On(member.GetAddress(), ports.Management), u.credentials.ClientTLS(member.GetNodeId()), func(conn *grpc.ClientConn) error {
+				reply, err := pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, request)
+				if err != nil {
+					return fmt.Errorf("tell %s of this node's address: %w", member.GetName(), err)
+				}
+				if u.checkTakeOver(reply.GetBackends()) == nil {
+					u.book.Update(func(book *storedv1.AddressBook) *storedv1.AddressBook {
+						return withLaterEpoch(book, reply.GetBackends())
+					})
+				}
+				return nil
 			})
-			return errors.Join(err, conn.Close())
 		})
 	}
 	return calls.Wait()

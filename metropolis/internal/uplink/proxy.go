@@ -61,5 +61,12 @@ func (u *Uplink) newProbe(backend tinylb.Backend) tinylb.Probe {
 	if err != nil {
 		return tinylb.Probe{Check: func(context.Context) error { return err }}
 	}
-	return tinylb.Probe{Check: curator.NewCheck(conn), Close: func() { _ = conn.Close() }}
+	check := curator.NewCheck(conn)
+	return tinylb.Probe{Close: func() { _ = conn.Close() }, Check: func(ctx context.Context) error {
+		err := check(ctx)
+		if err == nil {
+			u.quorumSeen.Set(time.Now())
+		}
+		return err
+	}}
 }

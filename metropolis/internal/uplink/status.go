@@ -31,6 +31,7 @@ func (u *Uplink) Status() *pb.NodeStatus {
 		Settings:           u.Applied.Get(),
 		Release:            version.Running(),
 		Slot:               u.Slot.Get(),
+		MaxEtcdQuotaBytes:  u.MaxEtcdQuota,
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"net/netip"
+	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -47,6 +48,8 @@ type Uplink struct {
 	Running event.Value[*pb.Roles]
 	// Applied is for the roleserver to set too.
 	Applied event.Value[*pb.SettingsStatus]
+	// MaxEtcdQuota is reported, and must be set before any service runs.
+	MaxEtcdQuota int64
 	// Slot is for the updater to set.
 	Slot event.Value[*pb.SlotStatus]
 
@@ -57,6 +60,8 @@ type Uplink struct {
 	bootID       string
 	saved        *storedv1.Assignment // what assignmentFile holds
 	book         event.Value[*storedv1.AddressBook]
+	// quorumSeen is when a curator last passed a probe, or else when this process started.
+	quorumSeen event.Value[time.Time]
 }
 
 // Open loads what the node last heard. Its connection is made on first use, and lasts as long as the process.
@@ -84,6 +89,7 @@ func Open(credentials *identity.Credentials, seeds []string, address *event.Valu
 	}
 	u.Assignment.Set(assignment)
 	u.book.Set(book)
+	u.quorumSeen.Set(time.Now())
 	return u, u.loadUsers(log)
 }
 

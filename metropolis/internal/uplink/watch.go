@@ -49,7 +49,12 @@ func (u *Uplink) watchNode(ctx context.Context) error {
 	if slices.ContainsFunc(status.Convert(err).Details(), func(detail any) bool { _, ok := detail.(*pb.NodeDeleted); return ok }) {
 		last := u.Assignment.Get().GetWatched().GetNode()
 		remains := &pb.Node{Id: u.credentials.ID(), Name: last.GetName(), State: pb.NodeState_NODE_STATE_LEAVING}
-		u.assign(ctx, &storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: remains}, Deleted: true})
+		// Only a node that saw its deletion begin knows in which epoch that was.
+		var position *pb.Position
+		if heard := u.Assignment.Get().GetWatched().GetPosition(); last.GetState() == pb.NodeState_NODE_STATE_LEAVING && u.checkEpoch(heard) == nil {
+			position = heard
+		}
+		u.assign(ctx, &storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: remains, Position: position}, Deleted: true})
 		return nil
 	}
 	return err

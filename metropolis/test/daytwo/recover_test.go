@@ -1,13 +1,16 @@
 package daytwo
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"testing"
 
+	"metropolis.local/metropolis/internal/backup"
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/rpc"
@@ -47,6 +50,7 @@ func TestRecover(t *testing.T) {
 	})
 	step(t, "two of three databases are damaged, and the third recovers", s.damageTwo)
 	step(t, "the only member's membership file is damaged", s.damageMembership)
+	step(t, "a deleted worker's watch ends", s.deleteWorker)
 }
 
 func (s *recoverStory) start(t *testing.T) {
@@ -115,6 +119,7 @@ func (s *recoverStory) returnTogether(t *testing.T) {
 	if worker.GetHeartbeatAge() != nil {
 		t.Fatalf("the old members have heard from the worker: %v", worker)
 	}
+	s.absent.Metroctl(t, "node label --no-wait node-3 written=on-the-old-members")
 	old := fmt.Sprint(s.Node(t, "node-2").Address, ",", s.Node(t, "node-3").Address)
 	cluster.Eventually(t, "metroctl to refuse them", func() error {
 		return cluster.Contains(s.Refusal(t, "node list --timeout 1s --endpoints", old), "is from before the cluster was restored or recovered")
@@ -129,8 +134,41 @@ func (s *recoverStory) meetNewEpoch(t *testing.T) {
 			return cluster.Contains(s.Metroctl(t, "node logs", name, "roleserver"), "the cluster was restored or recovered")
 		})
 	}
+	awaitReplaced(t, s.Cluster, "node-2", "on-the-old-members")
+	awaitReplaced(t, s.Cluster, "node-1", s.written[0])
 	s.absent.AwaitMembers(t, "node-1")
 	s.checkNothingLost(t)
+}
+
+// awaitReplaced fetches the snapshot of what a node's etcd held before a new epoch, and finds a write in it.
+func awaitReplaced(t *testing.T, c *cluster.Cluster, node, write string) {
+	t.Helper()
+	var id string
+	cluster.Eventually(t, node+" to keep its replaced data", func() error {
+		list := c.Metroctl(t, "cluster snapshots", node)
+		id = regexp.MustCompile(`replaced-[0-9]+`).FindString(list)
+		return cluster.Contains(list, "replaced-")
+	})
+	file := c.Path(node + "-replaced.backup")
+	c.Metroctl(t, "cluster snapshots fetch --yes", file, node, id)
+	keys, err := filepath.Glob(c.Path("metroctl/recovery-keys/*.key"))
+	must(t, err)
+	text, err := os.ReadFile(keys[0])
+	must(t, err)
+	key, err := backup.ReadKey(bytes.NewReader(text))
+	must(t, err)
+	sealed, err := os.ReadFile(file)
+	must(t, err)
+	var database bytes.Buffer
+	_, err = backup.Read(bytes.NewReader(sealed), backup.Keys{key}, &database)
+	must(t, err)
+	cluster.Equal(t, "whether the snapshot holds "+write, bytes.Contains(database.Bytes(), []byte(write)), true)
+	cluster.Eventually(t, "the data to go", func() error {
+		if left, err := filepath.Glob(c.Node(t, node).Disk("/state/etcd.replaced")); left != nil || err != nil {
+			return fmt.Errorf("it holds %v, %w", left, err)
+		}
+		return nil
+	})
 }
 
 func (s *recoverStory) awaitUnseated(t *testing.T) {
@@ -182,6 +220,22 @@ func (s *recoverStory) damageMembership(t *testing.T) {
 	s.Metroctl(t, "local start --no-wait node-1")
 	s.Runbook(t, "recover.md", "The only member does not start", nil)
 	s.checkNothingLost(t)
+}
+
+// deleteWorker watches with a copy of the worker's credentials, as whoever has taken the machine would.
+func (s *recoverStory) deleteWorker(t *testing.T) {
+	pairs, err := filepath.Glob(s.Node(t, "node-4").Path("/run/metropolis/worker/credentials/worker-agent*.pem"))
+	must(t, err)
+	cluster.Equal(t, "the agent's credentials", len(pairs), 1)
+	pair, err := os.ReadFile(pairs[0])
+	must(t, err)
+	stolen := cluster.File(t, "stolen.pem", string(pair))
+	watch := openStream(t, s.Cluster, fmt.Sprintf("get namespaces --watch --kubeconfig /dev/null --insecure-skip-tls-verify "+
+		"--server https://%s:6443 --client-certificate %s --client-key %[2]s", s.Node(t, "node-1").Address, stolen))
+	s.Kubectl(t, "delete pod steady --now")
+	s.Metroctl(t, "node delete --yes node-4")
+	s.Kubectl(t, "create namespace afterwards")
+	watch.endsWithout(t, "afterwards")
 }
 
 // TestRecoverFromTheFreshest has four members, so that two can answer and still have no quorum.

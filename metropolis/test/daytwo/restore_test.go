@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -43,7 +44,20 @@ spec:
       containers: [{name: agent, image: "` + cluster.DemoImage + `"}]
 `
 
-// restoreStory restores one backup twice: beside a surviving worker, and after every node is gone.
+// volumeUser is a pod with a volume, given its name, which is its claim's too, and its node.
+const volumeUser = `
+apiVersion: v1
+kind: Pod
+metadata: {name: %[1]s, labels: {name: %[1]s}}
+spec:
+  nodeSelector: {kubernetes.io/hostname: %[2]s}
+  terminationGracePeriodSeconds: 1
+  volumes: [{name: data, persistentVolumeClaim: {claimName: %[1]s}}]
+  containers: [{name: main, image: "` + cluster.DemoImage + `", volumeMounts: [{name: data, mountPath: /data}]}]
+`
+
+// restoreStory restores one backup three times: beside a surviving worker, over the cluster as it serves,
+// and after every node is gone.
 type restoreStory struct {
 	*cluster.Cluster
 	colleague *cluster.Cluster
@@ -52,6 +66,8 @@ type restoreStory struct {
 	survivor cluster.Pod
 	// version is that of the last write before the latest disaster.
 	version string
+	// early and late name the volumes that were made before the backup, on node-1, and after it, on node-2.
+	early, late string
 }
 
 func TestRestore(t *testing.T) {
@@ -63,6 +79,8 @@ func TestRestore(t *testing.T) {
 	step(t, "a truncated backup and a wrong key are refused", s.refuseBadInput)
 	step(t, "the node and metroctl die as the restore commits", s.crash)
 	step(t, "the same command finishes it, and the worker and the users rejoin", s.finish)
+	step(t, "volumes from either side of the backup are accounted for", s.accountForVolumes)
+	step(t, "a cluster that serves is taken over only by name", s.takeOver)
 	step(t, "every node is destroyed, and the backup and its key bring the cluster back on another network", func(t *testing.T) { s.startOver(t, heir) })
 }
 
@@ -73,6 +91,7 @@ func (s *restoreStory) backUp(t *testing.T) {
 	s.Kubectl(t, "create secret generic kept --from-literal word=marmalade")
 	s.AwaitPod(t, "app=web")
 	s.survivor = s.AwaitPod(t, "app=agent")
+	s.early = s.makeVolume(t, "early", "node-1")
 	s.colleague.Metroctl(t, "context import", cluster.File(t, "invitation", s.Metroctl(t, "user add colleague --role viewer")))
 	s.colleague.Metroctl(t, "node list")
 
@@ -82,7 +101,55 @@ func (s *restoreStory) backUp(t *testing.T) {
 	}
 	must(t, json.Unmarshal([]byte(s.Metroctl(t, "cluster backup -o json", s.Path("prod.backup"))), &saved))
 	s.files = map[string]string{"prod.backup": saved.File, "recovery.key": saved.KeyFile}
+	s.late = s.makeVolume(t, "late", "node-2")
 	s.writeWhatWillBeLost(t)
+}
+
+// makeVolume returns the name of a new volume that holds a note, and that no pod uses.
+func (s *restoreStory) makeVolume(t *testing.T, claim, node string) string {
+	s.Kubectl(t, "create --filename", cluster.File(t, "claim.yaml", `{apiVersion: v1, kind: PersistentVolumeClaim,
+  metadata: {name: `+claim+`}, spec: {accessModes: [ReadWriteOnce], resources: {requests: {storage: 16Mi}}}}`))
+	s.withVolume(t, claim, node, "echo precious >/data/note")
+	return s.Kubectl(t, "get pvc -o jsonpath={.spec.volumeName}", claim)
+}
+
+func (s *restoreStory) withVolume(t *testing.T, claim, node, script string) string {
+	s.Kubectl(t, "create --filename", cluster.File(t, "pod.yaml", fmt.Sprintf(volumeUser, claim, node)))
+	s.AwaitPod(t, "name="+claim)
+	defer s.Kubectl(t, "delete pod", claim)
+	return s.Kubectl(t, "exec", claim, "--", "sh", "-c", script)
+}
+
+func (s *restoreStory) accountForVolumes(t *testing.T) {
+	cluster.Eventually(t, "health to name both", func() error {
+		report, _ := s.TryMetroctl("cluster health") // It must fail.
+		return cluster.Contains(report, "default/early", "volume delete "+s.early, "default/late", "volume adopt "+s.late)
+	})
+	list := strings.Join(strings.Fields(s.Metroctl(t, "volume list")), " ")
+	contains(t, list, "default/early 16.0 MiB lost", s.late+" node-2 default/late 16.0 MiB orphaned")
+
+	contains(t, s.Refusal(t, "volume adopt", s.late, "default/early"), "has the volume "+s.early)
+	contains(t, s.Refusal(t, "volume adopt", s.early), "no node has the data")
+	for range 2 {
+		s.Runbook(t, "volumes.md", "Adopting a volume", map[string]string{"NAME": s.late})
+	}
+	contains(t, s.withVolume(t, "late", "node-2", "cat /data/note"), "precious")
+
+	contains(t, s.Refusal(t, "volume delete", s.early, s.late), "default/early", "default/late", "nothing was changed")
+	s.Metroctl(t, "volume delete --yes", s.early, s.late)
+	cluster.Equal(t, "what is left", s.Kubectl(t, "get pv,pvc -o name")+s.Metroctl(t, "volume list -o json"), "[]\n")
+}
+
+func (s *restoreStory) takeOver(t *testing.T) {
+	s.Metroctl(t, "local add-node --name local")
+	s.Rebootstrap(t, "node-3", "rehearsal")
+	restore := "cluster restore --yes " + s.files["prod.backup"]
+	contains(t, s.Refusal(t, restore), "nothing was changed", "still has its quorum", "--take-over local")
+	contains(t, s.Refusal(t, restore, "--take-over", "prod"), "nothing was changed", "is of the cluster local")
+
+	s.Metroctl(t, restore, "--take-over", "local")
+	s.AwaitMembers(t, "node-3")
+	s.AwaitRecord(t, "node-2", "follow", func(n *pb.Node) bool { return n.GetHealth() == pb.Health_HEALTH_HEALTHY })
 }
 
 func (s *restoreStory) writeWhatWillBeLost(t *testing.T) {
@@ -104,7 +171,7 @@ func (s *restoreStory) refuseBadInput(t *testing.T) {
 	must(t, err)
 	contains(t, s.Refusal(t, "cluster restore --yes", s.files["prod.backup"], "--key", cluster.File(t, "key", string(other.Text("other")))),
 		"nothing was changed", "wrong recovery key")
-	contains(t, s.Refusal(t, "cluster restore", s.files["prod.backup"]), "It has a node-1 too", "nothing was changed")
+	contains(t, s.Refusal(t, "cluster restore", s.files["prod.backup"]), "It has a node-1 too", "lose their volumes: default/early", "nothing was changed")
 
 	cluster.Equal(t, "the node's boot", s.Record(t, "node-1").GetStatus().GetBootId(), before.GetStatus().GetBootId())
 	if left, _ := filepath.Glob(s.Node(t, "node-1").Disk("/state/rebuil*")); left != nil {
@@ -148,7 +215,7 @@ func (s *restoreStory) finish(t *testing.T) {
 
 func (s *restoreStory) startOver(t *testing.T, heir *cluster.Cluster) {
 	old := s.Node(t, "node-1").Address
-	s.Metroctl(t, "local kill --name local node-1 node-2")
+	s.Metroctl(t, "local kill --name local node-1 node-2 node-3")
 	heir.Up(t, "") // The old network is still taken, so this is on another.
 	s.Metroctl(t, "local down --yes --name local")
 	s.Cluster = heir

@@ -169,10 +169,15 @@ func TestUpdateOfOneNode(t *testing.T) {
 		contains(t, u.Refusal(t, "cluster update", u.publisher.Bundle(t, release("empty"), "usr/bin/metropolis")), "keeps crashing", "no such file")
 		settled(t, u.first)
 	})
-	step(t, "after a power cut on trial, the old slot boots with etcd's data as it was", func(t *testing.T) {
+	step(t, "on trial it acknowledges no write, and after a power cut the old slot boots", func(t *testing.T) {
 		u.Metroctl(t, "cluster update --no-wait", u.publisher.Bundle(t, release("bad"), "usr/bin/nft"))
 		u.AwaitRecord(t, "node-1", "be on trial", func(n *pb.Node) bool { return n.GetStatus().GetVersion() == "bad" })
-		u.Metroctl(t, "node label --no-wait node-1 during=trial")
+		const wait = "takes no change that a fallback would lose"
+		contains(t, u.Refusal(t, "node label --timeout 1s node-1 during=trial"), wait)
+		cluster.Eventually(t, "the apiserver to refuse a write too", func() error {
+			request := u.KubernetesAt(u.Node(t, "node-1").Address).CoreV1().RESTClient().Delete().Namespace("default").Resource("pods").Name("web")
+			return cluster.Contains(fmt.Sprint(request.MaxRetries(0).Do(t.Context()).Error()), wait)
+		})
 		u.Metroctl(t, "local kill node-1")
 		u.Metroctl(t, "local start node-1")
 		settled(t, u.first)

@@ -187,9 +187,22 @@ func (s team) revoke(t *testing.T) {
 		s.Kubectl(t, "get secrets --kubeconfig", kubeconfig)
 	}
 	logs, events := s.ann.follows(t, "node logs node-2 -f"), s.ann.follows(t, "cluster events -f")
+	s.Kubectl(t, "run talker --image", cluster.DemoImage, "--", "sh", "-c", "httpd -p 8080; while sleep 0.2; do echo more; done")
+	s.Kubectl(t, "wait pod/talker --for condition=Ready")
+	var streams []*stream
+	for _, words := range []string{"get secrets --watch", "logs talker --follow", "attach talker", "port-forward talker :8080", "exec talker -- top -b"} {
+		streams = append(streams, openStream(t, s.Cluster, "--kubeconfig "+debug+" "+words))
+	}
+	bystander := openStream(t, s.Cluster, "get secrets --watch")
 
 	const gone = `this key is no longer "ann"'s`
 	s.Metroctl(t, "user revoke ann")
+	s.Kubectl(t, "create secret generic afterwards")
+	for _, stream := range streams {
+		stream.endsWithout(t, "afterwards")
+	}
+	bystander.delivers(t, "afterwards")
+	s.Kubectl(t, "delete pod talker --now")
 	for _, kubeconfig := range []string{own, debug} {
 		_, err := s.TryKubectl("get secrets --kubeconfig", kubeconfig)
 		contains(t, fmt.Sprint(err), "Forbidden", gone)

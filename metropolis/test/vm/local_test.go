@@ -40,3 +40,14 @@ func TestLocalDriver(t *testing.T) {
 	})
 	step(t, "local down leaves nothing", o.DownLeavesNothing)
 }
+
+// TestLocalDriverFillsEtcd has the default disk of 16 GiB, whose state partition is smaller than the default quota.
+func TestLocalDriverFillsEtcd(t *testing.T) {
+	o := newOperator(t)
+	step(t, "a machine is a member and a controller", func(t *testing.T) {
+		o.Up(t, "--driver qemu")
+		o.Metroctl(t, "node remove role kw node-1")
+	})
+	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) { o.FillEtcd(t, "node-1") })
+	step(t, "a repair defragments it, and deleting objects makes room", func(t *testing.T) { o.EmptyEtcd(t, "node-1") })
+}

@@ -2,10 +2,7 @@ package workloads
 
 import (
 	"fmt"
-	"os/exec"
-	"slices"
 	"strings"
-	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -15,17 +12,15 @@ import (
 	"metropolis.local/metropolis/test/internal/cluster"
 )
 
-// onSmallDisk moves the node in $1 to one file system of 2 GiB, made in $2, and runs the rest of its arguments.
+// onSmallDisk moves the node in $node to one file system of 2 GiB, made in $work.
 const onSmallDisk = `
-node=$1 work=$2; shift 2
 mke2fs -q -t ext4 -m 0 "$work/image" 2G
 mkdir "$work/disk"
 mount -o loop "$work/image" "$work/disk"
 for dir in state var; do
 	cp -a "$node/$dir" "$work/disk/"
 	mount --bind "$work/disk/$dir" "$node/$dir"
-done
-exec "$@"`
+done`
 
 // diskFiller is a pod on node-1, given its name, its volume and what it runs.
 const diskFiller = `
@@ -47,14 +42,7 @@ func claimOf(size string) string {
 
 // testFullDisk fills the disk that the cluster's only etcd is on.
 func testFullDisk(t *testing.T, c *cluster.Cluster) {
-	c.Metroctl(t, "local stop node-1")
-	start := c.MetroctlCommand(t.Context(), "local start node-1")
-	cmd := exec.Command("/bin/sh", slices.Concat([]string{"-ec", onSmallDisk, "sh", c.Node(t, "node-1").Directory, t.TempDir()}, start.Args)...)
-	// Only the node ever sees these mounts, and they end with it.
-	cmd.Env, cmd.SysProcAttr = start.Env, &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNS}
-	if output, err := cmd.CombinedOutput(); err != nil {
-		t.Fatalf("starting node-1 on a small disk: %v\n%s", err, output)
-	}
+	c.RestartOnMounts(t, "node-1", onSmallDisk)
 	node := c.Node(t, "node-1")
 	var disk unix.Statfs_t
 	if err := unix.Statfs(node.Path("/var"), &disk); err != nil || int64(disk.Blocks)*disk.Bsize > 2<<30 {

@@ -122,6 +122,15 @@ func testImageLoad(t *testing.T, c *cluster.Cluster) {
 	runImage(t, c, "oci", "example.test/oci:1", "node-3")
 
 	cluster.Must(t, cluster.Contains(c.Refusal(t, "image load", cluster.File(t, "text", "no archive"), "node-3"), "Docker or OCI archive"))
+
+	cluster.MustContain(t, c.Refusal(t, "image remove --yes example.test/oci:1"), "nothing was changed", "node-3: a pod uses")
+	cluster.MustContain(t, c.Refusal(t, "image remove --yes", cluster.DemoImage), "is built in")
+	const unused = "example.test/unused:1"
+	loadImage(t, c, unused)
+	cluster.MustContain(t, c.Metroctl(t, "image list node-2"), unused, "loaded", "built-in")
+	cluster.MustContain(t, c.Refusal(t, "image remove", unused), "This removes "+unused, "--yes")
+	c.Metroctl(t, "image remove --yes --nodes node-2", unused)
+	cluster.Equal(t, "the workers that hold it", strings.Count(c.Metroctl(t, "image list"), unused), 2)
 }
 
 func testDefaults(t *testing.T, c *cluster.Cluster) {

@@ -225,7 +225,11 @@ func (s *volumeStory) dropRole(t *testing.T) {
 	cluster.Must(t, err)
 	defer busy.Close()
 
-	s.Metroctl(t, "node remove role kw node-2 --no-wait")
+	for _, words := range []string{"node remove role kw", "node delete", "local wipe"} {
+		cluster.MustContain(t, s.Refusal(t, words, "node-2"), "default/files", "default/raw", "nothing was changed")
+	}
+	cluster.MustContain(t, s.Refusal(t, "volume delete --yes", s.files), "the pod default/"+s.pod.Name)
+	s.Metroctl(t, "node remove role kw node-2 --no-wait --yes")
 	s.AwaitService(t, "node-2", "roleserver.worker", "name the busy volume", func(service *pb.ServiceStatus) bool {
 		return cluster.Contains(service.GetLastError(), s.files, "busy") == nil
 	})
@@ -238,6 +242,12 @@ func (s *volumeStory) dropRole(t *testing.T) {
 	if processes, err := node.Processes(); err != nil || len(processes) != 2 {
 		t.Errorf("want only init and the node process, got %v, %v", processes, err)
 	}
+
+	cluster.MustContain(t, s.Metroctl(t, "volume list node-2"), "default/files", "stranded")
+	cluster.Eventually(t, "health to name the claim", func() error {
+		report, _ := s.TryMetroctl("cluster health") // It must fail.
+		return cluster.Contains(report, "default/files", "node add role kw node-2")
+	})
 
 	s.Metroctl(t, "node add role kw node-2")
 	s.checkData(t)
@@ -256,6 +266,11 @@ func (s *volumeStory) reclaim(t *testing.T) {
 	_, err := os.Stat(filepath.Join(disk, s.files))
 	cluster.Must(t, err)
 
-	s.Kubectl(t, "patch pv", s.files, "--patch", `{"spec": {"persistentVolumeReclaimPolicy": "Delete"}}`)
-	s.Kubectl(t, "wait --for=delete --timeout 2m pv", s.files)
+	s.Metroctl(t, "volume adopt", s.files, "default/again")
+	s.Kubectl(t, "delete pvc/again pv/"+s.files)
+	cluster.MustContain(t, s.Metroctl(t, "volume list"), s.files, "default/again", "orphaned")
+	s.Metroctl(t, "volume delete --yes", s.files)
+	if _, err := os.Stat(filepath.Join(disk, s.files)); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("the file of the volume that was retained, and then deleted: got %v", err)
+	}
 }

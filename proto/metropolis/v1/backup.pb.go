@@ -208,12 +208,14 @@ func (x *TakeBackupResponse) GetBackup() *Backup {
 	return nil
 }
 
-// Snapshot is a backup that a member took on schedule, and keeps.
+// Snapshot is a backup that a node keeps.
 type Snapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unique on its member.
-	Id            string  `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
-	Backup        *Backup `protobuf:"bytes,2,opt,name=backup,proto3" json:"backup,omitempty"`
+	Id     string  `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Backup *Backup `protobuf:"bytes,2,opt,name=backup,proto3" json:"backup,omitempty"`
+	// It is not from the schedule, but all that the member held when a restore or a recovery replaced that.
+	Replaced      bool `protobuf:"varint,3,opt,name=replaced,proto3" json:"replaced,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -260,6 +262,13 @@ func (x *Snapshot) GetBackup() *Backup {
 		return x.Backup
 	}
 	return nil
+}
+
+func (x *Snapshot) GetReplaced() bool {
+	if x != nil {
+		return x.Replaced
+	}
+	return false
 }
 
 type ListSnapshotsRequest struct {
@@ -458,10 +467,11 @@ const file_metropolis_v1_backup_proto_rawDesc = "" +
 	"\x11TakeBackupRequest\"W\n" +
 	"\x12TakeBackupResponse\x12\x12\n" +
 	"\x04data\x18\x01 \x01(\fR\x04data\x12-\n" +
-	"\x06backup\x18\x02 \x01(\v2\x15.metropolis.v1.BackupR\x06backup\"I\n" +
+	"\x06backup\x18\x02 \x01(\v2\x15.metropolis.v1.BackupR\x06backup\"e\n" +
 	"\bSnapshot\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12-\n" +
-	"\x06backup\x18\x02 \x01(\v2\x15.metropolis.v1.BackupR\x06backup\"\x16\n" +
+	"\x06backup\x18\x02 \x01(\v2\x15.metropolis.v1.BackupR\x06backup\x12\x1a\n" +
+	"\breplaced\x18\x03 \x01(\bR\breplaced\"\x16\n" +
 	"\x14ListSnapshotsRequest\"N\n" +
 	"\x15ListSnapshotsResponse\x125\n" +
 	"\tsnapshots\x18\x01 \x03(\v2\x17.metropolis.v1.SnapshotR\tsnapshots\",\n" +

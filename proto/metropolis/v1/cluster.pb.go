@@ -252,8 +252,11 @@ type Position struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// 1 in a new cluster. It rises when the cluster is rebuilt from a backup or a survivor, at least
 	// to the Unix time, so that two rebuilds from the same data are in order too.
-	Epoch         uint64 `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	Revision      int64  `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
+	Epoch    uint64 `protobuf:"varint,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Revision int64  `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
+	// The latest epoch that a restore began without leave to take over, if none has had leave since. A
+	// node from before that epoch does not follow while its own curators have a quorum.
+	RestoredEpoch uint64 `protobuf:"varint,3,opt,name=restored_epoch,json=restoredEpoch,proto3" json:"restored_epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -298,6 +301,13 @@ func (x *Position) GetEpoch() uint64 {
 func (x *Position) GetRevision() int64 {
 	if x != nil {
 		return x.Revision
+	}
+	return 0
+}
+
+func (x *Position) GetRestoredEpoch() uint64 {
+	if x != nil {
+		return x.RestoredEpoch
 	}
 	return 0
 }
@@ -1263,10 +1273,11 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"kube_proxy\x18\x05 \x03(\tR\tkubeProxy\x1a\x1d\n" +
 	"\aUpdates\x12\x12\n" +
-	"\x04keys\x18\x01 \x03(\tR\x04keys\"<\n" +
+	"\x04keys\x18\x01 \x03(\tR\x04keys\"c\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
-	"\brevision\x18\x02 \x01(\x03R\brevision\"q\n" +
+	"\brevision\x18\x02 \x01(\x03R\brevision\x12%\n" +
+	"\x0erestored_epoch\x18\x03 \x01(\x04R\rrestoredEpoch\"q\n" +
 	"\bBackends\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x120\n" +
 	"\amembers\x18\x02 \x03(\v2\x16.metropolis.v1.BackendR\amembers\"\x88\x01\n" +

@@ -392,12 +392,14 @@ type NodeStatus struct {
 	Running            *Roles `protobuf:"bytes,3,opt,name=running,proto3" json:"running,omitempty"`
 	WireguardPublicKey []byte `protobuf:"bytes,4,opt,name=wireguard_public_key,json=wireguardPublicKey,proto3" json:"wireguard_public_key,omitempty"`
 	// Changes with each start of the node process, so that a report can be told from an earlier one.
-	BootId        string          `protobuf:"bytes,5,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
-	Settings      *SettingsStatus `protobuf:"bytes,6,opt,name=settings,proto3" json:"settings,omitempty"`
-	Release       *Release        `protobuf:"bytes,7,opt,name=release,proto3" json:"release,omitempty"`
-	Slot          *SlotStatus     `protobuf:"bytes,8,opt,name=slot,proto3" json:"slot,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	BootId   string          `protobuf:"bytes,5,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
+	Settings *SettingsStatus `protobuf:"bytes,6,opt,name=settings,proto3" json:"settings,omitempty"`
+	Release  *Release        `protobuf:"bytes,7,opt,name=release,proto3" json:"release,omitempty"`
+	Slot     *SlotStatus     `protobuf:"bytes,8,opt,name=slot,proto3" json:"slot,omitempty"`
+	// The largest etcd.quota for which the node's state partition has room. Zero if it does not say.
+	MaxEtcdQuotaBytes int64 `protobuf:"varint,9,opt,name=max_etcd_quota_bytes,json=maxEtcdQuotaBytes,proto3" json:"max_etcd_quota_bytes,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
@@ -484,6 +486,13 @@ func (x *NodeStatus) GetSlot() *SlotStatus {
 		return x.Slot
 	}
 	return nil
+}
+
+func (x *NodeStatus) GetMaxEtcdQuotaBytes() int64 {
+	if x != nil {
+		return x.MaxEtcdQuotaBytes
+	}
+	return 0
 }
 
 // SettingsStatus says how a node fares with the settings that it was last served.
@@ -772,7 +781,7 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x10KubernetesWorker\"=\n" +
 	"\x04Seat\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12\x18\n" +
-	"\alearner\x18\x02 \x01(\bR\alearner\"\xe8\x02\n" +
+	"\alearner\x18\x02 \x01(\bR\alearner\"\x99\x03\n" +
 	"\n" +
 	"NodeStatus\x12)\n" +
 	"\x10external_address\x18\x01 \x01(\tR\x0fexternalAddress\x12\x18\n" +
@@ -782,7 +791,8 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\aboot_id\x18\x05 \x01(\tR\x06bootId\x129\n" +
 	"\bsettings\x18\x06 \x01(\v2\x1d.metropolis.v1.SettingsStatusR\bsettings\x120\n" +
 	"\arelease\x18\a \x01(\v2\x16.metropolis.v1.ReleaseR\arelease\x12-\n" +
-	"\x04slot\x18\b \x01(\v2\x19.metropolis.v1.SlotStatusR\x04slot\"d\n" +
+	"\x04slot\x18\b \x01(\v2\x19.metropolis.v1.SlotStatusR\x04slot\x12/\n" +
+	"\x14max_etcd_quota_bytes\x18\t \x01(\x03R\x11maxEtcdQuotaBytes\"d\n" +
 	"\x0eSettingsStatus\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +

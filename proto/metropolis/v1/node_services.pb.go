@@ -238,6 +238,94 @@ func (x *GetStatusResponse) GetShuttingDown() ShutdownAction {
 	return ShutdownAction_SHUTDOWN_ACTION_UNSPECIFIED
 }
 
+type FindNodeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	NodeId        string                 `protobuf:"bytes,1,opt,name=node_id,json=nodeId,proto3" json:"node_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindNodeRequest) Reset() {
+	*x = FindNodeRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindNodeRequest) ProtoMessage() {}
+
+func (x *FindNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindNodeRequest.ProtoReflect.Descriptor instead.
+func (*FindNodeRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *FindNodeRequest) GetNodeId() string {
+	if x != nil {
+		return x.NodeId
+	}
+	return ""
+}
+
+type FindNodeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Found         bool                   `protobuf:"varint,1,opt,name=found,proto3" json:"found,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FindNodeResponse) Reset() {
+	*x = FindNodeResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FindNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FindNodeResponse) ProtoMessage() {}
+
+func (x *FindNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FindNodeResponse.ProtoReflect.Descriptor instead.
+func (*FindNodeResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *FindNodeResponse) GetFound() bool {
+	if x != nil {
+		return x.Found
+	}
+	return false
+}
+
 type GetVitalsRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -246,7 +334,7 @@ type GetVitalsRequest struct {
 
 func (x *GetVitalsRequest) Reset() {
 	*x = GetVitalsRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[2]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -258,7 +346,7 @@ func (x *GetVitalsRequest) String() string {
 func (*GetVitalsRequest) ProtoMessage() {}
 
 func (x *GetVitalsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[2]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -271,7 +359,7 @@ func (x *GetVitalsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVitalsRequest.ProtoReflect.Descriptor instead.
 func (*GetVitalsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{2}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{4}
 }
 
 type GetVitalsResponse struct {
@@ -286,7 +374,7 @@ type GetVitalsResponse struct {
 
 func (x *GetVitalsResponse) Reset() {
 	*x = GetVitalsResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[3]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -298,7 +386,7 @@ func (x *GetVitalsResponse) String() string {
 func (*GetVitalsResponse) ProtoMessage() {}
 
 func (x *GetVitalsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[3]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -311,7 +399,7 @@ func (x *GetVitalsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVitalsResponse.ProtoReflect.Descriptor instead.
 func (*GetVitalsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *GetVitalsResponse) GetStatus() *GetStatusResponse {
@@ -345,7 +433,7 @@ type ProbePodNetworkRequest struct {
 
 func (x *ProbePodNetworkRequest) Reset() {
 	*x = ProbePodNetworkRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[4]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -357,7 +445,7 @@ func (x *ProbePodNetworkRequest) String() string {
 func (*ProbePodNetworkRequest) ProtoMessage() {}
 
 func (x *ProbePodNetworkRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[4]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -370,7 +458,7 @@ func (x *ProbePodNetworkRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProbePodNetworkRequest.ProtoReflect.Descriptor instead.
 func (*ProbePodNetworkRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{4}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ProbePodNetworkRequest) GetPodCidrs() []string {
@@ -390,7 +478,7 @@ type ProbePodNetworkResponse struct {
 
 func (x *ProbePodNetworkResponse) Reset() {
 	*x = ProbePodNetworkResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -402,7 +490,7 @@ func (x *ProbePodNetworkResponse) String() string {
 func (*ProbePodNetworkResponse) ProtoMessage() {}
 
 func (x *ProbePodNetworkResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[5]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -415,7 +503,7 @@ func (x *ProbePodNetworkResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProbePodNetworkResponse.ProtoReflect.Descriptor instead.
 func (*ProbePodNetworkResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ProbePodNetworkResponse) GetReaches() []Reach {
@@ -442,7 +530,7 @@ type GetLogsRequest struct {
 
 func (x *GetLogsRequest) Reset() {
 	*x = GetLogsRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -454,7 +542,7 @@ func (x *GetLogsRequest) String() string {
 func (*GetLogsRequest) ProtoMessage() {}
 
 func (x *GetLogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[6]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -467,7 +555,7 @@ func (x *GetLogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLogsRequest.ProtoReflect.Descriptor instead.
 func (*GetLogsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetLogsRequest) GetPath() string {
@@ -517,7 +605,7 @@ type LogEntry struct {
 
 func (x *LogEntry) Reset() {
 	*x = LogEntry{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -529,7 +617,7 @@ func (x *LogEntry) String() string {
 func (*LogEntry) ProtoMessage() {}
 
 func (x *LogEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[7]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -542,7 +630,7 @@ func (x *LogEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogEntry.ProtoReflect.Descriptor instead.
 func (*LogEntry) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *LogEntry) GetTime() *timestamppb.Timestamp {
@@ -582,7 +670,7 @@ type GetLogsResponse struct {
 
 func (x *GetLogsResponse) Reset() {
 	*x = GetLogsResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -594,7 +682,7 @@ func (x *GetLogsResponse) String() string {
 func (*GetLogsResponse) ProtoMessage() {}
 
 func (x *GetLogsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -607,7 +695,7 @@ func (x *GetLogsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLogsResponse.ProtoReflect.Descriptor instead.
 func (*GetLogsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetLogsResponse) GetEntry() *LogEntry {
@@ -629,7 +717,7 @@ type LoadImageRequest struct {
 
 func (x *LoadImageRequest) Reset() {
 	*x = LoadImageRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -641,7 +729,7 @@ func (x *LoadImageRequest) String() string {
 func (*LoadImageRequest) ProtoMessage() {}
 
 func (x *LoadImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -654,7 +742,7 @@ func (x *LoadImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadImageRequest.ProtoReflect.Descriptor instead.
 func (*LoadImageRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LoadImageRequest) GetName() string {
@@ -680,7 +768,7 @@ type LoadImageResponse struct {
 
 func (x *LoadImageResponse) Reset() {
 	*x = LoadImageResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -692,7 +780,7 @@ func (x *LoadImageResponse) String() string {
 func (*LoadImageResponse) ProtoMessage() {}
 
 func (x *LoadImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -705,7 +793,7 @@ func (x *LoadImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadImageResponse.ProtoReflect.Descriptor instead.
 func (*LoadImageResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *LoadImageResponse) GetNames() []string {
@@ -727,7 +815,7 @@ type UpdateAddressesRequest struct {
 
 func (x *UpdateAddressesRequest) Reset() {
 	*x = UpdateAddressesRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -739,7 +827,7 @@ func (x *UpdateAddressesRequest) String() string {
 func (*UpdateAddressesRequest) ProtoMessage() {}
 
 func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -752,7 +840,7 @@ func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesRequest.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *UpdateAddressesRequest) GetAddresses() map[string]string {
@@ -779,7 +867,7 @@ type UpdateAddressesResponse struct {
 
 func (x *UpdateAddressesResponse) Reset() {
 	*x = UpdateAddressesResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -791,7 +879,7 @@ func (x *UpdateAddressesResponse) String() string {
 func (*UpdateAddressesResponse) ProtoMessage() {}
 
 func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -804,7 +892,7 @@ func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *UpdateAddressesResponse) GetBackends() *Backends {
@@ -822,7 +910,7 @@ type GetConfigRequest struct {
 
 func (x *GetConfigRequest) Reset() {
 	*x = GetConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -834,7 +922,7 @@ func (x *GetConfigRequest) String() string {
 func (*GetConfigRequest) ProtoMessage() {}
 
 func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -847,7 +935,7 @@ func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigRequest.ProtoReflect.Descriptor instead.
 func (*GetConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
 }
 
 type GetConfigResponse struct {
@@ -860,7 +948,7 @@ type GetConfigResponse struct {
 
 func (x *GetConfigResponse) Reset() {
 	*x = GetConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -872,7 +960,7 @@ func (x *GetConfigResponse) String() string {
 func (*GetConfigResponse) ProtoMessage() {}
 
 func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -885,7 +973,7 @@ func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigResponse.ProtoReflect.Descriptor instead.
 func (*GetConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GetConfigResponse) GetConfig() string {
@@ -907,7 +995,7 @@ type TryConfigRequest struct {
 
 func (x *TryConfigRequest) Reset() {
 	*x = TryConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -919,7 +1007,7 @@ func (x *TryConfigRequest) String() string {
 func (*TryConfigRequest) ProtoMessage() {}
 
 func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -932,7 +1020,7 @@ func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TryConfigRequest.ProtoReflect.Descriptor instead.
 func (*TryConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *TryConfigRequest) GetConfig() string {
@@ -957,7 +1045,7 @@ type TryConfigResponse struct {
 
 func (x *TryConfigResponse) Reset() {
 	*x = TryConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -969,7 +1057,7 @@ func (x *TryConfigResponse) String() string {
 func (*TryConfigResponse) ProtoMessage() {}
 
 func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -982,7 +1070,7 @@ func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TryConfigResponse.ProtoReflect.Descriptor instead.
 func (*TryConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
 }
 
 type KeepConfigRequest struct {
@@ -995,7 +1083,7 @@ type KeepConfigRequest struct {
 
 func (x *KeepConfigRequest) Reset() {
 	*x = KeepConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1007,7 +1095,7 @@ func (x *KeepConfigRequest) String() string {
 func (*KeepConfigRequest) ProtoMessage() {}
 
 func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1020,7 +1108,7 @@ func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepConfigRequest.ProtoReflect.Descriptor instead.
 func (*KeepConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *KeepConfigRequest) GetConfig() string {
@@ -1038,7 +1126,7 @@ type KeepConfigResponse struct {
 
 func (x *KeepConfigResponse) Reset() {
 	*x = KeepConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1050,7 +1138,7 @@ func (x *KeepConfigResponse) String() string {
 func (*KeepConfigResponse) ProtoMessage() {}
 
 func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1063,7 +1151,7 @@ func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepConfigResponse.ProtoReflect.Descriptor instead.
 func (*KeepConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
 }
 
 type ShutdownRequest struct {
@@ -1077,7 +1165,7 @@ type ShutdownRequest struct {
 
 func (x *ShutdownRequest) Reset() {
 	*x = ShutdownRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1089,7 +1177,7 @@ func (x *ShutdownRequest) String() string {
 func (*ShutdownRequest) ProtoMessage() {}
 
 func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1102,7 +1190,7 @@ func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownRequest.ProtoReflect.Descriptor instead.
 func (*ShutdownRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ShutdownRequest) GetAction() ShutdownAction {
@@ -1127,7 +1215,7 @@ type ShutdownResponse struct {
 
 func (x *ShutdownResponse) Reset() {
 	*x = ShutdownResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1139,7 +1227,7 @@ func (x *ShutdownResponse) String() string {
 func (*ShutdownResponse) ProtoMessage() {}
 
 func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1152,7 +1240,7 @@ func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownResponse.ProtoReflect.Descriptor instead.
 func (*ShutdownResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
 }
 
 type GetTreeRequest struct {
@@ -1163,7 +1251,7 @@ type GetTreeRequest struct {
 
 func (x *GetTreeRequest) Reset() {
 	*x = GetTreeRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1175,7 +1263,7 @@ func (x *GetTreeRequest) String() string {
 func (*GetTreeRequest) ProtoMessage() {}
 
 func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1188,7 +1276,7 @@ func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeRequest.ProtoReflect.Descriptor instead.
 func (*GetTreeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
 }
 
 type ServiceStatus struct {
@@ -1208,7 +1296,7 @@ type ServiceStatus struct {
 
 func (x *ServiceStatus) Reset() {
 	*x = ServiceStatus{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1220,7 +1308,7 @@ func (x *ServiceStatus) String() string {
 func (*ServiceStatus) ProtoMessage() {}
 
 func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1233,7 +1321,7 @@ func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceStatus.ProtoReflect.Descriptor instead.
 func (*ServiceStatus) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ServiceStatus) GetPath() string {
@@ -1295,7 +1383,7 @@ type GetTreeResponse struct {
 
 func (x *GetTreeResponse) Reset() {
 	*x = GetTreeResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1307,7 +1395,7 @@ func (x *GetTreeResponse) String() string {
 func (*GetTreeResponse) ProtoMessage() {}
 
 func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1320,7 +1408,7 @@ func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeResponse.ProtoReflect.Descriptor instead.
 func (*GetTreeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetTreeResponse) GetServices() []*ServiceStatus {
@@ -1338,7 +1426,7 @@ type GetKubeconfigRequest struct {
 
 func (x *GetKubeconfigRequest) Reset() {
 	*x = GetKubeconfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1350,7 +1438,7 @@ func (x *GetKubeconfigRequest) String() string {
 func (*GetKubeconfigRequest) ProtoMessage() {}
 
 func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1363,7 +1451,7 @@ func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigRequest.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{26}
 }
 
 type GetKubeconfigResponse struct {
@@ -1375,7 +1463,7 @@ type GetKubeconfigResponse struct {
 
 func (x *GetKubeconfigResponse) Reset() {
 	*x = GetKubeconfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1387,7 +1475,7 @@ func (x *GetKubeconfigResponse) String() string {
 func (*GetKubeconfigResponse) ProtoMessage() {}
 
 func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1400,7 +1488,7 @@ func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigResponse.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *GetKubeconfigResponse) GetKubeconfig() string {
@@ -1422,7 +1510,7 @@ type GetProfileRequest struct {
 
 func (x *GetProfileRequest) Reset() {
 	*x = GetProfileRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1434,7 +1522,7 @@ func (x *GetProfileRequest) String() string {
 func (*GetProfileRequest) ProtoMessage() {}
 
 func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1447,7 +1535,7 @@ func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileRequest.ProtoReflect.Descriptor instead.
 func (*GetProfileRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{26}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetProfileRequest) GetName() string {
@@ -1474,7 +1562,7 @@ type GetProfileResponse struct {
 
 func (x *GetProfileResponse) Reset() {
 	*x = GetProfileResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1486,7 +1574,7 @@ func (x *GetProfileResponse) String() string {
 func (*GetProfileResponse) ProtoMessage() {}
 
 func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1499,7 +1587,7 @@ func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileResponse.ProtoReflect.Descriptor instead.
 func (*GetProfileResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{27}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *GetProfileResponse) GetData() []byte {
@@ -1518,7 +1606,7 @@ type GetKernelLogRequest struct {
 
 func (x *GetKernelLogRequest) Reset() {
 	*x = GetKernelLogRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1530,7 +1618,7 @@ func (x *GetKernelLogRequest) String() string {
 func (*GetKernelLogRequest) ProtoMessage() {}
 
 func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1543,7 +1631,7 @@ func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogRequest.ProtoReflect.Descriptor instead.
 func (*GetKernelLogRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{28}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *GetKernelLogRequest) GetFollow() bool {
@@ -1562,7 +1650,7 @@ type GetKernelLogResponse struct {
 
 func (x *GetKernelLogResponse) Reset() {
 	*x = GetKernelLogResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1574,7 +1662,7 @@ func (x *GetKernelLogResponse) String() string {
 func (*GetKernelLogResponse) ProtoMessage() {}
 
 func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1587,7 +1675,7 @@ func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogResponse.ProtoReflect.Descriptor instead.
 func (*GetKernelLogResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{29}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *GetKernelLogResponse) GetLine() string {
@@ -1610,7 +1698,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1622,7 +1710,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1635,7 +1723,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{30}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *TraceRequest) GetEvents() []string {
@@ -1668,7 +1756,7 @@ type TraceResponse struct {
 
 func (x *TraceResponse) Reset() {
 	*x = TraceResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1680,7 +1768,7 @@ func (x *TraceResponse) String() string {
 func (*TraceResponse) ProtoMessage() {}
 
 func (x *TraceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1693,7 +1781,7 @@ func (x *TraceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceResponse.ProtoReflect.Descriptor instead.
 func (*TraceResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{31}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *TraceResponse) GetLine() string {
@@ -1707,13 +1795,17 @@ var File_metropolis_v1_node_services_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\n" +
-	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x19metropolis/v1/usage.proto\x1a\x19metropolis/v1/users.proto\x1a\x1ametropolis/v1/vitals.proto\"\x12\n" +
+	"!metropolis/v1/node_services.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x19metropolis/v1/usage.proto\x1a\x19metropolis/v1/users.proto\x1a\x1ametropolis/v1/vitals.proto\x1a\x1ametropolis/v1/worker.proto\"\x12\n" +
 	"\x10GetStatusRequest\"\xcf\x01\n" +
 	"\x11GetStatusResponse\x12'\n" +
 	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x12\x18\n" +
 	"\adeleted\x18\x03 \x01(\bR\adeleted\x12B\n" +
-	"\rshutting_down\x18\x04 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\fshuttingDown\"\x12\n" +
+	"\rshutting_down\x18\x04 \x01(\x0e2\x1d.metropolis.v1.ShutdownActionR\fshuttingDown\"*\n" +
+	"\x0fFindNodeRequest\x12\x17\n" +
+	"\anode_id\x18\x01 \x01(\tR\x06nodeId\"(\n" +
+	"\x10FindNodeResponse\x12\x14\n" +
+	"\x05found\x18\x01 \x01(\bR\x05found\"\x12\n" +
 	"\x10GetVitalsRequest\"\xb6\x01\n" +
 	"\x11GetVitalsResponse\x128\n" +
 	"\x06status\x18\x01 \x01(\v2 .metropolis.v1.GetStatusResponseR\x06status\x128\n" +
@@ -1806,8 +1898,7 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x1bSHUTDOWN_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SHUTDOWN_ACTION_REBOOT\x10\x01\x12\x1d\n" +
 	"\x19SHUTDOWN_ACTION_POWER_OFF\x10\x02\x12\x19\n" +
-	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xe0\n" +
-	"\n" +
+	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xab\x0e\n" +
 	"\x0eNodeManagement\x12U\n" +
 	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
 	"\tGetVitals\x12\x1f.metropolis.v1.GetVitalsRequest\x1a .metropolis.v1.GetVitalsResponse\"\x05ҧ\x19\x01\x04\x12g\n" +
@@ -1816,8 +1907,14 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12a\n" +
 	"\rListSnapshots\x12#.metropolis.v1.ListSnapshotsRequest\x1a$.metropolis.v1.ListSnapshotsResponse\"\x05ҧ\x19\x01\x04\x12c\n" +
 	"\rFetchSnapshot\x12#.metropolis.v1.FetchSnapshotRequest\x1a$.metropolis.v1.FetchSnapshotResponse\"\x05ҧ\x19\x01\x050\x01\x12U\n" +
-	"\bFindUser\x12\x1e.metropolis.v1.FindUserRequest\x1a\x1f.metropolis.v1.FindUserResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12W\n" +
-	"\tLoadImage\x12\x1f.metropolis.v1.LoadImageRequest\x1a .metropolis.v1.LoadImageResponse\"\x05ҧ\x19\x01\x05(\x01\x12h\n" +
+	"\bFindUser\x12\x1e.metropolis.v1.FindUserRequest\x1a\x1f.metropolis.v1.FindUserResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12U\n" +
+	"\bFindNode\x12\x1e.metropolis.v1.FindNodeRequest\x1a\x1f.metropolis.v1.FindNodeResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12W\n" +
+	"\tLoadImage\x12\x1f.metropolis.v1.LoadImageRequest\x1a .metropolis.v1.LoadImageResponse\"\x05ҧ\x19\x01\x05(\x01\x12X\n" +
+	"\n" +
+	"ListImages\x12 .metropolis.v1.ListImagesRequest\x1a!.metropolis.v1.ListImagesResponse\"\x05ҧ\x19\x01\x04\x12^\n" +
+	"\fRemoveImages\x12\".metropolis.v1.RemoveImagesRequest\x1a#.metropolis.v1.RemoveImagesResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
+	"\vListVolumes\x12!.metropolis.v1.ListVolumesRequest\x1a\".metropolis.v1.ListVolumesResponse\"\x05ҧ\x19\x01\x04\x12[\n" +
+	"\vEraseVolume\x12!.metropolis.v1.EraseVolumeRequest\x1a\".metropolis.v1.EraseVolumeResponse\"\x05ҧ\x19\x01\x05\x12h\n" +
 	"\x0fUpdateAddresses\x12%.metropolis.v1.UpdateAddressesRequest\x1a&.metropolis.v1.UpdateAddressesResponse\"\x06ҧ\x19\x02\x02\x05\x12U\n" +
 	"\tGetConfig\x12\x1f.metropolis.v1.GetConfigRequest\x1a .metropolis.v1.GetConfigResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
 	"\tTryConfig\x12\x1f.metropolis.v1.TryConfigRequest\x1a .metropolis.v1.TryConfigResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
@@ -1846,123 +1943,143 @@ func file_metropolis_v1_node_services_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(Severity)(0),                   // 0: metropolis.v1.Severity
 	(ShutdownAction)(0),             // 1: metropolis.v1.ShutdownAction
 	(*GetStatusRequest)(nil),        // 2: metropolis.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),       // 3: metropolis.v1.GetStatusResponse
-	(*GetVitalsRequest)(nil),        // 4: metropolis.v1.GetVitalsRequest
-	(*GetVitalsResponse)(nil),       // 5: metropolis.v1.GetVitalsResponse
-	(*ProbePodNetworkRequest)(nil),  // 6: metropolis.v1.ProbePodNetworkRequest
-	(*ProbePodNetworkResponse)(nil), // 7: metropolis.v1.ProbePodNetworkResponse
-	(*GetLogsRequest)(nil),          // 8: metropolis.v1.GetLogsRequest
-	(*LogEntry)(nil),                // 9: metropolis.v1.LogEntry
-	(*GetLogsResponse)(nil),         // 10: metropolis.v1.GetLogsResponse
-	(*LoadImageRequest)(nil),        // 11: metropolis.v1.LoadImageRequest
-	(*LoadImageResponse)(nil),       // 12: metropolis.v1.LoadImageResponse
-	(*UpdateAddressesRequest)(nil),  // 13: metropolis.v1.UpdateAddressesRequest
-	(*UpdateAddressesResponse)(nil), // 14: metropolis.v1.UpdateAddressesResponse
-	(*GetConfigRequest)(nil),        // 15: metropolis.v1.GetConfigRequest
-	(*GetConfigResponse)(nil),       // 16: metropolis.v1.GetConfigResponse
-	(*TryConfigRequest)(nil),        // 17: metropolis.v1.TryConfigRequest
-	(*TryConfigResponse)(nil),       // 18: metropolis.v1.TryConfigResponse
-	(*KeepConfigRequest)(nil),       // 19: metropolis.v1.KeepConfigRequest
-	(*KeepConfigResponse)(nil),      // 20: metropolis.v1.KeepConfigResponse
-	(*ShutdownRequest)(nil),         // 21: metropolis.v1.ShutdownRequest
-	(*ShutdownResponse)(nil),        // 22: metropolis.v1.ShutdownResponse
-	(*GetTreeRequest)(nil),          // 23: metropolis.v1.GetTreeRequest
-	(*ServiceStatus)(nil),           // 24: metropolis.v1.ServiceStatus
-	(*GetTreeResponse)(nil),         // 25: metropolis.v1.GetTreeResponse
-	(*GetKubeconfigRequest)(nil),    // 26: metropolis.v1.GetKubeconfigRequest
-	(*GetKubeconfigResponse)(nil),   // 27: metropolis.v1.GetKubeconfigResponse
-	(*GetProfileRequest)(nil),       // 28: metropolis.v1.GetProfileRequest
-	(*GetProfileResponse)(nil),      // 29: metropolis.v1.GetProfileResponse
-	(*GetKernelLogRequest)(nil),     // 30: metropolis.v1.GetKernelLogRequest
-	(*GetKernelLogResponse)(nil),    // 31: metropolis.v1.GetKernelLogResponse
-	(*TraceRequest)(nil),            // 32: metropolis.v1.TraceRequest
-	(*TraceResponse)(nil),           // 33: metropolis.v1.TraceResponse
-	nil,                             // 34: metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	(*Node)(nil),                    // 35: metropolis.v1.Node
-	(*Backends)(nil),                // 36: metropolis.v1.Backends
-	(*Vitals)(nil),                  // 37: metropolis.v1.Vitals
-	(Reach)(0),                      // 38: metropolis.v1.Reach
-	(*timestamppb.Timestamp)(nil),   // 39: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 40: google.protobuf.Duration
-	(*GetUsageRequest)(nil),         // 41: metropolis.v1.GetUsageRequest
-	(*ListSnapshotsRequest)(nil),    // 42: metropolis.v1.ListSnapshotsRequest
-	(*FetchSnapshotRequest)(nil),    // 43: metropolis.v1.FetchSnapshotRequest
-	(*FindUserRequest)(nil),         // 44: metropolis.v1.FindUserRequest
-	(*RollbackRequest)(nil),         // 45: metropolis.v1.RollbackRequest
-	(*GetUsageResponse)(nil),        // 46: metropolis.v1.GetUsageResponse
-	(*ListSnapshotsResponse)(nil),   // 47: metropolis.v1.ListSnapshotsResponse
-	(*FetchSnapshotResponse)(nil),   // 48: metropolis.v1.FetchSnapshotResponse
-	(*FindUserResponse)(nil),        // 49: metropolis.v1.FindUserResponse
-	(*RollbackResponse)(nil),        // 50: metropolis.v1.RollbackResponse
+	(*FindNodeRequest)(nil),         // 4: metropolis.v1.FindNodeRequest
+	(*FindNodeResponse)(nil),        // 5: metropolis.v1.FindNodeResponse
+	(*GetVitalsRequest)(nil),        // 6: metropolis.v1.GetVitalsRequest
+	(*GetVitalsResponse)(nil),       // 7: metropolis.v1.GetVitalsResponse
+	(*ProbePodNetworkRequest)(nil),  // 8: metropolis.v1.ProbePodNetworkRequest
+	(*ProbePodNetworkResponse)(nil), // 9: metropolis.v1.ProbePodNetworkResponse
+	(*GetLogsRequest)(nil),          // 10: metropolis.v1.GetLogsRequest
+	(*LogEntry)(nil),                // 11: metropolis.v1.LogEntry
+	(*GetLogsResponse)(nil),         // 12: metropolis.v1.GetLogsResponse
+	(*LoadImageRequest)(nil),        // 13: metropolis.v1.LoadImageRequest
+	(*LoadImageResponse)(nil),       // 14: metropolis.v1.LoadImageResponse
+	(*UpdateAddressesRequest)(nil),  // 15: metropolis.v1.UpdateAddressesRequest
+	(*UpdateAddressesResponse)(nil), // 16: metropolis.v1.UpdateAddressesResponse
+	(*GetConfigRequest)(nil),        // 17: metropolis.v1.GetConfigRequest
+	(*GetConfigResponse)(nil),       // 18: metropolis.v1.GetConfigResponse
+	(*TryConfigRequest)(nil),        // 19: metropolis.v1.TryConfigRequest
+	(*TryConfigResponse)(nil),       // 20: metropolis.v1.TryConfigResponse
+	(*KeepConfigRequest)(nil),       // 21: metropolis.v1.KeepConfigRequest
+	(*KeepConfigResponse)(nil),      // 22: metropolis.v1.KeepConfigResponse
+	(*ShutdownRequest)(nil),         // 23: metropolis.v1.ShutdownRequest
+	(*ShutdownResponse)(nil),        // 24: metropolis.v1.ShutdownResponse
+	(*GetTreeRequest)(nil),          // 25: metropolis.v1.GetTreeRequest
+	(*ServiceStatus)(nil),           // 26: metropolis.v1.ServiceStatus
+	(*GetTreeResponse)(nil),         // 27: metropolis.v1.GetTreeResponse
+	(*GetKubeconfigRequest)(nil),    // 28: metropolis.v1.GetKubeconfigRequest
+	(*GetKubeconfigResponse)(nil),   // 29: metropolis.v1.GetKubeconfigResponse
+	(*GetProfileRequest)(nil),       // 30: metropolis.v1.GetProfileRequest
+	(*GetProfileResponse)(nil),      // 31: metropolis.v1.GetProfileResponse
+	(*GetKernelLogRequest)(nil),     // 32: metropolis.v1.GetKernelLogRequest
+	(*GetKernelLogResponse)(nil),    // 33: metropolis.v1.GetKernelLogResponse
+	(*TraceRequest)(nil),            // 34: metropolis.v1.TraceRequest
+	(*TraceResponse)(nil),           // 35: metropolis.v1.TraceResponse
+	nil,                             // 36: metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	(*Node)(nil),                    // 37: metropolis.v1.Node
+	(*Backends)(nil),                // 38: metropolis.v1.Backends
+	(*Vitals)(nil),                  // 39: metropolis.v1.Vitals
+	(Reach)(0),                      // 40: metropolis.v1.Reach
+	(*timestamppb.Timestamp)(nil),   // 41: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 42: google.protobuf.Duration
+	(*GetUsageRequest)(nil),         // 43: metropolis.v1.GetUsageRequest
+	(*ListSnapshotsRequest)(nil),    // 44: metropolis.v1.ListSnapshotsRequest
+	(*FetchSnapshotRequest)(nil),    // 45: metropolis.v1.FetchSnapshotRequest
+	(*FindUserRequest)(nil),         // 46: metropolis.v1.FindUserRequest
+	(*ListImagesRequest)(nil),       // 47: metropolis.v1.ListImagesRequest
+	(*RemoveImagesRequest)(nil),     // 48: metropolis.v1.RemoveImagesRequest
+	(*ListVolumesRequest)(nil),      // 49: metropolis.v1.ListVolumesRequest
+	(*EraseVolumeRequest)(nil),      // 50: metropolis.v1.EraseVolumeRequest
+	(*RollbackRequest)(nil),         // 51: metropolis.v1.RollbackRequest
+	(*GetUsageResponse)(nil),        // 52: metropolis.v1.GetUsageResponse
+	(*ListSnapshotsResponse)(nil),   // 53: metropolis.v1.ListSnapshotsResponse
+	(*FetchSnapshotResponse)(nil),   // 54: metropolis.v1.FetchSnapshotResponse
+	(*FindUserResponse)(nil),        // 55: metropolis.v1.FindUserResponse
+	(*ListImagesResponse)(nil),      // 56: metropolis.v1.ListImagesResponse
+	(*RemoveImagesResponse)(nil),    // 57: metropolis.v1.RemoveImagesResponse
+	(*ListVolumesResponse)(nil),     // 58: metropolis.v1.ListVolumesResponse
+	(*EraseVolumeResponse)(nil),     // 59: metropolis.v1.EraseVolumeResponse
+	(*RollbackResponse)(nil),        // 60: metropolis.v1.RollbackResponse
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
-	35, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
-	36, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
+	37, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
+	38, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
 	1,  // 2: metropolis.v1.GetStatusResponse.shutting_down:type_name -> metropolis.v1.ShutdownAction
 	3,  // 3: metropolis.v1.GetVitalsResponse.status:type_name -> metropolis.v1.GetStatusResponse
-	24, // 4: metropolis.v1.GetVitalsResponse.services:type_name -> metropolis.v1.ServiceStatus
-	37, // 5: metropolis.v1.GetVitalsResponse.vitals:type_name -> metropolis.v1.Vitals
-	38, // 6: metropolis.v1.ProbePodNetworkResponse.reaches:type_name -> metropolis.v1.Reach
+	26, // 4: metropolis.v1.GetVitalsResponse.services:type_name -> metropolis.v1.ServiceStatus
+	39, // 5: metropolis.v1.GetVitalsResponse.vitals:type_name -> metropolis.v1.Vitals
+	40, // 6: metropolis.v1.ProbePodNetworkResponse.reaches:type_name -> metropolis.v1.Reach
 	0,  // 7: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
-	39, // 8: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
+	41, // 8: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
 	0,  // 9: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
-	9,  // 10: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
-	34, // 11: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	36, // 12: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	36, // 13: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
-	40, // 14: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
+	11, // 10: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
+	36, // 11: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	38, // 12: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
+	38, // 13: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
+	42, // 14: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
 	1,  // 15: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
-	39, // 16: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	39, // 17: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
-	24, // 18: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	40, // 19: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	41, // 16: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	41, // 17: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
+	26, // 18: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	42, // 19: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
 	2,  // 20: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
-	4,  // 21: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
-	6,  // 22: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
-	41, // 23: metropolis.v1.NodeManagement.GetUsage:input_type -> metropolis.v1.GetUsageRequest
-	8,  // 24: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	42, // 25: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
-	43, // 26: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
-	44, // 27: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
-	11, // 28: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
-	13, // 29: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	15, // 30: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
-	17, // 31: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
-	19, // 32: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
-	21, // 33: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	45, // 34: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
-	23, // 35: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	26, // 36: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	28, // 37: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	30, // 38: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	32, // 39: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	3,  // 40: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	5,  // 41: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
-	7,  // 42: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
-	46, // 43: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
-	10, // 44: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	47, // 45: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
-	48, // 46: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
-	49, // 47: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
-	12, // 48: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
-	14, // 49: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	16, // 50: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	18, // 51: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	20, // 52: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	22, // 53: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	50, // 54: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
-	25, // 55: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	27, // 56: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	29, // 57: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	31, // 58: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	33, // 59: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	40, // [40:60] is the sub-list for method output_type
-	20, // [20:40] is the sub-list for method input_type
+	6,  // 21: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
+	8,  // 22: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
+	43, // 23: metropolis.v1.NodeManagement.GetUsage:input_type -> metropolis.v1.GetUsageRequest
+	10, // 24: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
+	44, // 25: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
+	45, // 26: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
+	46, // 27: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
+	4,  // 28: metropolis.v1.NodeManagement.FindNode:input_type -> metropolis.v1.FindNodeRequest
+	13, // 29: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	47, // 30: metropolis.v1.NodeManagement.ListImages:input_type -> metropolis.v1.ListImagesRequest
+	48, // 31: metropolis.v1.NodeManagement.RemoveImages:input_type -> metropolis.v1.RemoveImagesRequest
+	49, // 32: metropolis.v1.NodeManagement.ListVolumes:input_type -> metropolis.v1.ListVolumesRequest
+	50, // 33: metropolis.v1.NodeManagement.EraseVolume:input_type -> metropolis.v1.EraseVolumeRequest
+	15, // 34: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	17, // 35: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	19, // 36: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	21, // 37: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	23, // 38: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	51, // 39: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
+	25, // 40: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	28, // 41: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	30, // 42: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	32, // 43: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	34, // 44: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	3,  // 45: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	7,  // 46: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
+	9,  // 47: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
+	52, // 48: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
+	12, // 49: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	53, // 50: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
+	54, // 51: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
+	55, // 52: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
+	5,  // 53: metropolis.v1.NodeManagement.FindNode:output_type -> metropolis.v1.FindNodeResponse
+	14, // 54: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	56, // 55: metropolis.v1.NodeManagement.ListImages:output_type -> metropolis.v1.ListImagesResponse
+	57, // 56: metropolis.v1.NodeManagement.RemoveImages:output_type -> metropolis.v1.RemoveImagesResponse
+	58, // 57: metropolis.v1.NodeManagement.ListVolumes:output_type -> metropolis.v1.ListVolumesResponse
+	59, // 58: metropolis.v1.NodeManagement.EraseVolume:output_type -> metropolis.v1.EraseVolumeResponse
+	16, // 59: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	18, // 60: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	20, // 61: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	22, // 62: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	24, // 63: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	60, // 64: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
+	27, // 65: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	29, // 66: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	31, // 67: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	33, // 68: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	35, // 69: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	45, // [45:70] is the sub-list for method output_type
+	20, // [20:45] is the sub-list for method input_type
 	20, // [20:20] is the sub-list for extension type_name
 	20, // [20:20] is the sub-list for extension extendee
 	0,  // [0:20] is the sub-list for field type_name
@@ -1981,14 +2098,15 @@ func file_metropolis_v1_node_services_proto_init() {
 	file_metropolis_v1_usage_proto_init()
 	file_metropolis_v1_users_proto_init()
 	file_metropolis_v1_vitals_proto_init()
-	file_metropolis_v1_node_services_proto_msgTypes[6].OneofWrappers = []any{}
+	file_metropolis_v1_worker_proto_init()
+	file_metropolis_v1_node_services_proto_msgTypes[8].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_node_services_proto_rawDesc), len(file_metropolis_v1_node_services_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   33,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

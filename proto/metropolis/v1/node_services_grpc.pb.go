@@ -27,7 +27,12 @@ const (
 	NodeManagement_ListSnapshots_FullMethodName   = "/metropolis.v1.NodeManagement/ListSnapshots"
 	NodeManagement_FetchSnapshot_FullMethodName   = "/metropolis.v1.NodeManagement/FetchSnapshot"
 	NodeManagement_FindUser_FullMethodName        = "/metropolis.v1.NodeManagement/FindUser"
+	NodeManagement_FindNode_FullMethodName        = "/metropolis.v1.NodeManagement/FindNode"
 	NodeManagement_LoadImage_FullMethodName       = "/metropolis.v1.NodeManagement/LoadImage"
+	NodeManagement_ListImages_FullMethodName      = "/metropolis.v1.NodeManagement/ListImages"
+	NodeManagement_RemoveImages_FullMethodName    = "/metropolis.v1.NodeManagement/RemoveImages"
+	NodeManagement_ListVolumes_FullMethodName     = "/metropolis.v1.NodeManagement/ListVolumes"
+	NodeManagement_EraseVolume_FullMethodName     = "/metropolis.v1.NodeManagement/EraseVolume"
 	NodeManagement_UpdateAddresses_FullMethodName = "/metropolis.v1.NodeManagement/UpdateAddresses"
 	NodeManagement_GetConfig_FullMethodName       = "/metropolis.v1.NodeManagement/GetConfig"
 	NodeManagement_TryConfig_FullMethodName       = "/metropolis.v1.NodeManagement/TryConfig"
@@ -53,15 +58,29 @@ type NodeManagementClient interface {
 	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
 	// GetLogs sends the log entries at and beneath a path of the tree.
 	GetLogs(ctx context.Context, in *GetLogsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetLogsResponse], error)
-	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
+	// ListSnapshots returns the backups that this node keeps: a member's scheduled ones, and the data
+	// that a restore or a recovery has replaced here.
 	ListSnapshots(ctx context.Context, in *ListSnapshotsRequest, opts ...grpc.CallOption) (*ListSnapshotsResponse, error)
 	// FetchSnapshot sends one of those backups.
 	FetchSnapshot(ctx context.Context, in *FetchSnapshotRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchSnapshotResponse], error)
-	// FindUser says whether this node, and its apiserver, would admit a user of this name.
+	// FindUser says whether this node, and its apiserver, would admit a user of this name. If not,
+	// the apiserver has closed that user's connections.
 	FindUser(ctx context.Context, in *FindUserRequest, opts ...grpc.CallOption) (*FindUserResponse, error)
+	// FindNode is FindUser for a node, and for the apiserver alone. It is false on a node that runs none.
+	FindNode(ctx context.Context, in *FindNodeRequest, opts ...grpc.CallOption) (*FindNodeResponse, error)
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
 	LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error)
+	// ListImages returns the images that a worker holds.
+	ListImages(ctx context.Context, in *ListImagesRequest, opts ...grpc.CallOption) (*ListImagesResponse, error)
+	// RemoveImages frees those of the images that a worker holds. It fails with FAILED_PRECONDITION, and
+	// removes none, if one is in use or built in.
+	RemoveImages(ctx context.Context, in *RemoveImagesRequest, opts ...grpc.CallOption) (*RemoveImagesResponse, error)
+	// ListVolumes returns the volumes' files on this node, whatever its roles.
+	ListVolumes(ctx context.Context, in *ListVolumesRequest, opts ...grpc.CallOption) (*ListVolumesResponse, error)
+	// EraseVolume erases a volume's file, if it is there. It fails with ABORTED while the file is in use,
+	// or the node's running worker knows a PersistentVolume of that name.
+	EraseVolume(ctx context.Context, in *EraseVolumeRequest, opts ...grpc.CallOption) (*EraseVolumeResponse, error)
 	// UpdateAddresses tells a node where members are, when it may have no way to ask.
 	// A node may give only its own address.
 	UpdateAddresses(ctx context.Context, in *UpdateAddressesRequest, opts ...grpc.CallOption) (*UpdateAddressesResponse, error)
@@ -187,6 +206,16 @@ func (c *nodeManagementClient) FindUser(ctx context.Context, in *FindUserRequest
 	return out, nil
 }
 
+func (c *nodeManagementClient) FindNode(ctx context.Context, in *FindNodeRequest, opts ...grpc.CallOption) (*FindNodeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(FindNodeResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_FindNode_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *nodeManagementClient) LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &NodeManagement_ServiceDesc.Streams[2], NodeManagement_LoadImage_FullMethodName, cOpts...)
@@ -199,6 +228,46 @@ func (c *nodeManagementClient) LoadImage(ctx context.Context, opts ...grpc.CallO
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_LoadImageClient = grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse]
+
+func (c *nodeManagementClient) ListImages(ctx context.Context, in *ListImagesRequest, opts ...grpc.CallOption) (*ListImagesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListImagesResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_ListImages_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) RemoveImages(ctx context.Context, in *RemoveImagesRequest, opts ...grpc.CallOption) (*RemoveImagesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RemoveImagesResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_RemoveImages_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) ListVolumes(ctx context.Context, in *ListVolumesRequest, opts ...grpc.CallOption) (*ListVolumesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListVolumesResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_ListVolumes_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) EraseVolume(ctx context.Context, in *EraseVolumeRequest, opts ...grpc.CallOption) (*EraseVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EraseVolumeResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_EraseVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
 
 func (c *nodeManagementClient) UpdateAddresses(ctx context.Context, in *UpdateAddressesRequest, opts ...grpc.CallOption) (*UpdateAddressesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -277,15 +346,29 @@ type NodeManagementServer interface {
 	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
 	// GetLogs sends the log entries at and beneath a path of the tree.
 	GetLogs(*GetLogsRequest, grpc.ServerStreamingServer[GetLogsResponse]) error
-	// ListSnapshots returns the scheduled backups that this node keeps. Only a member keeps any.
+	// ListSnapshots returns the backups that this node keeps: a member's scheduled ones, and the data
+	// that a restore or a recovery has replaced here.
 	ListSnapshots(context.Context, *ListSnapshotsRequest) (*ListSnapshotsResponse, error)
 	// FetchSnapshot sends one of those backups.
 	FetchSnapshot(*FetchSnapshotRequest, grpc.ServerStreamingServer[FetchSnapshotResponse]) error
-	// FindUser says whether this node, and its apiserver, would admit a user of this name.
+	// FindUser says whether this node, and its apiserver, would admit a user of this name. If not,
+	// the apiserver has closed that user's connections.
 	FindUser(context.Context, *FindUserRequest) (*FindUserResponse, error)
+	// FindNode is FindUser for a node, and for the apiserver alone. It is false on a node that runs none.
+	FindNode(context.Context, *FindNodeRequest) (*FindNodeResponse, error)
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
 	LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error
+	// ListImages returns the images that a worker holds.
+	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
+	// RemoveImages frees those of the images that a worker holds. It fails with FAILED_PRECONDITION, and
+	// removes none, if one is in use or built in.
+	RemoveImages(context.Context, *RemoveImagesRequest) (*RemoveImagesResponse, error)
+	// ListVolumes returns the volumes' files on this node, whatever its roles.
+	ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error)
+	// EraseVolume erases a volume's file, if it is there. It fails with ABORTED while the file is in use,
+	// or the node's running worker knows a PersistentVolume of that name.
+	EraseVolume(context.Context, *EraseVolumeRequest) (*EraseVolumeResponse, error)
 	// UpdateAddresses tells a node where members are, when it may have no way to ask.
 	// A node may give only its own address.
 	UpdateAddresses(context.Context, *UpdateAddressesRequest) (*UpdateAddressesResponse, error)
@@ -337,8 +420,23 @@ func (UnimplementedNodeManagementServer) FetchSnapshot(*FetchSnapshotRequest, gr
 func (UnimplementedNodeManagementServer) FindUser(context.Context, *FindUserRequest) (*FindUserResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method FindUser not implemented")
 }
+func (UnimplementedNodeManagementServer) FindNode(context.Context, *FindNodeRequest) (*FindNodeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method FindNode not implemented")
+}
 func (UnimplementedNodeManagementServer) LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error {
 	return status.Error(codes.Unimplemented, "method LoadImage not implemented")
+}
+func (UnimplementedNodeManagementServer) ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListImages not implemented")
+}
+func (UnimplementedNodeManagementServer) RemoveImages(context.Context, *RemoveImagesRequest) (*RemoveImagesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RemoveImages not implemented")
+}
+func (UnimplementedNodeManagementServer) ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListVolumes not implemented")
+}
+func (UnimplementedNodeManagementServer) EraseVolume(context.Context, *EraseVolumeRequest) (*EraseVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method EraseVolume not implemented")
 }
 func (UnimplementedNodeManagementServer) UpdateAddresses(context.Context, *UpdateAddressesRequest) (*UpdateAddressesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateAddresses not implemented")
@@ -509,12 +607,102 @@ func _NodeManagement_FindUser_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _NodeManagement_FindNode_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(FindNodeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).FindNode(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_FindNode_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).FindNode(ctx, req.(*FindNodeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _NodeManagement_LoadImage_Handler(srv interface{}, stream grpc.ServerStream) error {
 	return srv.(NodeManagementServer).LoadImage(&grpc.GenericServerStream[LoadImageRequest, LoadImageResponse]{ServerStream: stream})
 }
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_LoadImageServer = grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]
+
+func _NodeManagement_ListImages_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListImagesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).ListImages(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_ListImages_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).ListImages(ctx, req.(*ListImagesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_RemoveImages_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RemoveImagesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).RemoveImages(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_RemoveImages_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).RemoveImages(ctx, req.(*RemoveImagesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_ListVolumes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListVolumesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).ListVolumes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_ListVolumes_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).ListVolumes(ctx, req.(*ListVolumesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_EraseVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(EraseVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).EraseVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_EraseVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).EraseVolume(ctx, req.(*EraseVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
 
 func _NodeManagement_UpdateAddresses_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(UpdateAddressesRequest)
@@ -654,6 +842,26 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "FindUser",
 			Handler:    _NodeManagement_FindUser_Handler,
+		},
+		{
+			MethodName: "FindNode",
+			Handler:    _NodeManagement_FindNode_Handler,
+		},
+		{
+			MethodName: "ListImages",
+			Handler:    _NodeManagement_ListImages_Handler,
+		},
+		{
+			MethodName: "RemoveImages",
+			Handler:    _NodeManagement_RemoveImages_Handler,
+		},
+		{
+			MethodName: "ListVolumes",
+			Handler:    _NodeManagement_ListVolumes_Handler,
+		},
+		{
+			MethodName: "EraseVolume",
+			Handler:    _NodeManagement_EraseVolume_Handler,
 		},
 		{
 			MethodName: "UpdateAddresses",

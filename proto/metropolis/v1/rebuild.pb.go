@@ -234,6 +234,8 @@ type RebuildResponse struct {
 	// api.address, as it was recorded and as it will be.
 	OldApiAddress string `protobuf:"bytes,6,opt,name=old_api_address,json=oldApiAddress,proto3" json:"old_api_address,omitempty"`
 	ApiAddress    string `protobuf:"bytes,7,opt,name=api_address,json=apiAddress,proto3" json:"api_address,omitempty"`
+	// NAMESPACE/NAME of the claims whose volumes are on the replaced node.
+	LostClaims    []string `protobuf:"bytes,8,rep,name=lost_claims,json=lostClaims,proto3" json:"lost_claims,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -317,6 +319,13 @@ func (x *RebuildResponse) GetApiAddress() string {
 	return ""
 }
 
+func (x *RebuildResponse) GetLostClaims() []string {
+	if x != nil {
+		return x.LostClaims
+	}
+	return nil
+}
+
 type RebuildRequest_Begin struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The new epoch is this or more.
@@ -324,7 +333,9 @@ type RebuildRequest_Begin struct {
 	// The size of the snapshot that follows. With none, the node uses its own data.
 	SnapshotBytes int64 `protobuf:"varint,2,opt,name=snapshot_bytes,json=snapshotBytes,proto3" json:"snapshot_bytes,omitempty"`
 	// The names of fresher members whose further writes may be lost.
-	GiveUp        []string `protobuf:"bytes,3,rep,name=give_up,json=giveUp,proto3" json:"give_up,omitempty"`
+	GiveUp []string `protobuf:"bytes,3,rep,name=give_up,json=giveUp,proto3" json:"give_up,omitempty"`
+	// The name of the snapshot's cluster, if its nodes are to follow even though they have a quorum.
+	TakeOver      string `protobuf:"bytes,4,opt,name=take_over,json=takeOver,proto3" json:"take_over,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -380,6 +391,13 @@ func (x *RebuildRequest_Begin) GetGiveUp() []string {
 	return nil
 }
 
+func (x *RebuildRequest_Begin) GetTakeOver() string {
+	if x != nil {
+		return x.TakeOver
+	}
+	return ""
+}
+
 type RebuildRequest_Commit struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -425,18 +443,19 @@ const file_metropolis_v1_rebuild_proto_rawDesc = "" +
 	"\x16GetMemberStateResponse\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x16\n" +
 	"\x06serves\x18\x02 \x01(\bR\x06serves\x12=\n" +
-	"\flog_position\x18\x03 \x01(\v2\x1a.metropolis.v1.LogPositionR\vlogPosition\"\xa7\x02\n" +
+	"\flog_position\x18\x03 \x01(\v2\x1a.metropolis.v1.LogPositionR\vlogPosition\"\xc5\x02\n" +
 	"\x0eRebuildRequest\x12;\n" +
 	"\x05begin\x18\x01 \x01(\v2#.metropolis.v1.RebuildRequest.BeginH\x00R\x05begin\x12\x1c\n" +
 	"\bsnapshot\x18\x02 \x01(\fH\x00R\bsnapshot\x12>\n" +
-	"\x06commit\x18\x03 \x01(\v2$.metropolis.v1.RebuildRequest.CommitH\x00R\x06commit\x1ah\n" +
+	"\x06commit\x18\x03 \x01(\v2$.metropolis.v1.RebuildRequest.CommitH\x00R\x06commit\x1a\x85\x01\n" +
 	"\x05Begin\x12\x1f\n" +
 	"\vleast_epoch\x18\x01 \x01(\x04R\n" +
 	"leastEpoch\x12%\n" +
 	"\x0esnapshot_bytes\x18\x02 \x01(\x03R\rsnapshotBytes\x12\x17\n" +
-	"\agive_up\x18\x03 \x03(\tR\x06giveUp\x1a\b\n" +
+	"\agive_up\x18\x03 \x03(\tR\x06giveUp\x12\x1b\n" +
+	"\ttake_over\x18\x04 \x01(\tR\btakeOver\x1a\b\n" +
 	"\x06CommitB\x06\n" +
-	"\x04step\"\xfd\x01\n" +
+	"\x04step\"\x9e\x02\n" +
 	"\x0fRebuildResponse\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1c\n" +
 	"\tauthority\x18\x02 \x01(\fR\tauthority\x12 \n" +
@@ -445,7 +464,9 @@ const file_metropolis_v1_rebuild_proto_rawDesc = "" +
 	"\bunseated\x18\x05 \x03(\tR\bunseated\x12&\n" +
 	"\x0fold_api_address\x18\x06 \x01(\tR\roldApiAddress\x12\x1f\n" +
 	"\vapi_address\x18\a \x01(\tR\n" +
-	"apiAddress2\xc8\x01\n" +
+	"apiAddress\x12\x1f\n" +
+	"\vlost_claims\x18\b \x03(\tR\n" +
+	"lostClaims2\xc8\x01\n" +
 	"\vNodeRebuild\x12S\n" +
 	"\aRebuild\x12\x1d.metropolis.v1.RebuildRequest\x1a\x1e.metropolis.v1.RebuildResponse\"\x05ҧ\x19\x01\x05(\x010\x01\x12d\n" +
 	"\x0eGetMemberState\x12$.metropolis.v1.GetMemberStateRequest\x1a%.metropolis.v1.GetMemberStateResponse\"\x05ҧ\x19\x01\x02B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"

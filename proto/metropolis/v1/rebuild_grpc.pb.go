@@ -36,7 +36,8 @@ type NodeRebuildClient interface {
 	// changed until the caller sends commit. Then the node starts anew, which may cut the call short.
 	//
 	// The node refuses to use its own data while it or another member is in a quorum that has no
-	// corruption alarm, or while a member with a fresher log answers.
+	// corruption alarm, or while a member with a fresher log answers. It refuses a snapshot while the
+	// cluster that it is of answers with a quorum.
 	Rebuild(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[RebuildRequest, RebuildResponse], error)
 	// GetMemberState is what a node asks the other members before it rebuilds from its own data.
 	GetMemberState(ctx context.Context, in *GetMemberStateRequest, opts ...grpc.CallOption) (*GetMemberStateResponse, error)
@@ -86,7 +87,8 @@ type NodeRebuildServer interface {
 	// changed until the caller sends commit. Then the node starts anew, which may cut the call short.
 	//
 	// The node refuses to use its own data while it or another member is in a quorum that has no
-	// corruption alarm, or while a member with a fresher log answers.
+	// corruption alarm, or while a member with a fresher log answers. It refuses a snapshot while the
+	// cluster that it is of answers with a quorum.
 	Rebuild(grpc.BidiStreamingServer[RebuildRequest, RebuildResponse]) error
 	// GetMemberState is what a node asks the other members before it rebuilds from its own data.
 	GetMemberState(context.Context, *GetMemberStateRequest) (*GetMemberStateResponse, error)

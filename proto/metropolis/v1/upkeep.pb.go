@@ -96,7 +96,9 @@ type MemberUpkeep struct {
 	// What it is waiting for, or why its last attempt failed.
 	Obstacle string `protobuf:"bytes,11,opt,name=obstacle,proto3" json:"obstacle,omitempty"`
 	// Equal on members whose data is. Set only while writes are blocked as corrupt.
-	Fingerprint   string `protobuf:"bytes,12,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	Fingerprint string `protobuf:"bytes,12,opt,name=fingerprint,proto3" json:"fingerprint,omitempty"`
+	// The largest quota for which its state partition has room. Zero if it does not say.
+	MaxQuotaBytes int64 `protobuf:"varint,13,opt,name=max_quota_bytes,json=maxQuotaBytes,proto3" json:"max_quota_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -215,6 +217,13 @@ func (x *MemberUpkeep) GetFingerprint() string {
 	return ""
 }
 
+func (x *MemberUpkeep) GetMaxQuotaBytes() int64 {
+	if x != nil {
+		return x.MaxQuotaBytes
+	}
+	return 0
+}
+
 type GetUpkeepRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -301,7 +310,8 @@ type RepairEtcdRequest struct {
 	// Drop the history up to this revision, and give its space back.
 	Revision int64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
 	// Run with at least this quota until the ConsensusMember role next starts. That makes room for
-	// the write that changes the setting.
+	// the write that changes the setting, or for deleting objects. It may exceed no member's
+	// max_quota_bytes by more than a fifth.
 	QuotaBytes    int64 `protobuf:"varint,2,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -632,7 +642,7 @@ var File_metropolis_v1_upkeep_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_upkeep_proto_rawDesc = "" +
 	"\n" +
-	"\x1ametropolis/v1/upkeep.proto\x12\rmetropolis.v1\"\x85\x03\n" +
+	"\x1ametropolis/v1/upkeep.proto\x12\rmetropolis.v1\"\xad\x03\n" +
 	"\fMemberUpkeep\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
@@ -650,7 +660,8 @@ const file_metropolis_v1_upkeep_proto_rawDesc = "" +
 	"\x12reclaimed_revision\x18\n" +
 	" \x01(\x03R\x11reclaimedRevision\x12\x1a\n" +
 	"\bobstacle\x18\v \x01(\tR\bobstacle\x12 \n" +
-	"\vfingerprint\x18\f \x01(\tR\vfingerprint\"\x12\n" +
+	"\vfingerprint\x18\f \x01(\tR\vfingerprint\x12&\n" +
+	"\x0fmax_quota_bytes\x18\r \x01(\x03R\rmaxQuotaBytes\"\x12\n" +
 	"\x10GetUpkeepRequest\"J\n" +
 	"\x11GetUpkeepResponse\x125\n" +
 	"\amembers\x18\x01 \x03(\v2\x1b.metropolis.v1.MemberUpkeepR\amembers\"P\n" +

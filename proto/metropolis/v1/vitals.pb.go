@@ -77,6 +77,65 @@ func (Reach) EnumDescriptor() ([]byte, []int) {
 	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{0}
 }
 
+type VolumeFault_Kind int32
+
+const (
+	VolumeFault_KIND_UNSPECIFIED VolumeFault_Kind = 0
+	// Its file was made on this worker, and is gone.
+	VolumeFault_KIND_MISSING VolumeFault_Kind = 1
+	// This worker has its file, which no PersistentVolume names.
+	VolumeFault_KIND_ORPHANED VolumeFault_Kind = 2
+	// It is bound, and its node has lost the worker role.
+	VolumeFault_KIND_STRANDED VolumeFault_Kind = 3
+	// Its node has left the cluster.
+	VolumeFault_KIND_LOST VolumeFault_Kind = 4
+)
+
+// Enum value maps for VolumeFault_Kind.
+var (
+	VolumeFault_Kind_name = map[int32]string{
+		0: "KIND_UNSPECIFIED",
+		1: "KIND_MISSING",
+		2: "KIND_ORPHANED",
+		3: "KIND_STRANDED",
+		4: "KIND_LOST",
+	}
+	VolumeFault_Kind_value = map[string]int32{
+		"KIND_UNSPECIFIED": 0,
+		"KIND_MISSING":     1,
+		"KIND_ORPHANED":    2,
+		"KIND_STRANDED":    3,
+		"KIND_LOST":        4,
+	}
+)
+
+func (x VolumeFault_Kind) Enum() *VolumeFault_Kind {
+	p := new(VolumeFault_Kind)
+	*p = x
+	return p
+}
+
+func (x VolumeFault_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (VolumeFault_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_metropolis_v1_vitals_proto_enumTypes[1].Descriptor()
+}
+
+func (VolumeFault_Kind) Type() protoreflect.EnumType {
+	return &file_metropolis_v1_vitals_proto_enumTypes[1]
+}
+
+func (x VolumeFault_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use VolumeFault_Kind.Descriptor instead.
+func (VolumeFault_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{1, 0}
+}
+
 // Vitals is what a node measures of itself. It holds no judgement, and its times are by the node's clock.
 type Vitals struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -91,10 +150,11 @@ type Vitals struct {
 	// The node should be in the built-in pod network.
 	PodNetwork bool `protobuf:"varint,6,opt,name=pod_network,json=podNetwork,proto3" json:"pod_network,omitempty"`
 	// When the node process last crashed, if it has in this boot.
-	Crashed        *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=crashed,proto3" json:"crashed,omitempty"`
-	MissingVolumes []*MissingVolume       `protobuf:"bytes,8,rep,name=missing_volumes,json=missingVolumes,proto3" json:"missing_volumes,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	Crashed *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=crashed,proto3" json:"crashed,omitempty"`
+	// As the node's worker and controller last saw them.
+	VolumeFaults  []*VolumeFault `protobuf:"bytes,8,rep,name=volume_faults,json=volumeFaults,proto3" json:"volume_faults,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Vitals) Reset() {
@@ -176,37 +236,40 @@ func (x *Vitals) GetCrashed() *timestamppb.Timestamp {
 	return nil
 }
 
-func (x *Vitals) GetMissingVolumes() []*MissingVolume {
+func (x *Vitals) GetVolumeFaults() []*VolumeFault {
 	if x != nil {
-		return x.MissingVolumes
+		return x.VolumeFaults
 	}
 	return nil
 }
 
-// MissingVolume is a PersistentVolume of this worker whose file was made, and is gone.
-type MissingVolume struct {
+// VolumeFault is a built-in volume whose PersistentVolume and file have come apart.
+type VolumeFault struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// NAMESPACE/NAME, if it has one.
-	Claim         string `protobuf:"bytes,2,opt,name=claim,proto3" json:"claim,omitempty"`
+	// NAMESPACE/NAME, if it has or had one.
+	Claim string           `protobuf:"bytes,2,opt,name=claim,proto3" json:"claim,omitempty"`
+	Kind  VolumeFault_Kind `protobuf:"varint,3,opt,name=kind,proto3,enum=metropolis.v1.VolumeFault_Kind" json:"kind,omitempty"`
+	// The name of a stranded volume's node.
+	Node          string `protobuf:"bytes,4,opt,name=node,proto3" json:"node,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *MissingVolume) Reset() {
-	*x = MissingVolume{}
+func (x *VolumeFault) Reset() {
+	*x = VolumeFault{}
 	mi := &file_metropolis_v1_vitals_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *MissingVolume) String() string {
+func (x *VolumeFault) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*MissingVolume) ProtoMessage() {}
+func (*VolumeFault) ProtoMessage() {}
 
-func (x *MissingVolume) ProtoReflect() protoreflect.Message {
+func (x *VolumeFault) ProtoReflect() protoreflect.Message {
 	mi := &file_metropolis_v1_vitals_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -218,21 +281,35 @@ func (x *MissingVolume) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use MissingVolume.ProtoReflect.Descriptor instead.
-func (*MissingVolume) Descriptor() ([]byte, []int) {
+// Deprecated: Use VolumeFault.ProtoReflect.Descriptor instead.
+func (*VolumeFault) Descriptor() ([]byte, []int) {
 	return file_metropolis_v1_vitals_proto_rawDescGZIP(), []int{1}
 }
 
-func (x *MissingVolume) GetName() string {
+func (x *VolumeFault) GetName() string {
 	if x != nil {
 		return x.Name
 	}
 	return ""
 }
 
-func (x *MissingVolume) GetClaim() string {
+func (x *VolumeFault) GetClaim() string {
 	if x != nil {
 		return x.Claim
+	}
+	return ""
+}
+
+func (x *VolumeFault) GetKind() VolumeFault_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return VolumeFault_KIND_UNSPECIFIED
+}
+
+func (x *VolumeFault) GetNode() string {
+	if x != nil {
+		return x.Node
 	}
 	return ""
 }
@@ -397,7 +474,7 @@ func (x *CertificateVitals) GetExpires() *timestamppb.Timestamp {
 // EtcdVitals is the state of a node's own member.
 type EtcdVitals struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// If it did not answer, only last_stall, syncs and log_position are set.
+	// If it did not answer, only last_stall and the fields after it are set.
 	Answers bool `protobuf:"varint,1,opt,name=answers,proto3" json:"answers,omitempty"`
 	// It served a read that a majority had confirmed.
 	InQuorum  bool   `protobuf:"varint,2,opt,name=in_quorum,json=inQuorum,proto3" json:"in_quorum,omitempty"`
@@ -412,7 +489,9 @@ type EtcdVitals struct {
 	LastStall *EtcdVitals_Stall   `protobuf:"bytes,9,opt,name=last_stall,json=lastStall,proto3" json:"last_stall,omitempty"`
 	Syncs     *EtcdVitals_Syncs   `protobuf:"bytes,10,opt,name=syncs,proto3" json:"syncs,omitempty"`
 	// Read from its disk while it is in no quorum, unless its data has been found damaged.
-	LogPosition   *LogPosition `protobuf:"bytes,11,opt,name=log_position,json=logPosition,proto3" json:"log_position,omitempty"`
+	LogPosition *LogPosition `protobuf:"bytes,11,opt,name=log_position,json=logPosition,proto3" json:"log_position,omitempty"`
+	// The largest quota for which the state partition has room.
+	MaxQuotaBytes int64 `protobuf:"varint,12,opt,name=max_quota_bytes,json=maxQuotaBytes,proto3" json:"max_quota_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -522,6 +601,13 @@ func (x *EtcdVitals) GetLogPosition() *LogPosition {
 		return x.LogPosition
 	}
 	return nil
+}
+
+func (x *EtcdVitals) GetMaxQuotaBytes() int64 {
+	if x != nil {
+		return x.MaxQuotaBytes
+	}
+	return 0
 }
 
 // LogPosition is the last entry of a member's log. Of two logs, the one with the later term is the
@@ -760,7 +846,7 @@ var File_metropolis_v1_vitals_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"\n" +
-	"\x1ametropolis/v1/vitals.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb6\x03\n" +
+	"\x1ametropolis/v1/vitals.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb0\x03\n" +
 	"\x06Vitals\x120\n" +
 	"\x05asked\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x05asked\x126\n" +
 	"\banswered\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\banswered\x12/\n" +
@@ -769,11 +855,19 @@ const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"\x04etcd\x18\x05 \x01(\v2\x19.metropolis.v1.EtcdVitalsR\x04etcd\x12\x1f\n" +
 	"\vpod_network\x18\x06 \x01(\bR\n" +
 	"podNetwork\x124\n" +
-	"\acrashed\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\acrashed\x12E\n" +
-	"\x0fmissing_volumes\x18\b \x03(\v2\x1c.metropolis.v1.MissingVolumeR\x0emissingVolumes\"9\n" +
-	"\rMissingVolume\x12\x12\n" +
+	"\acrashed\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\acrashed\x12?\n" +
+	"\rvolume_faults\x18\b \x03(\v2\x1a.metropolis.v1.VolumeFaultR\fvolumeFaults\"\xe5\x01\n" +
+	"\vVolumeFault\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05claim\x18\x02 \x01(\tR\x05claim\"\xd4\x01\n" +
+	"\x05claim\x18\x02 \x01(\tR\x05claim\x123\n" +
+	"\x04kind\x18\x03 \x01(\x0e2\x1f.metropolis.v1.VolumeFault.KindR\x04kind\x12\x12\n" +
+	"\x04node\x18\x04 \x01(\tR\x04node\"c\n" +
+	"\x04Kind\x12\x14\n" +
+	"\x10KIND_UNSPECIFIED\x10\x00\x12\x10\n" +
+	"\fKIND_MISSING\x10\x01\x12\x11\n" +
+	"\rKIND_ORPHANED\x10\x02\x12\x11\n" +
+	"\rKIND_STRANDED\x10\x03\x12\r\n" +
+	"\tKIND_LOST\x10\x04\"\xd4\x01\n" +
 	"\n" +
 	"DiskVitals\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12\x14\n" +
@@ -788,7 +882,7 @@ const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"\x11CertificateVitals\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x122\n" +
 	"\x06issued\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x06issued\x124\n" +
-	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"\xb4\x06\n" +
+	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"\xdc\x06\n" +
 	"\n" +
 	"EtcdVitals\x12\x18\n" +
 	"\aanswers\x18\x01 \x01(\bR\aanswers\x12\x1b\n" +
@@ -807,7 +901,8 @@ const file_metropolis_v1_vitals_proto_rawDesc = "" +
 	"last_stall\x18\t \x01(\v2\x1f.metropolis.v1.EtcdVitals.StallR\tlastStall\x125\n" +
 	"\x05syncs\x18\n" +
 	" \x01(\v2\x1f.metropolis.v1.EtcdVitals.SyncsR\x05syncs\x12=\n" +
-	"\flog_position\x18\v \x01(\v2\x1a.metropolis.v1.LogPositionR\vlogPosition\x1a8\n" +
+	"\flog_position\x18\v \x01(\v2\x1a.metropolis.v1.LogPositionR\vlogPosition\x12&\n" +
+	"\x0fmax_quota_bytes\x18\f \x01(\x03R\rmaxQuotaBytes\x1a8\n" +
 	"\x05Alarm\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x1al\n" +
@@ -840,46 +935,48 @@ func file_metropolis_v1_vitals_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_vitals_proto_rawDescData
 }
 
-var file_metropolis_v1_vitals_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_metropolis_v1_vitals_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
 var file_metropolis_v1_vitals_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_metropolis_v1_vitals_proto_goTypes = []any{
 	(Reach)(0),                    // 0: metropolis.v1.Reach
-	(*Vitals)(nil),                // 1: metropolis.v1.Vitals
-	(*MissingVolume)(nil),         // 2: metropolis.v1.MissingVolume
-	(*DiskVitals)(nil),            // 3: metropolis.v1.DiskVitals
-	(*CertificateVitals)(nil),     // 4: metropolis.v1.CertificateVitals
-	(*EtcdVitals)(nil),            // 5: metropolis.v1.EtcdVitals
-	(*LogPosition)(nil),           // 6: metropolis.v1.LogPosition
-	(*EtcdVitals_Alarm)(nil),      // 7: metropolis.v1.EtcdVitals.Alarm
-	(*EtcdVitals_Stall)(nil),      // 8: metropolis.v1.EtcdVitals.Stall
-	(*EtcdVitals_Syncs)(nil),      // 9: metropolis.v1.EtcdVitals.Syncs
-	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 11: google.protobuf.Duration
+	(VolumeFault_Kind)(0),         // 1: metropolis.v1.VolumeFault.Kind
+	(*Vitals)(nil),                // 2: metropolis.v1.Vitals
+	(*VolumeFault)(nil),           // 3: metropolis.v1.VolumeFault
+	(*DiskVitals)(nil),            // 4: metropolis.v1.DiskVitals
+	(*CertificateVitals)(nil),     // 5: metropolis.v1.CertificateVitals
+	(*EtcdVitals)(nil),            // 6: metropolis.v1.EtcdVitals
+	(*LogPosition)(nil),           // 7: metropolis.v1.LogPosition
+	(*EtcdVitals_Alarm)(nil),      // 8: metropolis.v1.EtcdVitals.Alarm
+	(*EtcdVitals_Stall)(nil),      // 9: metropolis.v1.EtcdVitals.Stall
+	(*EtcdVitals_Syncs)(nil),      // 10: metropolis.v1.EtcdVitals.Syncs
+	(*timestamppb.Timestamp)(nil), // 11: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 12: google.protobuf.Duration
 }
 var file_metropolis_v1_vitals_proto_depIdxs = []int32{
-	10, // 0: metropolis.v1.Vitals.asked:type_name -> google.protobuf.Timestamp
-	10, // 1: metropolis.v1.Vitals.answered:type_name -> google.protobuf.Timestamp
-	3,  // 2: metropolis.v1.Vitals.disks:type_name -> metropolis.v1.DiskVitals
-	4,  // 3: metropolis.v1.Vitals.certificates:type_name -> metropolis.v1.CertificateVitals
-	5,  // 4: metropolis.v1.Vitals.etcd:type_name -> metropolis.v1.EtcdVitals
-	10, // 5: metropolis.v1.Vitals.crashed:type_name -> google.protobuf.Timestamp
-	2,  // 6: metropolis.v1.Vitals.missing_volumes:type_name -> metropolis.v1.MissingVolume
-	10, // 7: metropolis.v1.CertificateVitals.issued:type_name -> google.protobuf.Timestamp
-	10, // 8: metropolis.v1.CertificateVitals.expires:type_name -> google.protobuf.Timestamp
-	7,  // 9: metropolis.v1.EtcdVitals.alarms:type_name -> metropolis.v1.EtcdVitals.Alarm
-	8,  // 10: metropolis.v1.EtcdVitals.last_stall:type_name -> metropolis.v1.EtcdVitals.Stall
-	9,  // 11: metropolis.v1.EtcdVitals.syncs:type_name -> metropolis.v1.EtcdVitals.Syncs
-	6,  // 12: metropolis.v1.EtcdVitals.log_position:type_name -> metropolis.v1.LogPosition
-	11, // 13: metropolis.v1.EtcdVitals.Stall.length:type_name -> google.protobuf.Duration
-	10, // 14: metropolis.v1.EtcdVitals.Stall.ended:type_name -> google.protobuf.Timestamp
-	11, // 15: metropolis.v1.EtcdVitals.Syncs.span:type_name -> google.protobuf.Duration
-	11, // 16: metropolis.v1.EtcdVitals.Syncs.median:type_name -> google.protobuf.Duration
-	11, // 17: metropolis.v1.EtcdVitals.Syncs.slowest_tenth:type_name -> google.protobuf.Duration
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	11, // 0: metropolis.v1.Vitals.asked:type_name -> google.protobuf.Timestamp
+	11, // 1: metropolis.v1.Vitals.answered:type_name -> google.protobuf.Timestamp
+	4,  // 2: metropolis.v1.Vitals.disks:type_name -> metropolis.v1.DiskVitals
+	5,  // 3: metropolis.v1.Vitals.certificates:type_name -> metropolis.v1.CertificateVitals
+	6,  // 4: metropolis.v1.Vitals.etcd:type_name -> metropolis.v1.EtcdVitals
+	11, // 5: metropolis.v1.Vitals.crashed:type_name -> google.protobuf.Timestamp
+	3,  // 6: metropolis.v1.Vitals.volume_faults:type_name -> metropolis.v1.VolumeFault
+	1,  // 7: metropolis.v1.VolumeFault.kind:type_name -> metropolis.v1.VolumeFault.Kind
+	11, // 8: metropolis.v1.CertificateVitals.issued:type_name -> google.protobuf.Timestamp
+	11, // 9: metropolis.v1.CertificateVitals.expires:type_name -> google.protobuf.Timestamp
+	8,  // 10: metropolis.v1.EtcdVitals.alarms:type_name -> metropolis.v1.EtcdVitals.Alarm
+	9,  // 11: metropolis.v1.EtcdVitals.last_stall:type_name -> metropolis.v1.EtcdVitals.Stall
+	10, // 12: metropolis.v1.EtcdVitals.syncs:type_name -> metropolis.v1.EtcdVitals.Syncs
+	7,  // 13: metropolis.v1.EtcdVitals.log_position:type_name -> metropolis.v1.LogPosition
+	12, // 14: metropolis.v1.EtcdVitals.Stall.length:type_name -> google.protobuf.Duration
+	11, // 15: metropolis.v1.EtcdVitals.Stall.ended:type_name -> google.protobuf.Timestamp
+	12, // 16: metropolis.v1.EtcdVitals.Syncs.span:type_name -> google.protobuf.Duration
+	12, // 17: metropolis.v1.EtcdVitals.Syncs.median:type_name -> google.protobuf.Duration
+	12, // 18: metropolis.v1.EtcdVitals.Syncs.slowest_tenth:type_name -> google.protobuf.Duration
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_vitals_proto_init() }
@@ -892,7 +989,7 @@ func file_metropolis_v1_vitals_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_vitals_proto_rawDesc), len(file_metropolis_v1_vitals_proto_rawDesc)),
-			NumEnums:      1,
+			NumEnums:      2,
 			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,

@@ -71,7 +71,7 @@ const noticeTime = 10 * time.Minute
 func Judge(s *Survey) []Finding {
 	q := s.quorum()
 	findings := slices.Concat(q.judge(s), judgeSilence(s), s.each(q.judgeMember), judgeSpace(s), s.each(judgeSyncs), s.each(judgeDisks),
-		s.each(judgeVolumes), judgeClocks(s), s.each(judgeCertificates), judgeVersions(s), judgePodNetwork(s))
+		judgeVolumes(s), judgeClocks(s), s.each(judgeCertificates), judgeVersions(s), judgePodNetwork(s))
 	if q.held {
 		findings = slices.Concat(findings, s.each(judgeHeartbeat), s.each(judgeServices), s.each(s.judgeRoles))
 	}

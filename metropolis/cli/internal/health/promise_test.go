@@ -18,7 +18,7 @@ var promisedChecks = map[string]func(world){
 	"node":        func(w world) { w.kill(4) },
 	"etcd":        func(w world) { w.alarm(2, "NOSPACE") },
 	"disk":        func(w world) { w.n(4).vitals().Disks[0].ReadOnly = true },
-	"volume":      func(w world) { w.n(4).vitals().MissingVolumes = []*pb.MissingVolume{{Name: "pvc-1"}} },
+	"volume":      func(w world) { w.n(4).vitals().VolumeFaults = []*pb.VolumeFault{{Name: "pvc-1"}} },
 	"clock":       func(w world) { w.skew(time.Minute, 4) },
 	"certificate": func(w world) { w.n(4).vitals().Certificates[0].Expires = ago(0) },
 	"version":     func(w world) { w.n(4).status().Version, w.n(4).Record.Status.Version = "v2", "v2" },

@@ -36,6 +36,13 @@ func judgeSpace(s *Survey) (findings []Finding) {
 			}
 		}
 	}
+	for _, n := range members {
+		if e := n.etcd(); e.GetMaxQuotaBytes() != 0 && e.GetQuotaBytes() > e.GetMaxQuotaBytes() && e.GetSizeBytes() > e.GetMaxQuotaBytes() {
+			cause := fmt.Sprintf("its etcd takes %s, which is %s more than its state partition has room to recover",
+				size(e.GetSizeBytes()), size(e.GetSizeBytes()-e.GetMaxQuotaBytes()))
+			findings = append(findings, n.problem("etcd", cause, "delete objects and run `metroctl cluster repair`, or move its control roles to a larger disk")...)
+		}
+	}
 	if slices.ContainsFunc(alarms, func(a *pb.EtcdVitals_Alarm) bool { return a.GetKind() == "NOSPACE" }) {
 		return findings
 	}

@@ -46,6 +46,17 @@ func builtins() []runtime.ApplyConfiguration {
 					WithGroup(flowcontrol.GroupSubject().WithName(identity.ControllerAgentsGroup))).
 				WithResourceRules(flowcontrol.ResourcePolicyRule().WithVerbs("get", "create", "update").
 					WithAPIGroups("coordination.k8s.io").WithResources("leases").WithNamespaces(metav1.NamespaceSystem)))),
+
+		// Nor must it keep a worker from learning the policies of the pods that its kubelet hears of.
+		flowcontrol.FlowSchema("metropolis-worker-agents").WithSpec(flowcontrol.FlowSchemaSpec().
+			WithMatchingPrecedence(510).
+			WithPriorityLevelConfiguration(flowcontrol.PriorityLevelConfigurationReference().WithName("system")).
+			WithDistinguisherMethod(flowcontrol.FlowDistinguisherMethod().WithType(flowcontrolv1.FlowDistinguisherMethodByUserType)).
+			WithRules(flowcontrol.PolicyRulesWithSubjects().
+				WithSubjects(flowcontrol.Subject().WithKind(flowcontrolv1.SubjectKindGroup).
+					WithGroup(flowcontrol.GroupSubject().WithName(identity.WorkerAgentsGroup))).
+				WithResourceRules(flowcontrol.ResourcePolicyRule().WithVerbs("*").
+					WithAPIGroups("*").WithResources("*").WithNamespaces("*").WithClusterScope(true)))),
 	}, slices.Concat(userBuiltins(), networkBuiltins())...)
 }
 

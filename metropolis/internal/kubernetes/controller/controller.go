@@ -15,7 +15,6 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"path/filepath"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -30,6 +29,9 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
+// runDir holds the controller's derived files.
+const runDir = storage.RunDir + "/controller"
+
 // Controller is Kubernetes' control plane on one node.
 type Controller struct {
 	NodeID, Name string
@@ -43,12 +45,11 @@ type Controller struct {
 // Run serves the role until ctx ends. It is healthy once the apiserver is ready
 // and the built-in objects exist.
 func (c *Controller) Run(ctx context.Context) error {
-	dir := filepath.Join(storage.RunDir, "controller")
-	supervisor.Start(ctx, "files", removeOnStop(dir))
+	supervisor.Start(ctx, "files", removeOnStop(runDir))
 	roster := &roster{curator: c.Curator}
 	following := supervisor.Start(ctx, "roster", roster.follow)
 
-	files, err := writeFiles(ctx, credentials.Source{Curator: c.Curator, Address: c.Address, Dir: dir}, c.NodeID)
+	files, err := writeFiles(ctx, credentials.Source{Curator: c.Curator, Address: c.Address, Dir: runDir}, c.NodeID)
 	if err != nil {
 		return err
 	}
@@ -67,6 +68,9 @@ func (c *Controller) Run(ctx context.Context) error {
 	if err := supervisor.Start(ctx, "authorizer", authorizer.serve).Ready(ctx); err != nil {
 		return err
 	}
+	revoker := Revoker{nodeID: c.NodeID, roster: roster, users: c.Users}
+	supervisor.Offer(ctx, revoker)
+	supervisor.Start(ctx, "revoker", revoker.run)
 	if err := supervisor.Start(ctx, "audit", files.audit).Ready(ctx); err != nil {
 		return err
 	}
@@ -90,7 +94,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
 	supervisor.Start(ctx, "volumes", volumes.Provisioner{
 		Client:   agent.typed,
-		Enrolled: func(id string) bool { return roster.latest.Get()[id] != nil },
+		Node:     func(id string) *pb.RosterEntry { return roster.latest.Get()[id] },
 		Disabled: c.Settings.GetBuiltins().GetDisableVolumes(),
 	}.Run)
 	supervisor.Start(ctx, "policy", c.publishPods(agent))

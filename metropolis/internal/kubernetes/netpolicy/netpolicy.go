@@ -36,8 +36,14 @@ import (
 	"metropolis.local/pkg/supervisor"
 )
 
-// confirmTimeout is how long a new pod waits for an API that does not answer.
-const confirmTimeout = 3 * time.Second
+const (
+	// confirmTimeout bounds the question whether a new pod's policies are known. Other changes wait meanwhile.
+	confirmTimeout = 10 * time.Second
+	// confirmInterval is the pause before an API that gave no answer is asked again.
+	confirmInterval = time.Second
+	// maxRemembered bounds the pods that are remembered beyond the end of their links.
+	maxRemembered = 4096
+)
 
 // Enforcer is the configuration of policy on one worker.
 type Enforcer struct {
@@ -70,7 +76,8 @@ func (e Enforcer) Run(ctx context.Context, client kubernetes.Interface) error {
 	}
 	defer stop()
 
-	s := &enforcement{Enforcer: e, client: client}
+	s := &enforcement{Enforcer: e, client: client, askAgain: time.AfterFunc(confirmInterval, group.Wake)}
+	defer s.askAgain.Stop()
 	if s.admitted, s.guarded, err = admittedLinks(); err != nil {
 		return err
 	}
@@ -99,9 +106,11 @@ type enforcement struct {
 	policies   func() []*networkingv1.NetworkPolicy
 	namespaces func() []*corev1.Namespace
 	digests    func() []*corev1.ConfigMap
+	askAgain   *time.Timer // brings another reconcile
 
 	guarded  bool            // whether the table exists
 	admitted map[string]bool // the names of the links that may carry traffic
+	running  map[string]bool // the UIDs of the pods that have been admitted, and may get a new link
 	script   string          // what was last loaded
 }
 
@@ -132,8 +141,11 @@ func (s *enforcement) reconcile(ctx context.Context) error {
 		}
 	}
 	s.script, s.guarded, s.admitted = script, guarded, map[string]bool{}
+	if s.running == nil || len(s.running) > maxRemembered {
+		s.running = map[string]bool{}
+	}
 	for _, l := range v.links {
-		s.admitted[l.name] = true
+		s.admitted[l.name], s.running[l.podUID] = true, true
 	}
 	supervisor.Note(ctx, fmt.Sprintf("policies: %d, pods held back: %d", len(v.policies), held))
 	return nil
@@ -148,7 +160,8 @@ func (s *enforcement) sortLinks(ctx context.Context, links []link) (known, arriv
 		switch {
 		case s.admitted[l.name]:
 			known = append(known, l)
-		case s.current(ctx, l.namespace):
+		// A pod whose sandbox restarts has run under these rules, and needs no API to go on.
+		case s.running[l.podUID] || s.current(ctx, l.namespace):
 			arrivals = append(arrivals, l)
 		default:
 			held++
@@ -157,14 +170,14 @@ func (s *enforcement) sortLinks(ctx context.Context, links []link) (known, arriv
 	return known, arrivals, held
 }
 
-// current reports whether the mirror has all of a namespace's policies, since
-// the kubelet's watch may be ahead of ours. If the API is away, the kubelet has
-// no news either, and is only restarting a pod.
+// current reports whether the mirror is known to have all of a namespace's policies, since
+// the kubelet's watch may be ahead of ours.
 func (s *enforcement) current(ctx context.Context, namespace string) bool {
 	latest, err := s.client.NetworkingV1().NetworkPolicies(namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
-		supervisor.Log(ctx).Warn("admitting a pod under the policies last seen", zap.Error(err))
-		return true
+		supervisor.Log(ctx).Warn("holding a new pod back until its policies are known", zap.Error(err))
+		s.askAgain.Reset(confirmInterval)
+		return false
 	}
 	mirrored := s.policies()
 	for _, want := range latest.Items {

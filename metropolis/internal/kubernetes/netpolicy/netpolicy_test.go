@@ -64,6 +64,7 @@ func newNode(t *testing.T) *node {
 	n.enforcement = &enforcement{
 		Enforcer:   Enforcer{Namespace: "digests", PodCIDR: netip.MustParsePrefix(podCIDR), Gateway: netip.MustParseAddr(gateway), CNIResults: t.TempDir()},
 		client:     n.api,
+		askAgain:   time.NewTimer(time.Hour),
 		policies:   func() []*networkingv1.NetworkPolicy { return n.mirrored },
 		namespaces: func() []*corev1.Namespace { return nil },
 		digests: func() []*corev1.ConfigMap {
@@ -138,6 +139,28 @@ func TestANewPodIsNeverUnprotected(t *testing.T) {
 	if n.step(); tableExists() {
 		t.Error("the table outlived the last policy")
 	}
+}
+
+func TestAnOverloadedAPIAdmitsNoNewPod(t *testing.T) {
+	n, outside := newNode(t), newHost(t, "uplink", "192.0.2.1")
+	old := newPod("x", "old", nil, "")
+	first := n.attach(old, "veth00000002", "10.192.1.2")
+	n.step()
+	overloaded := true
+	n.api.PrependReactor("list", "*", func(clienttesting.Action) (bool, runtime.Object, error) {
+		return overloaded, nil, errors.New("too many requests")
+	})
+	first.unplug()
+	n.step()
+	restarted, fresh := n.attach(old, "veth00000003", "10.192.1.3"), n.attach(newPod("x", "fresh", nil, ""), "veth00000004", "10.192.1.4")
+	n.step()
+	n.expect(outside, restarted, true, "a pod whose sandbox restarts")
+	n.expect(outside, fresh, false, "a pod whose policies may not have arrived")
+
+	overloaded = false
+	<-n.askAgain.C
+	n.step()
+	n.expect(outside, fresh, true, "once the API has answered")
 }
 
 func TestAReusedAddressCarriesNoRights(t *testing.T) {

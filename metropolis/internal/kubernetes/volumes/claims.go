@@ -13,6 +13,7 @@ import (
 	"k8s.io/component-helpers/storage/volume"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 )
@@ -25,14 +26,14 @@ func (p *pass) serve(ctx context.Context, claim *corev1.PersistentVolumeClaim) e
 	if claim.DeletionTimestamp != nil {
 		return nil
 	}
-	if pv := p.volumes[claim.Spec.VolumeName]; pv != nil && ours(pv) && claim.Status.Phase == corev1.ClaimBound {
+	if pv := p.volumes[claim.Spec.VolumeName]; pv != nil && localpv.Is(pv) && claim.Status.Phase == corev1.ClaimBound {
 		return p.expand(ctx, claim, pv)
 	}
 	if claim.Spec.VolumeName != "" || claim.Spec.StorageClassName == nil || p.volumes[volumeName(claim)] != nil {
 		return nil
 	}
 	class := p.classes[*claim.Spec.StorageClassName]
-	if class == nil || class.Provisioner != Driver {
+	if class == nil || class.Provisioner != localpv.Driver {
 		return nil
 	}
 	if cause := p.objection(claim, class); cause != "" {
@@ -40,7 +41,7 @@ func (p *pass) serve(ctx context.Context, claim *corev1.PersistentVolumeClaim) e
 		return nil
 	}
 	// The binder sets the former once it has found no existing volume to suit.
-	if claim.Annotations[volume.AnnStorageProvisioner] != Driver || claim.Annotations[volume.AnnSelectedNode] == "" {
+	if claim.Annotations[volume.AnnStorageProvisioner] != localpv.Driver || claim.Annotations[volume.AnnSelectedNode] == "" {
 		return nil
 	}
 	return p.provision(ctx, claim, class)
@@ -96,28 +97,9 @@ func (p *pass) provision(ctx context.Context, claim *corev1.PersistentVolumeClai
 }
 
 func newVolume(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, nodeID string) *corev1.PersistentVolume {
-	pv := &corev1.PersistentVolume{
-		ObjectMeta: metav1.ObjectMeta{
-			Name:        volumeName(claim),
-			Labels:      map[string]string{identity.NodeIDLabel: nodeID},
-			Annotations: map[string]string{volume.AnnDynamicallyProvisioned: Driver},
-			Finalizers:  []string{finalizer},
-		},
-		Spec: corev1.PersistentVolumeSpec{
-			Capacity:                      corev1.ResourceList{corev1.ResourceStorage: *quantity(wantedSize(claim))},
-			AccessModes:                   claim.Spec.AccessModes,
-			VolumeMode:                    claim.Spec.VolumeMode,
-			ClaimRef:                      new(referenceTo(claim)),
-			StorageClassName:              class.Name,
-			PersistentVolumeReclaimPolicy: *class.ReclaimPolicy,
-			MountOptions:                  class.MountOptions,
-			// By ID, since a node that takes over the name does not have the data.
-			NodeAffinity: &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
-				MatchExpressions: []corev1.NodeSelectorRequirement{{Key: identity.NodeIDLabel, Operator: corev1.NodeSelectorOpIn, Values: []string{nodeID}}},
-			}}}},
-		},
-	}
-	pv.Spec.CSI = &corev1.CSIPersistentVolumeSource{Driver: Driver, VolumeHandle: pv.Name}
+	pv := localpv.New(volumeName(claim), nodeID, wantedSize(claim))
+	pv.Spec.AccessModes, pv.Spec.VolumeMode, pv.Spec.ClaimRef = claim.Spec.AccessModes, claim.Spec.VolumeMode, new(referenceTo(claim))
+	pv.Spec.StorageClassName, pv.Spec.PersistentVolumeReclaimPolicy, pv.Spec.MountOptions = class.Name, *class.ReclaimPolicy, class.MountOptions
 	return pv
 }
 
@@ -128,7 +110,7 @@ func referenceTo(claim *corev1.PersistentVolumeClaim) corev1.ObjectReference {
 // expand takes one step: it raises the volume's size, and in a later pass hands the claim to the kubelet.
 func (p *pass) expand(ctx context.Context, claim *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) error {
 	if claim.Spec.Resources.Requests.Storage().Cmp(*pv.Spec.Capacity.Storage()) > 0 {
-		id, size := pv.Labels[identity.NodeIDLabel], wantedSize(claim)
+		id, size := localpv.NodeID(pv), wantedSize(claim)
 		if size-sizeOf(pv) > p.room[id] {
 			p.warn(ctx, claim, "VolumeResizeFailed", fmt.Sprintf("the volume's node is no worker, or has no room to grow it to %s", quantity(size)))
 			return nil
@@ -162,7 +144,7 @@ func (p *pass) warn(ctx context.Context, claim *corev1.PersistentVolumeClaim, re
 	_, err := p.Client.CoreV1().Events(claim.Namespace).Create(ctx, &corev1.Event{
 		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprintf("%s.%x", volumeName(claim), digest[:8])},
 		InvolvedObject: referenceTo(claim),
-		Source:         corev1.EventSource{Component: Driver},
+		Source:         corev1.EventSource{Component: localpv.Driver},
 		Type:           corev1.EventTypeWarning, Reason: reason, Message: message,
 		FirstTimestamp: now, LastTimestamp: now, Count: 1,
 	}, metav1.CreateOptions{})

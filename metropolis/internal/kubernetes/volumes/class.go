@@ -12,11 +12,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 )
 
 const (
-	className       = "local"
 	defaultClassKey = "storageclass.kubernetes.io/is-default-class"
 	driverLabel     = "csi.storage.k8s.io/drivername"
 )
@@ -24,13 +24,13 @@ const (
 // keepDriver declares the driver for as long as it is on, or has volumes.
 func (p *pass) keepDriver(ctx context.Context) error {
 	client := p.Client.StorageV1().CSIDrivers()
-	needed := !p.Disabled || slices.ContainsFunc(slices.Collect(maps.Values(p.volumes)), ours)
-	switch present := p.drivers[Driver] != nil; {
+	needed := !p.Disabled || slices.ContainsFunc(slices.Collect(maps.Values(p.volumes)), localpv.Is)
+	switch present := p.drivers[localpv.Driver] != nil; {
 	case present && !needed:
-		return client.Delete(ctx, Driver, metav1.DeleteOptions{})
+		return client.Delete(ctx, localpv.Driver, metav1.DeleteOptions{})
 	case needed && !present:
 		_, err := client.Create(ctx, &storagev1.CSIDriver{
-			ObjectMeta: metav1.ObjectMeta{Name: Driver},
+			ObjectMeta: metav1.ObjectMeta{Name: localpv.Driver},
 			Spec: storagev1.CSIDriverSpec{
 				AttachRequired:  new(false),
 				StorageCapacity: new(true),
@@ -46,13 +46,13 @@ func (p *pass) keepDriver(ctx context.Context) error {
 // that another class can be made the default.
 func (p *pass) keepClass(ctx context.Context) error {
 	client := p.Client.StorageV1().StorageClasses()
-	switch class := p.classes[className]; {
-	case p.Disabled && class != nil && class.Provisioner == Driver:
-		return client.Delete(ctx, className, *metav1.NewRVDeletionPrecondition(class.ResourceVersion))
+	switch class := p.classes[localpv.Class]; {
+	case p.Disabled && class != nil && class.Provisioner == localpv.Driver:
+		return client.Delete(ctx, localpv.Class, *metav1.NewRVDeletionPrecondition(class.ResourceVersion))
 	case !p.Disabled && class == nil:
 		_, err := client.Create(ctx, &storagev1.StorageClass{
-			ObjectMeta:           metav1.ObjectMeta{Name: className, Annotations: map[string]string{defaultClassKey: "true"}},
-			Provisioner:          Driver,
+			ObjectMeta:           metav1.ObjectMeta{Name: localpv.Class, Annotations: map[string]string{defaultClassKey: "true"}},
+			Provisioner:          localpv.Driver,
 			ReclaimPolicy:        new(corev1.PersistentVolumeReclaimDelete),
 			VolumeBindingMode:    new(storagev1.VolumeBindingWaitForFirstConsumer),
 			AllowVolumeExpansion: new(true),
@@ -91,7 +91,7 @@ func (p *pass) keepCapacities(ctx context.Context) error {
 
 func (p *pass) wantedCapacities() (wanted []*storagev1.CSIStorageCapacity) {
 	for _, class := range p.classes {
-		if p.Disabled || class.Provisioner != Driver {
+		if p.Disabled || class.Provisioner != localpv.Driver {
 			continue
 		}
 		for id := range p.reports {
@@ -100,7 +100,7 @@ func (p *pass) wantedCapacities() (wanted []*storagev1.CSIStorageCapacity) {
 				ObjectMeta: metav1.ObjectMeta{
 					Namespace: metav1.NamespaceSystem,
 					Name:      fmt.Sprintf("metropolis-%x", digest[:12]),
-					Labels:    map[string]string{driverLabel: Driver},
+					Labels:    map[string]string{driverLabel: localpv.Driver},
 				},
 				StorageClassName: class.Name,
 				NodeTopology:     &metav1.LabelSelector{MatchLabels: map[string]string{identity.NodeIDLabel: id}},

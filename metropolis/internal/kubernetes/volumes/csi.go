@@ -18,6 +18,7 @@ import (
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
 )
 
 // A nodeServer is CSI's node service. It remembers nothing, so it can restart
@@ -30,12 +31,19 @@ type nodeServer struct {
 	store  *store
 	// lookup returns one of this node's PersistentVolumes, or nil.
 	lookup func(name string) *corev1.PersistentVolume
-	// published asks for a report, so that a new file is on record before its pod has started.
-	published chan struct{}
+	// reportDue wakes the Plugin when the files have changed.
+	reportDue chan struct{}
+}
+
+func (n *nodeServer) askForReport() {
+	select {
+	case n.reportDue <- struct{}{}:
+	default: // One is due already.
+	}
 }
 
 func (*nodeServer) GetInfo(context.Context, *registration.InfoRequest) (*registration.PluginInfo, error) {
-	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: Driver, SupportedVersions: []string{"1.0.0"}}, nil
+	return &registration.PluginInfo{Type: registration.CSIPlugin, Name: localpv.Driver, SupportedVersions: []string{"1.0.0"}}, nil
 }
 
 // NotifyRegistrationStatus has nothing to do: the kubelet logs a failure, and tries again.
@@ -61,7 +69,7 @@ func (*nodeServer) NodeGetCapabilities(context.Context, *csi.NodeGetCapabilities
 
 // volume is what keeps an ID from naming any other file: it must be an object's name.
 func (n *nodeServer) volume(id string) (*corev1.PersistentVolume, error) {
-	if pv := n.lookup(id); pv != nil && ours(pv) {
+	if pv := n.lookup(id); pv != nil && localpv.Is(pv) {
 		return pv, nil
 	}
 	return nil, status.Errorf(codes.NotFound, "no PersistentVolume has %q as both name and volumeHandle, and the label %s=%s", id, identity.NodeIDLabel, n.nodeID)
@@ -85,10 +93,7 @@ func (n *nodeServer) NodePublishVolume(_ context.Context, r *csi.NodePublishVolu
 	if err != nil {
 		return nil, refusal(err)
 	}
-	select {
-	case n.published <- struct{}{}:
-	default: // A report is due already.
-	}
+	n.askForReport()                      // A new file is then on record before its pod has started.
 	defer func() { _ = device.Close() }() // the mount or the holder keeps it attached
 	if block {
 		err = publishDevice(device, target)

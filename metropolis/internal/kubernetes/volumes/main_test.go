@@ -70,11 +70,12 @@ func eventually(t *testing.T, what string, ok func() bool) {
 }
 
 // supervise runs a service until stop, or the end of the test.
-func supervise(t *testing.T, service supervisor.Service) (stop func()) {
+func supervise(t *testing.T, service supervisor.Service) (tree *supervisor.Tree, stop func()) {
+	tree = supervisor.New(logtree.New())
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
 	running.Go(func() {
-		_ = supervisor.New(logtree.New()).Run(ctx, func(ctx context.Context) error {
+		_ = tree.Run(ctx, func(ctx context.Context) error {
 			err := service(ctx)
 			if ctx.Err() == nil {
 				t.Errorf("the service ended: %v", err)
@@ -84,5 +85,5 @@ func supervise(t *testing.T, service supervisor.Service) (stop func()) {
 	})
 	stop = func() { cancel(); running.Wait() }
 	t.Cleanup(stop)
-	return stop
+	return tree, stop
 }

@@ -21,13 +21,14 @@ import (
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 )
 
 const (
 	// socketPath is in the directory where the kubelet looks for plugins.
-	socketPath = "/var/lib/kubelet/plugins_registry/" + Driver + ".sock"
+	socketPath = "/var/lib/kubelet/plugins_registry/" + localpv.Driver + ".sock"
 
 	// freeStep rounds the free space in a report, so that few writes to the disk change it.
 	freeStep = 64 * mib
@@ -54,7 +55,7 @@ func (p Plugin) Run(ctx context.Context) error {
 	nodes := coreinformers.NewFilteredNodeInformer(p.Node, 0, nil, func(o *metav1.ListOptions) {
 		o.FieldSelector = metav1.ObjectNameField + "=" + p.Name
 	})
-	server := &nodeServer{nodeID: p.NodeID, store: &store{}, published: make(chan struct{}, 1), lookup: func(name string) *corev1.PersistentVolume {
+	server := &nodeServer{nodeID: p.NodeID, store: &store{}, reportDue: make(chan struct{}, 1), lookup: func(name string) *corev1.PersistentVolume {
 		object, _, _ := volumes.GetStore().GetByKey(name) // nil if it is not there
 		pv, _ := object.(*corev1.PersistentVolume)
 		return pv
@@ -65,14 +66,18 @@ func (p Plugin) Run(ctx context.Context) error {
 		}
 		return server.serve(ctx)
 	})
+	var faults Faults
+	supervisor.Offer(ctx, &faults)
+	supervisor.Offer(ctx, server)
 	return follow(ctx, func(ctx context.Context) error {
 		own := byName[corev1.PersistentVolume](volumes)
 		r, err := server.store.reclaim(own)
 		if err != nil {
 			return err
 		}
-		return errors.Join(listMissing(own, r), p.publish(ctx, byName[corev1.Node](nodes)[p.Name], r))
-	}, server.published, volumes, nodes)
+		faults.set(compareFiles(own, r))
+		return p.publish(ctx, byName[corev1.Node](nodes)[p.Name], r)
+	}, server.reportDue, volumes, nodes)
 }
 
 func (n *nodeServer) serve(ctx context.Context) error {
@@ -97,10 +102,12 @@ func (s *store) reclaim(volumes map[string]*corev1.PersistentVolume) (r report, 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for name, pv := range volumes {
-		if !ours(pv) || !doomed(pv) {
+		if !localpv.Is(pv) {
 			continue
 		}
-		if err := s.erase(name); err == nil {
+		if !localpv.Doomed(pv) {
+			rememberClaim(pv)
+		} else if err := erase(name); err == nil {
 			r.Erased = append(r.Erased, name)
 		} else if !errors.Is(err, errInUse) {
 			return r, fmt.Errorf("erasing volume %s: %w", name, err)

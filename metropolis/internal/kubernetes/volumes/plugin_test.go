@@ -15,13 +15,16 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes/fake"
 
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
-	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const diskRoom = 256 * mib
@@ -31,6 +34,7 @@ type worker struct {
 	*testing.T
 	api  *fake.Clientset
 	csi  csi.NodeClient
+	tree *supervisor.Tree
 	stop func()
 }
 
@@ -43,7 +47,7 @@ func newWorker(t *testing.T, sizes map[string]int64) *worker {
 			ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{identity.NodeIDLabel: "id-a"}},
 			Spec: corev1.PersistentVolumeSpec{
 				Capacity:               corev1.ResourceList{corev1.ResourceStorage: *quantity(size)},
-				PersistentVolumeSource: corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: Driver, VolumeHandle: name}},
+				PersistentVolumeSource: corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: localpv.Driver, VolumeHandle: name}},
 			},
 		}))
 	}
@@ -52,7 +56,7 @@ func newWorker(t *testing.T, sizes map[string]int64) *worker {
 }
 
 func (w *worker) start() {
-	w.stop = supervise(w.T, Plugin{NodeID: "id-a", Name: "a", Volumes: w.api, Node: w.api}.Run)
+	w.tree, w.stop = supervise(w.T, Plugin{NodeID: "id-a", Name: "a", Volumes: w.api, Node: w.api}.Run)
 	conn, err := grpc.NewClient("unix://"+socketPath,
 		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDefaultCallOptions(grpc.WaitForReady(true)))
 	must(w.T, err)
@@ -203,14 +207,14 @@ func TestAFileThatIsGoneIsNotMadeAgain(t *testing.T) {
 	w.awaitDetached("db")
 	must(t, os.Remove(imagePath("db")))
 	w.edit("db", func(pv *corev1.PersistentVolume) {
-		pv.Annotations, pv.Spec.ClaimRef = map[string]string{createdKey: "true"}, &corev1.ObjectReference{Namespace: "shop", Name: "data"}
+		pv.Annotations, pv.Spec.ClaimRef = map[string]string{localpv.CreatedKey: "true"}, &corev1.ObjectReference{Namespace: "shop", Name: "data"}
 	})
 
 	if err := w.publish("db", target, false, false); status.Code(err) != codes.NotFound || !strings.Contains(err.Error(), "is missing") {
 		t.Fatalf("got %v, want the data to be missing", err)
 	}
 	equal(t, "whether a file was made", Exist(), false)
-	listed := func() bool { return strings.Contains(read(t, storage.MissingVolumesFile), "shop/data") }
+	listed := func() bool { return w.faults() == "db KIND_MISSING shop/data; " }
 	eventually(t, "the volume to be listed as missing", listed)
 
 	w.edit("db", func(pv *corev1.PersistentVolume) { pv.Annotations = nil })
@@ -238,4 +242,36 @@ func TestOnlyDoomedVolumesAreErased(t *testing.T) {
 	eventually(t, "the report", func() bool { return slices.Equal(w.report().Erased, []string{"doomed"}) })
 	equal(t, "the volumes", fmt.Sprint(w.report().Sizes), fmt.Sprint(map[string]int64{"bound": minSize, "retained": minSize, "absent": minSize}))
 	equal(t, "the free space", w.report().Free, diskRoom-freeStep)
+}
+
+func (w *worker) faults() (text string) {
+	for _, faults := range supervisor.Offers[*Faults](w.tree) {
+		text += describe(faults.VolumeFaults())
+	}
+	return text
+}
+
+func TestAFileOutlastsItsPersistentVolumeUntilItIsErased(t *testing.T) {
+	w := newWorker(t, map[string]int64{"db": minSize})
+	must(t, w.publish("db", "/var/lib/target", true, false))
+	w.edit("db", func(pv *corev1.PersistentVolume) {
+		pv.Spec.VolumeMode, pv.Spec.ClaimRef = new(corev1.PersistentVolumeBlock), &corev1.ObjectReference{Namespace: "shop", Name: "data"}
+	})
+	eventually(t, "the file to remember its claim", func() bool { return describeFile("db").GetClaim() != "" })
+	files := Files{Tree: w.tree}
+	equal(t, "erasing a volume that has its PersistentVolume", status.Convert(files.Erase("db")).Message(), "the PersistentVolume db still exists")
+	equal(t, "erasing another file", status.Code(files.Erase("../volumes/db")), codes.InvalidArgument)
+
+	must(t, w.api.CoreV1().PersistentVolumes().Delete(t.Context(), "db", metav1.DeleteOptions{}))
+	eventually(t, "the file to be a fault", func() bool { return w.faults() == "db KIND_ORPHANED shop/data; " })
+	if list, err := files.List(); err != nil || len(list) != 1 ||
+		!proto.Equal(list[0], &pb.VolumeFile{Name: "db", SizeBytes: minSize, Claim: "shop/data", Block: true}) {
+		t.Fatalf("the files are %v, %v", list, err)
+	}
+	equal(t, "erasing a volume in use", status.Convert(files.Erase("db")).Message(), errInUse.Error())
+	w.unpublish("/var/lib/target")
+	w.awaitDetached("db")
+	must(t, errors.Join(files.Erase("db"), files.Erase("db")))
+	equal(t, "whether a file is left", Exist(), false)
+	eventually(t, "the fault to go", func() bool { return w.faults() == "" })
 }

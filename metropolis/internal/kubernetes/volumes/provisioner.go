@@ -14,19 +14,19 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
+	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
 )
-
-// finalizer keeps a PersistentVolume until its node has acted on its reclaim policy.
-const finalizer = Driver + "/reclaim"
 
 // Provisioner is the service that makes, grows and deletes PersistentVolumes.
 // It is safe to run on several controllers at once: what it makes has a name
 // that follows from its cause, and what it changes is conditional on the version it saw.
 type Provisioner struct {
 	Client kubernetes.Interface
-	// Enrolled reports whether a node still belongs to the cluster, in any role.
-	Enrolled func(nodeID string) bool
+	// Node returns a node that still belongs to the cluster, in any role, or else nil.
+	Node func(id string) *pb.RosterEntry
 	// Disabled withdraws the StorageClass and makes no new volume. Those that exist are still looked after.
 	Disabled bool
 }
@@ -54,10 +54,12 @@ func (p Provisioner) Run(ctx context.Context) error {
 	classes := storageinformers.NewStorageClassInformer(p.Client, 0, nil)
 	drivers := storageinformers.NewCSIDriverInformer(p.Client, 0, nil)
 	capacities := storageinformers.NewFilteredCSIStorageCapacityInformer(p.Client, metav1.NamespaceSystem, 0, nil, func(o *metav1.ListOptions) {
-		o.LabelSelector = driverLabel + "=" + Driver
+		o.LabelSelector = driverLabel + "=" + localpv.Driver
 	})
+	var faults Faults
+	supervisor.Offer(ctx, &faults)
 	return follow(ctx, func(ctx context.Context) error {
-		return (&pass{
+		now := &pass{
 			Provisioner: p,
 			claims:      byName[corev1.PersistentVolumeClaim](claims),
 			volumes:     byName[corev1.PersistentVolume](volumes),
@@ -65,7 +67,9 @@ func (p Provisioner) Run(ctx context.Context) error {
 			classes:     byName[storagev1.StorageClass](classes),
 			drivers:     byName[storagev1.CSIDriver](drivers),
 			capacities:  byName[storagev1.CSIStorageCapacity](capacities),
-		}).run(ctx)
+		}
+		faults.set(now.unreachable())
+		return now.run(ctx)
 	}, nil, claims, volumes, nodes, classes, drivers, capacities)
 }
 
@@ -99,7 +103,7 @@ func (p *pass) measure() {
 		}
 	}
 	for _, pv := range p.volumes {
-		if id := pv.Labels[identity.NodeIDLabel]; ours(pv) && !doomed(pv) {
+		if id := localpv.NodeID(pv); localpv.Is(pv) && !localpv.Doomed(pv) {
 			p.room[id] -= max(0, sizeOf(pv)-p.reports[id].Sizes[pv.Name])
 		}
 	}
@@ -107,29 +111,29 @@ func (p *pass) measure() {
 
 // markCreated notes on a PersistentVolume that its node has made the file. The note outlasts the node's disk.
 func (p *pass) markCreated(ctx context.Context, pv *corev1.PersistentVolume) error {
-	if _, exists := p.reports[pv.Labels[identity.NodeIDLabel]].Sizes[pv.Name]; !exists || !ours(pv) || created(pv) || doomed(pv) || pv.DeletionTimestamp != nil {
+	if _, exists := p.reports[localpv.NodeID(pv)].Sizes[pv.Name]; !exists || !localpv.Is(pv) || localpv.Created(pv) || localpv.Doomed(pv) || pv.DeletionTimestamp != nil {
 		return nil
 	}
 	pv = pv.DeepCopy()
-	metav1.SetMetaDataAnnotation(&pv.ObjectMeta, createdKey, "true")
+	metav1.SetMetaDataAnnotation(&pv.ObjectMeta, localpv.CreatedKey, "true")
 	_, err := p.Client.CoreV1().PersistentVolumes().Update(ctx, pv, metav1.UpdateOptions{})
 	return err
 }
 
 // reclaim lets a PersistentVolume go once nothing is left to do about its data.
 func (p *pass) reclaim(ctx context.Context, pv *corev1.PersistentVolume) error {
-	if !ours(pv) {
+	if !localpv.Is(pv) {
 		return nil
 	}
-	id, client := pv.Labels[identity.NodeIDLabel], p.Client.CoreV1().PersistentVolumes()
-	erased := doomed(pv) && (slices.Contains(p.reports[id].Erased, pv.Name) || !p.Enrolled(id))
+	id, client := localpv.NodeID(pv), p.Client.CoreV1().PersistentVolumes()
+	erased := localpv.Doomed(pv) && (slices.Contains(p.reports[id].Erased, pv.Name) || p.Node(id) == nil)
 	kept := pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete || pv.Spec.ClaimRef == nil
 	switch {
 	case pv.DeletionTimestamp == nil && erased:
 		return client.Delete(ctx, pv.Name, *metav1.NewRVDeletionPrecondition(pv.ResourceVersion))
-	case pv.DeletionTimestamp != nil && (erased || kept) && slices.Contains(pv.Finalizers, finalizer):
+	case pv.DeletionTimestamp != nil && (erased || kept) && slices.Contains(pv.Finalizers, localpv.Finalizer):
 		pv = pv.DeepCopy()
-		pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == finalizer })
+		pv.Finalizers = slices.DeleteFunc(pv.Finalizers, func(f string) bool { return f == localpv.Finalizer })
 		_, err := client.Update(ctx, pv, metav1.UpdateOptions{})
 		return err
 	}

@@ -2,6 +2,7 @@ package volumes
 
 import (
 	"encoding/json"
+	"fmt"
 	"strings"
 	"testing"
 	"testing/synctest"
@@ -15,10 +16,17 @@ import (
 
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func newNode(name string) *corev1.Node {
 	return &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{identity.NodeIDLabel: "id-" + name}}}
+}
+
+var enrolled = map[string]*pb.RosterEntry{
+	"id-a":    {Name: "a", Roles: &pb.Roles{KubernetesWorker: &pb.Roles_KubernetesWorker{}}},
+	"id-idle": {Name: "idle"},
 }
 
 // An api is a Provisioner's cluster, with the test as the rest of Kubernetes. Its methods return once all is still.
@@ -38,7 +46,7 @@ func withProvisioner(t *testing.T, test func(*testing.T, *api)) {
 }
 
 func (a *api) start(disabled bool) {
-	a.stop = supervise(a.T, Provisioner{Client: a.Clientset, Disabled: disabled, Enrolled: func(id string) bool { return id == "id-a" }}.Run)
+	_, a.stop = supervise(a.T, Provisioner{Client: a.Clientset, Disabled: disabled, Node: func(id string) *pb.RosterEntry { return enrolled[id] }}.Run)
 	synctest.Wait()
 }
 
@@ -60,8 +68,8 @@ func (a *api) report(r report) {
 func (a *api) claim(name, size string, mode corev1.PersistentVolumeAccessMode) *corev1.PersistentVolumeClaim {
 	claim := &corev1.PersistentVolumeClaim{
 		ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: name, UID: types.UID(name),
-			Annotations: map[string]string{volume.AnnStorageProvisioner: Driver, volume.AnnSelectedNode: "a"}},
-		Spec: corev1.PersistentVolumeClaimSpec{StorageClassName: new(className), AccessModes: []corev1.PersistentVolumeAccessMode{mode}},
+			Annotations: map[string]string{volume.AnnStorageProvisioner: localpv.Driver, volume.AnnSelectedNode: "a"}},
+		Spec: corev1.PersistentVolumeClaimSpec{StorageClassName: new(localpv.Class), AccessModes: []corev1.PersistentVolumeAccessMode{mode}},
 	}
 	claim.Spec.Resources.Requests = corev1.ResourceList{corev1.ResourceStorage: resource.MustParse(size)}
 	a.settle(a.CoreV1().PersistentVolumeClaims("ns").Create(a.Context(), claim, metav1.CreateOptions{}))
@@ -125,11 +133,11 @@ func TestSpaceIsPromisedOnce(t *testing.T) {
 func TestAVolumeIsMarkedOnceItsFileIsReported(t *testing.T) {
 	withProvisioner(t, func(t *testing.T, a *api) {
 		a.claim("db", "16Mi", corev1.ReadWriteOnce)
-		equal(t, "marked before", created(a.volume("db")), false)
+		equal(t, "marked before", localpv.Created(a.volume("db")), false)
 		a.report(report{Sizes: map[string]int64{"pvc-db": 16 * mib}})
-		equal(t, "marked after", created(a.volume("db")), true)
+		equal(t, "marked after", localpv.Created(a.volume("db")), true)
 		a.report(report{})
-		equal(t, "marked once the file is gone", created(a.volume("db")), true)
+		equal(t, "marked once the file is gone", localpv.Created(a.volume("db")), true)
 	})
 }
 
@@ -180,12 +188,30 @@ func TestTurningOff(t *testing.T) {
 		a.claim("c", "1", corev1.ReadWriteOnce)
 		a.stop()
 		a.start(true)
-		_, err := a.StorageV1().StorageClasses().Get(t.Context(), className, metav1.GetOptions{})
+		_, err := a.StorageV1().StorageClasses().Get(t.Context(), localpv.Class, metav1.GetOptions{})
 		equal(t, "the class is gone", err != nil, true)
 		equal(t, "the room", a.room(), "")
-		a.settle(a.StorageV1().CSIDrivers().Get(t.Context(), Driver, metav1.GetOptions{}))
+		a.settle(a.StorageV1().CSIDrivers().Get(t.Context(), localpv.Driver, metav1.GetOptions{}))
 		a.settle(nil, a.CoreV1().PersistentVolumes().Delete(t.Context(), "pvc-c", metav1.DeleteOptions{}))
-		_, err = a.StorageV1().CSIDrivers().Get(t.Context(), Driver, metav1.GetOptions{})
+		_, err = a.StorageV1().CSIDrivers().Get(t.Context(), localpv.Driver, metav1.GetOptions{})
 		equal(t, "the driver goes with its last volume", err != nil, true)
 	})
+}
+
+func TestVolumesThatNoWorkerServesAreFaults(t *testing.T) {
+	p := &pass{Provisioner: Provisioner{Node: func(id string) *pb.RosterEntry { return enrolled[id] }}, volumes: map[string]*corev1.PersistentVolume{}}
+	for _, node := range []string{"a", "idle", "deleted"} {
+		p.volumes[node] = localpv.New(node, "id-"+node, minSize)
+		p.volumes[node].Spec.ClaimRef, p.volumes[node].Status.Phase = &corev1.ObjectReference{Namespace: "shop", Name: node}, corev1.VolumeBound
+	}
+	var faults Faults
+	faults.set(p.unreachable())
+	equal(t, "the faults", describe(faults.VolumeFaults()), "deleted KIND_LOST shop/deleted; idle KIND_STRANDED shop/idle; ")
+}
+
+func describe(faults []*pb.VolumeFault) (text string) {
+	for _, f := range faults {
+		text += fmt.Sprintf("%s %v %s; ", f.GetName(), f.GetKind(), f.GetClaim())
+	}
+	return text
 }

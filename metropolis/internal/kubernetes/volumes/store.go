@@ -201,7 +201,7 @@ func (s *store) grow(name string, size int64) error {
 }
 
 // erase deletes a volume, or returns errInUse.
-func (s *store) erase(name string) error {
+func erase(name string) error {
 	image, err := lock(name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil

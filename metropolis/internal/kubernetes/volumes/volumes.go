@@ -26,17 +26,13 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/tools/cache"
 
+	"metropolis.local/metropolis/internal/kubernetes/localpv"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 )
 
 const (
-	// Driver is the name of the CSI driver, and of the provisioner in a StorageClass.
-	Driver = "volumes.metropolis.local"
-
-	reportKey = Driver + "/report"
-	// createdKey is the annotation of a PersistentVolume whose file has been made.
-	createdKey = Driver + "/created"
+	reportKey = localpv.Driver + "/report"
 
 	mib     = 1 << 20
 	minSize = 16 * mib // the least in which ext4 has a journal and room besides
@@ -61,18 +57,6 @@ func reportOf(node *corev1.Node) (report, bool) {
 	var r report
 	err := json.Unmarshal([]byte(node.Annotations[reportKey]), &r)
 	return r, err == nil
-}
-
-func ours(pv *corev1.PersistentVolume) bool {
-	return pv.Spec.CSI != nil && pv.Spec.CSI.Driver == Driver && pv.Spec.CSI.VolumeHandle == pv.Name
-}
-
-func doomed(pv *corev1.PersistentVolume) bool {
-	return pv.Status.Phase == corev1.VolumeReleased && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
-}
-
-func created(pv *corev1.PersistentVolume) bool {
-	return metav1.HasAnnotation(pv.ObjectMeta, createdKey)
 }
 
 func sizeOf(pv *corev1.PersistentVolume) int64 { return pv.Spec.Capacity.Storage().Value() }

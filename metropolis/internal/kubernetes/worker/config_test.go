@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"fmt"
 	"os"
 	"testing"
 
@@ -31,6 +32,7 @@ func TestKubeletAcceptsItsConfiguration(t *testing.T) {
 	_, codecs, err := kubeletscheme.NewSchemeAndCodecs(serializer.EnableStrict)
 	must(t, err)
 	written := newWorker().kubeletConfig(credentials.Files{Pair: "/pair.pem", IdentityCA: "/ca.pem"})
+	written.FailCgroupV1 = new(false) // The validation looks at this host's cgroups.
 	c := reload(t, written, codecs.UniversalDecoder()).(*kubeletconfig.KubeletConfiguration)
 	must(t, kubeletvalidation.ValidateKubeletConfiguration(c, feature.DefaultFeatureGate))
 	_, err = eviction.ParseThresholdConfig(c.EnforceNodeAllocatable, c.EvictionHard, nil, nil, nil)
@@ -43,15 +45,19 @@ func TestKubeletAcceptsItsConfiguration(t *testing.T) {
 	}
 }
 
-func TestOnlyAMachineCollectsImagesEarly(t *testing.T) {
+func TestAMachineHasUpstreamsValues(t *testing.T) {
 	_, codecs, err := kubeletscheme.NewSchemeAndCodecs(serializer.EnableStrict)
 	must(t, err)
-	for ownsDisk, want := range map[bool][2]int32{true: {85, 80}, false: {100, 80}} {
+	for local, want := range map[bool]string{false: "85 80 5% 5m0s true", true: "100 80 1% 30s false"} {
 		written := newWorker().kubeletConfig(credentials.Files{})
-		written.ImageGCHighThresholdPercent = imageGCThreshold(ownsDisk)
+		if local {
+			shareHost(written)
+		}
 		c := reload(t, written, codecs.UniversalDecoder()).(*kubeletconfig.KubeletConfiguration)
-		if got := [2]int32{c.ImageGCHighThresholdPercent, c.ImageGCLowThresholdPercent}; got != want {
-			t.Errorf("with a disk of its own being %t, the thresholds are %v, want %v", ownsDisk, got, want)
+		got := fmt.Sprintf("%d %d %s %s %t", c.ImageGCHighThresholdPercent, c.ImageGCLowThresholdPercent,
+			c.EvictionHard["nodefs.inodesFree"], c.EvictionPressureTransitionPeriod.Duration, c.FailSwapOn)
+		if got != want {
+			t.Errorf("with local being %t, got %s, want %s", local, got, want)
 		}
 	}
 }

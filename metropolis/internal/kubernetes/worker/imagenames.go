@@ -47,7 +47,6 @@ func dropReplaced(ctx context.Context, client *containerd.Client) error {
 	if err != nil {
 		return err
 	}
-	isID := func(image images.Image) bool { return digest.Digest(image.Name).Validate() == nil }
 	named := map[digest.Digest]bool{} // manifests, and the configurations whose digests are the IDs
 	for _, image := range all {
 		if isID(image) {

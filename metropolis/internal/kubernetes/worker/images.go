@@ -36,7 +36,7 @@ func importImages(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	client, err := containerd.New(containerdSocket, containerd.WithDefaultNamespace(criNamespace))
+	client, err := dialContainerd()
 	if err != nil {
 		return err
 	}

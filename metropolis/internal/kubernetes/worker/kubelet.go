@@ -27,7 +27,11 @@ func (w *Worker) kubelet(client, serving credentials.Files) supervisor.Service {
 		if err != nil {
 			return err
 		}
-		if err := writeJSON(kubeletConfigFile, w.kubeletConfig(serving)); err != nil {
+		config := w.kubeletConfig(serving)
+		if !machine.OnMetal() {
+			shareHost(config)
+		}
+		if err := writeJSON(kubeletConfigFile, config); err != nil {
 			return err
 		}
 		p := component("kubelet",
@@ -61,7 +65,11 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 			Webhook:   kubeletv1.KubeletWebhookAuthentication{Enabled: new(true)},
 			Anonymous: kubeletv1.KubeletAnonymousAuthentication{Enabled: new(false)},
 		},
-		Authorization: kubeletv1.KubeletAuthorization{Mode: kubeletv1.KubeletAuthorizationModeWebhook},
+		Authorization: kubeletv1.KubeletAuthorization{
+			Mode: kubeletv1.KubeletAuthorizationModeWebhook,
+			// By default a revoked user would be let in for five more minutes, and zero means the default.
+			Webhook: kubeletv1.KubeletWebhookAuthorization{CacheAuthorizedTTL: metav1.Duration{Duration: time.Millisecond}},
+		},
 
 		ClusterDomain:          w.Settings.GetNetwork().GetDomain(),
 		ClusterDNS:             []string{w.clusterDNS().String()},
@@ -74,30 +82,28 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 		ContainerLogMaxFiles:     new(int32(5)),
 		VolumePluginDir:          kubeletRoot + "/volumeplugins", // the default is under /usr
 
-		// A local cluster takes its host's cgroup version and swap as they come.
 		CgroupDriver: "cgroupfs",
-		FailCgroupV1: new(false),
-		FailSwapOn:   new(false),
 
 		// This caps the pods' cgroup, so that they run out of memory before the node does.
 		SystemReserved: map[string]string{"memory": fmt.Sprintf("%dMi", reserved.MemoryMiB), "cpu": fmt.Sprintf("%dm", reserved.MilliCPU)},
 		// Space is counted in bytes, since volumes may take all of a disk but its last GiB.
 		EvictionHard: map[string]string{
-			"memory.available":  "100Mi",
-			"nodefs.available":  "512Mi",
-			"imagefs.available": "512Mi",
-			"nodefs.inodesFree": "1%", // some file systems report no inodes at all
+			"memory.available":   "100Mi",
+			"nodefs.available":   "512Mi",
+			"imagefs.available":  "512Mi",
+			"nodefs.inodesFree":  "5%",
+			"imagefs.inodesFree": "5%",
 		},
-		ImageGCHighThresholdPercent:      imageGCThreshold(machine.OnMetal()),
-		EvictionPressureTransitionPeriod: metav1.Duration{Duration: 30 * time.Second},
 	}
 }
 
-// imageGCThreshold leaves a machine to the kubelet's default. A local node shares a disk that can be 95% full
-// and have plenty, so it collects images only under pressure.
-func imageGCThreshold(ownsDisk bool) *int32 {
-	if ownsDisk {
-		return nil
-	}
-	return new(int32(100))
+// shareHost has all that differs on a local node, which takes its host's disk, cgroups and swap as they come.
+func shareHost(c *kubeletv1.KubeletConfiguration) {
+	c.FailCgroupV1, c.FailSwapOn = new(false), new(false)
+	// A large disk can be 95% full and have plenty, and some file systems report no inodes at all.
+	c.ImageGCHighThresholdPercent = new(int32(100))
+	c.EvictionHard["nodefs.inodesFree"] = "1%"
+	delete(c.EvictionHard, "imagefs.inodesFree")
+	// The pressure is often the host's, and passes at once.
+	c.EvictionPressureTransitionPeriod = metav1.Duration{Duration: 30 * time.Second}
 }

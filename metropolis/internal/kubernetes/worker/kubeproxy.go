@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/supervisor"
 )
@@ -31,7 +32,7 @@ func (w *Worker) kubeProxy(client credentials.Files) supervisor.Service {
 
 // kubeProxyArgs are flags, since with a configuration file kube-proxy would ignore the extra ones.
 func (w *Worker) kubeProxyArgs(kubeconfig string) []string {
-	return []string{
+	args := []string{
 		"kube-proxy",
 		"--kubeconfig=" + kubeconfig,
 		"--hostname-override=" + w.Name,
@@ -42,7 +43,10 @@ func (w *Worker) kubeProxyArgs(kubeconfig string) []string {
 		"--proxy-mode=nftables",
 		"--detect-local-mode=ClusterCIDR",
 		"--cluster-cidr=" + w.Settings.GetNetwork().GetPodCidr(),
-		// The table's size is one for the whole kernel, which a local node shares.
-		"--conntrack-max-per-core=0",
 	}
+	if !machine.OnMetal() {
+		// The table's size is one for the whole kernel, which a local node shares.
+		args = append(args, "--conntrack-max-per-core=0")
+	}
+	return args
 }

@@ -15,10 +15,10 @@ import (
 	"github.com/opencontainers/go-digest"
 )
 
-// LoadImage stores the images of a Docker or OCI archive on a running worker, ready to run and
+// Load stores the images of a Docker or OCI archive, ready to run and
 // pinned, and returns their names. An image that the archive does not name gets name. If it fails,
 // every name means what it did before.
-func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, error) {
+func (Images) Load(ctx context.Context, archive io.Reader, name string) ([]string, error) {
 	if name != "" && fullName(name) == "" {
 		return nil, fmt.Errorf("%.200q is not an image's name, such as example.com/app:1", name)
 	}
@@ -26,7 +26,7 @@ func LoadImage(ctx context.Context, archive io.Reader, name string) ([]string, e
 	if err != nil {
 		return nil, err
 	}
-	client, err := containerd.New(containerdSocket, containerd.WithDefaultNamespace(criNamespace))
+	client, err := dialContainerd()
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +70,7 @@ func (unnamed) Update(_ context.Context, image images.Image, _ ...string) (image
 
 // importArchive stores an archive's content under the lease in ctx, and returns the names that it is to have.
 func importArchive(ctx context.Context, archive io.Reader, name string) ([]images.Image, error) {
-	client, err := containerd.New(containerdSocket, containerd.WithDefaultNamespace(criNamespace), containerd.WithServices(containerd.WithImageStore(unnamed{})))
+	client, err := dialContainerd(containerd.WithServices(containerd.WithImageStore(unnamed{})))
 	if err != nil {
 		return nil, err
 	}

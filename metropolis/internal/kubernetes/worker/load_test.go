@@ -10,12 +10,13 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"runtime"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/core/containers"
 	"github.com/google/go-containerregistry/pkg/authn"
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/google/go-containerregistry/pkg/registry"
@@ -28,6 +29,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/protobuf/types/known/anypb"
 	"k8s.io/apimachinery/pkg/util/wait"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -78,7 +80,7 @@ func TestLoadedImagesArePinnedAndBadArchivesRefused(t *testing.T) {
 		{nil, "", "reading a Docker or OCI archive"},
 		{archive(name.MustParseReference("app:1"), "s390x"), "", "holds no image for linux/"},
 	} {
-		names, err := LoadImage(ctx, bytes.NewReader(c.archive), c.name)
+		names, err := (Images{}).Load(ctx, bytes.NewReader(c.archive), c.name)
 		if err != nil {
 			names = []string{err.Error()}
 		}
@@ -117,12 +119,12 @@ func idOf(t *testing.T, image v1.Image) string {
 func TestALoadChangesAllOrNothingAndFreesWhatItReplaces(t *testing.T) {
 	ctx := supervise(t)
 	kubelet, _ := startImageService(ctx, t, newWorker())
-	client, err := containerd.New(containerdSocket, containerd.WithDefaultNamespace(criNamespace))
+	client, err := dialContainerd()
 	must(t, err)
 	defer func() { _ = client.Close() }()
 	// load returns once CRI has heard of the images, and so has given each its ID.
 	load := func(byName map[string]v1.Image) {
-		_, err := LoadImage(ctx, archiveOf(t, byName), "")
+		_, err := (Images{}).Load(ctx, archiveOf(t, byName), "")
 		must(t, err)
 		for text, image := range byName {
 			must(t, wait.PollUntilContextTimeout(ctx, 10*time.Millisecond, time.Minute, true, func(ctx context.Context) (bool, error) {
@@ -144,7 +146,7 @@ func TestALoadChangesAllOrNothingAndFreesWhatItReplaces(t *testing.T) {
 	must(t, err)
 	damaged := withConfig{imageFor(t, runtime.GOARCH), config}
 	for _, byName := range []map[string]v1.Image{{app: damaged}, {app: second, other: damaged}, {app: damaged, other: second}} {
-		if _, err := LoadImage(ctx, archiveOf(t, byName), ""); err == nil || !strings.Contains(err.Error(), "unpacking") {
+		if _, err := (Images{}).Load(ctx, archiveOf(t, byName), ""); err == nil || !strings.Contains(err.Error(), "unpacking") {
 			t.Fatalf("loading a damaged archive: got %v", err)
 		}
 		for _, text := range []string{app, other} {
@@ -164,6 +166,31 @@ func TestALoadChangesAllOrNothingAndFreesWhatItReplaces(t *testing.T) {
 	if stored(first) || !stored(second) {
 		t.Errorf("the replaced build is stored: %t; the new one: %t", stored(first), stored(second))
 	}
+
+	_, err = client.ContainerService().Create(ctx, containers.Container{
+		ID: "pod", Image: other, Runtime: containers.RuntimeInfo{Name: "none"}, Spec: &anypb.Any{TypeUrl: "none"},
+	})
+	must(t, err)
+	load(map[string]v1.Image{app: first})
+	if _, err := (Images{}).Remove(ctx, []string{app, other}, false); err == nil || !strings.Contains(err.Error(), "a pod uses "+other) || !stored(first) {
+		t.Fatalf("removing an image in use: got %v, and the other is stored: %t", err, stored(first))
+	}
+	for _, dryRun := range []bool{true, false} {
+		removed, err := Images{}.Remove(ctx, []string{app, "absent:1"}, dryRun)
+		if err != nil || !slices.Equal(removed, []string{app}) || stored(first) != dryRun {
+			t.Fatalf("with dryRun being %t: got %q, %v, and the image is stored: %t", dryRun, removed, err, stored(first))
+		}
+	}
+	if list := listed(ctx, t, "example.com/"); len(list) != 1 || !list[0].GetInUse() || list[0].GetOrigin() != pb.ImageOrigin_IMAGE_ORIGIN_LOADED {
+		t.Errorf("the images are %v", list)
+	}
+}
+
+// listed leaves out the images of other tests.
+func listed(ctx context.Context, t *testing.T, prefix string) []*pb.Image {
+	list, err := Images{}.List(ctx)
+	must(t, err)
+	return slices.DeleteFunc(list, func(image *pb.Image) bool { return !strings.HasPrefix(image.GetName(), prefix) })
 }
 
 // withConfig is an image whose configuration need not fit its layers.
@@ -191,7 +218,8 @@ func TestPullsTryMirrorsInOrder(t *testing.T) {
 	host := server.Listener.Addr().String()
 	tag, err := name.NewTag(host + "/a/library/pulled:1")
 	must(t, err)
-	must(t, remote.Write(tag, imageFor(t, runtime.GOARCH), remote.WithTransport(server.Client().Transport),
+	pulled := imageFor(t, runtime.GOARCH)
+	must(t, remote.Write(tag, pulled, remote.WithTransport(server.Client().Transport),
 		remote.WithAuth(&authn.Basic{Username: "puller", Password: `a"b`})))
 
 	w := newWorker()
@@ -209,5 +237,18 @@ func TestPullsTryMirrorsInOrder(t *testing.T) {
 	must(t, err)
 	if !askedFirst.Load() {
 		t.Error("the first mirror was passed over")
+	}
+
+	// A pull leaves a tag, a digest and an ID.
+	if list := listed(ctx, t, "hub.test/"); len(list) != 1 || list[0].GetOrigin() != pb.ImageOrigin_IMAGE_ORIGIN_PULLED || list[0].GetSizeBytes() < 4096 {
+		t.Fatalf("the images are %v", list)
+	}
+	_, err = Images{}.Remove(ctx, []string{"hub.test/library/pulled:1"}, false)
+	must(t, err)
+	client, err := dialContainerd()
+	must(t, err)
+	defer func() { _ = client.Close() }()
+	if _, err := client.ContentStore().Info(ctx, digest.Digest(idOf(t, pulled))); err == nil || len(listed(ctx, t, "hub.test/")) != 0 {
+		t.Error("the image has outlived its removal")
 	}
 }

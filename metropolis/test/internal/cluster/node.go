@@ -173,3 +173,17 @@ func (n Node) Erase(t *testing.T) {
 		Must(t, os.Mkdir(disk, 0o755))
 	}
 }
+
+// RestartOnMounts stops a node, runs a script that mounts something over its disks, and starts it. Only
+// this boot ever sees the mounts. The script has the node's directory in $node, and an empty one in $work.
+func (c *Cluster) RestartOnMounts(t *testing.T, name, script string) {
+	t.Helper()
+	c.Metroctl(t, "local stop", name)
+	start := c.MetroctlCommand(t.Context(), "local start", name)
+	cmd := exec.Command("/bin/sh", append([]string{"-ec", script + "\n" + `exec "$@"`, "sh"}, start.Args...)...)
+	cmd.Env = append(start.Env, "node="+c.Node(t, name).Directory, "work="+t.TempDir())
+	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: syscall.CLONE_NEWNS}
+	if output, err := cmd.CombinedOutput(); err != nil {
+		t.Fatalf("starting %s on other disks: %v\n%s", name, err, output)
+	}
+}

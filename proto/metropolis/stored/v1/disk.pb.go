@@ -283,9 +283,14 @@ type Membership struct {
 	// etcd has served from this data, so the data's absence is damage and not a first start.
 	Joined bool `protobuf:"varint,4,opt,name=joined,proto3" json:"joined,omitempty"`
 	// This seat starts etcd's cluster, where any other joins it.
-	Founder       bool `protobuf:"varint,5,opt,name=founder,proto3" json:"founder,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Founder bool `protobuf:"varint,5,opt,name=founder,proto3" json:"founder,omitempty"`
+	// The epoch that the seat belongs to, or zero if it was not known.
+	Epoch uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	// The quota that the database needs beyond what its partition should allow, or zero. Absent until
+	// the database has been measured.
+	ExcessQuotaBytes *int64 `protobuf:"varint,7,opt,name=excess_quota_bytes,json=excessQuotaBytes,proto3,oneof" json:"excess_quota_bytes,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Membership) Reset() {
@@ -351,6 +356,20 @@ func (x *Membership) GetFounder() bool {
 		return x.Founder
 	}
 	return false
+}
+
+func (x *Membership) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *Membership) GetExcessQuotaBytes() int64 {
+	if x != nil && x.ExcessQuotaBytes != nil {
+		return *x.ExcessQuotaBytes
+	}
+	return 0
 }
 
 // Clock is a time that NTP confirmed. No later boot starts before it.
@@ -479,14 +498,17 @@ const file_metropolis_stored_v1_disk_proto_rawDesc = "" +
 	"\n" +
 	"MovesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12<\n" +
-	"\x05value\x18\x02 \x01(\v2&.metropolis.stored.v1.AddressBook.MoveR\x05value:\x028\x01\"\x9b\x01\n" +
+	"\x05value\x18\x02 \x01(\v2&.metropolis.stored.v1.AddressBook.MoveR\x05value:\x028\x01\"\xfb\x01\n" +
 	"\n" +
 	"Membership\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12 \n" +
 	"\vcertificate\x18\x02 \x01(\fR\vcertificate\x12\x1c\n" +
 	"\tauthority\x18\x03 \x01(\fR\tauthority\x12\x16\n" +
 	"\x06joined\x18\x04 \x01(\bR\x06joined\x12\x18\n" +
-	"\afounder\x18\x05 \x01(\bR\afounder\"A\n" +
+	"\afounder\x18\x05 \x01(\bR\afounder\x12\x14\n" +
+	"\x05epoch\x18\x06 \x01(\x04R\x05epoch\x121\n" +
+	"\x12excess_quota_bytes\x18\a \x01(\x03H\x00R\x10excessQuotaBytes\x88\x01\x01B\x15\n" +
+	"\x13_excess_quota_bytes\"A\n" +
 	"\x05Clock\x128\n" +
 	"\tconfirmed\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tconfirmedB6Z4metropolis.local/proto/metropolis/stored/v1;storedv1b\x06proto3"
 
@@ -534,6 +556,7 @@ func file_metropolis_stored_v1_disk_proto_init() {
 	if File_metropolis_stored_v1_disk_proto != nil {
 		return
 	}
+	file_metropolis_stored_v1_disk_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

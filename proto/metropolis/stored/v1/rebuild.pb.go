@@ -37,6 +37,8 @@ type RebuildOrder struct {
 	// Who asks, and their key in PKIX, DER.
 	User          string `protobuf:"bytes,6,opt,name=user,proto3" json:"user,omitempty"`
 	UserPublicKey []byte `protobuf:"bytes,7,opt,name=user_public_key,json=userPublicKey,proto3" json:"user_public_key,omitempty"`
+	// As in RebuildRequest.Begin.
+	TakeOver      string `protobuf:"bytes,8,opt,name=take_over,json=takeOver,proto3" json:"take_over,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -120,6 +122,13 @@ func (x *RebuildOrder) GetUserPublicKey() []byte {
 	return nil
 }
 
+func (x *RebuildOrder) GetTakeOver() string {
+	if x != nil {
+		return x.TakeOver
+	}
+	return ""
+}
+
 // Rebuilt is what a node's durable files hold after a rebuild. To save it is to commit the rebuild.
 type Rebuilt struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -127,8 +136,10 @@ type Rebuilt struct {
 	Watched    *v1.WatchNodeResponse  `protobuf:"bytes,2,opt,name=watched,proto3" json:"watched,omitempty"`
 	Users      *Users                 `protobuf:"bytes,3,opt,name=users,proto3" json:"users,omitempty"`
 	// For the node's key, from the CA in summary. DER.
-	Certificate   []byte              `protobuf:"bytes,4,opt,name=certificate,proto3" json:"certificate,omitempty"`
-	Summary       *v1.RebuildResponse `protobuf:"bytes,5,opt,name=summary,proto3" json:"summary,omitempty"`
+	Certificate []byte              `protobuf:"bytes,4,opt,name=certificate,proto3" json:"certificate,omitempty"`
+	Summary     *v1.RebuildResponse `protobuf:"bytes,5,opt,name=summary,proto3" json:"summary,omitempty"`
+	// Where the old epoch's nodes were last seen, the members first.
+	OldAddresses  []string `protobuf:"bytes,6,rep,name=old_addresses,json=oldAddresses,proto3" json:"old_addresses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -198,11 +209,18 @@ func (x *Rebuilt) GetSummary() *v1.RebuildResponse {
 	return nil
 }
 
+func (x *Rebuilt) GetOldAddresses() []string {
+	if x != nil {
+		return x.OldAddresses
+	}
+	return nil
+}
+
 var File_metropolis_stored_v1_rebuild_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_rebuild_proto_rawDesc = "" +
 	"\n" +
-	"\"metropolis/stored/v1/rebuild.proto\x12\x14metropolis.stored.v1\x1a\x1fmetropolis/stored/v1/disk.proto\x1a metropolis/stored/v1/users.proto\x1a\x1bmetropolis/v1/curator.proto\x1a\x18metropolis/v1/node.proto\x1a\x1bmetropolis/v1/rebuild.proto\"\xf4\x01\n" +
+	"\"metropolis/stored/v1/rebuild.proto\x12\x14metropolis.stored.v1\x1a\x1fmetropolis/stored/v1/disk.proto\x1a metropolis/stored/v1/users.proto\x1a\x1bmetropolis/v1/curator.proto\x1a\x18metropolis/v1/node.proto\x1a\x1bmetropolis/v1/rebuild.proto\"\x91\x02\n" +
 	"\fRebuildOrder\x12'\n" +
 	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x12\x18\n" +
 	"\anetwork\x18\x02 \x01(\tR\anetwork\x12\x1f\n" +
@@ -212,7 +230,8 @@ const file_metropolis_stored_v1_rebuild_proto_rawDesc = "" +
 	"leastEpoch\x12#\n" +
 	"\rfrom_snapshot\x18\x05 \x01(\bR\ffromSnapshot\x12\x12\n" +
 	"\x04user\x18\x06 \x01(\tR\x04user\x12&\n" +
-	"\x0fuser_public_key\x18\a \x01(\fR\ruserPublicKey\"\x96\x02\n" +
+	"\x0fuser_public_key\x18\a \x01(\fR\ruserPublicKey\x12\x1b\n" +
+	"\ttake_over\x18\b \x01(\tR\btakeOver\"\xbb\x02\n" +
 	"\aRebuilt\x12@\n" +
 	"\n" +
 	"membership\x18\x01 \x01(\v2 .metropolis.stored.v1.MembershipR\n" +
@@ -220,7 +239,8 @@ const file_metropolis_stored_v1_rebuild_proto_rawDesc = "" +
 	"\awatched\x18\x02 \x01(\v2 .metropolis.v1.WatchNodeResponseR\awatched\x121\n" +
 	"\x05users\x18\x03 \x01(\v2\x1b.metropolis.stored.v1.UsersR\x05users\x12 \n" +
 	"\vcertificate\x18\x04 \x01(\fR\vcertificate\x128\n" +
-	"\asummary\x18\x05 \x01(\v2\x1e.metropolis.v1.RebuildResponseR\asummaryB6Z4metropolis.local/proto/metropolis/stored/v1;storedv1b\x06proto3"
+	"\asummary\x18\x05 \x01(\v2\x1e.metropolis.v1.RebuildResponseR\asummary\x12#\n" +
+	"\rold_addresses\x18\x06 \x03(\tR\foldAddressesB6Z4metropolis.local/proto/metropolis/stored/v1;storedv1b\x06proto3"
 
 var (
 	file_metropolis_stored_v1_rebuild_proto_rawDescOnce sync.Once

@@ -36,7 +36,9 @@ type Cluster struct {
 	Rollout            *Rollout                 `protobuf:"bytes,6,opt,name=rollout,proto3" json:"rollout,omitempty"`
 	Recovery           *Recovery                `protobuf:"bytes,7,opt,name=recovery,proto3" json:"recovery,omitempty"`
 	// That of the image from which the cluster was founded.
-	UpdateKey     string `protobuf:"bytes,8,opt,name=update_key,json=updateKey,proto3" json:"update_key,omitempty"`
+	UpdateKey string `protobuf:"bytes,8,opt,name=update_key,json=updateKey,proto3" json:"update_key,omitempty"`
+	// As in metropolis.v1.Position.
+	RestoredEpoch uint64 `protobuf:"varint,9,opt,name=restored_epoch,json=restoredEpoch,proto3" json:"restored_epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -125,6 +127,13 @@ func (x *Cluster) GetUpdateKey() string {
 		return x.UpdateKey
 	}
 	return ""
+}
+
+func (x *Cluster) GetRestoredEpoch() uint64 {
+	if x != nil {
+		return x.RestoredEpoch
+	}
+	return 0
 }
 
 // Rollout is a change of settings that is under way.
@@ -602,7 +611,7 @@ var File_metropolis_stored_v1_records_proto protoreflect.FileDescriptor
 
 const file_metropolis_stored_v1_records_proto_rawDesc = "" +
 	"\n" +
-	"\"metropolis/stored/v1/records.proto\x12\x14metropolis.stored.v1\x1a!metropolis/stored/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1dmetropolis/v1/enrolment.proto\x1a\x1emetropolis/v1/management.proto\x1a\x18metropolis/v1/node.proto\x1a\x19metropolis/v1/users.proto\"\xf3\x02\n" +
+	"\"metropolis/stored/v1/records.proto\x12\x14metropolis.stored.v1\x1a!metropolis/stored/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1dmetropolis/v1/enrolment.proto\x1a\x1emetropolis/v1/management.proto\x1a\x18metropolis/v1/node.proto\x1a\x19metropolis/v1/users.proto\"\x9a\x03\n" +
 	"\aCluster\x12\x16\n" +
 	"\x06format\x18\x01 \x01(\rR\x06format\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12:\n" +
@@ -612,7 +621,8 @@ const file_metropolis_stored_v1_records_proto_rawDesc = "" +
 	"\arollout\x18\x06 \x01(\v2\x1d.metropolis.stored.v1.RolloutR\arollout\x12:\n" +
 	"\brecovery\x18\a \x01(\v2\x1e.metropolis.stored.v1.RecoveryR\brecovery\x12\x1d\n" +
 	"\n" +
-	"update_key\x18\b \x01(\tR\tupdateKey\"\xd1\x02\n" +
+	"update_key\x18\b \x01(\tR\tupdateKey\x12%\n" +
+	"\x0erestored_epoch\x18\t \x01(\x04R\rrestoredEpoch\"\xd1\x02\n" +
 	"\aRollout\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +

@@ -1,0 +1,52 @@
+package controller
+
+import (
+	"context"
+	"slices"
+
+	"metropolis.local/metropolis/internal/access"
+	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/connections"
+	"metropolis.local/pkg/event"
+	"metropolis.local/pkg/supervisor"
+)
+
+// Revoker ends what revoked users and former nodes have open at this node's apiserver. A running
+// controller has one on offer in the supervisor tree.
+type Revoker struct {
+	nodeID string
+	roster *roster
+	users  *event.Value[access.Users]
+}
+
+// Admits reports whether the apiserver would let a node act in any role.
+func (r Revoker) Admits(nodeID string) bool { return r.roster.latest.Get()[nodeID] != nil }
+
+// CloseRefused returns once nobody whom the authorizer now refuses has a connection from before.
+func (r Revoker) CloseRefused(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	return connections.CloseRefused(ctx, connections.Socket, func(groups []string) bool {
+		// The components beside this apiserver stop with it, and must first release their leases.
+		if slices.Contains(groups, identity.ControllerGroupPrefix+r.nodeID) {
+			return false
+		}
+		return r.roster.latest.Get().authorize(groups).Denied || r.users.Get().CheckKubernetes(groups) != nil
+	})
+}
+
+func (r Revoker) run(ctx context.Context) error {
+	supervisor.Healthy(ctx)
+	for {
+		usersChanged, rosterChanged := r.users.Changed(), r.roster.latest.Changed()
+		if err := r.CloseRefused(ctx); err != nil {
+			return err
+		}
+		select {
+		case <-usersChanged:
+		case <-rosterChanged:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
