@@ -28,10 +28,8 @@ func (r Revoker) CloseRefused(ctx context.Context) error {
 	defer cancel()
 	return connections.CloseRefused(ctx, connections.Socket, func(groups []string) bool {
 		// The components beside this apiserver stop with it, and must first release their leases.
-		if slices.Contains(groups, identity.ControllerGroupPrefix+r.nodeID) {
-			return false
-		}
-		return r.roster.latest.Get().authorize(groups).Denied || r.users.Get().CheckKubernetes(groups) != nil
+		local := slices.Contains(groups, identity.ControllerGroupPrefix+r.nodeID)
+		return r.users.Get().CheckKubernetes(groups) != nil || !local && r.roster.latest.Get().authorize(groups).Denied
 	})
 }
 
