@@ -69,6 +69,7 @@ func serveAPI(ctx context.Context, o options.CompletedOptions) error {
 	if err != nil {
 		return err
 	}
+	node.ConfigureAPIServer(config.KubeAPIs.ControlPlane.Generic)
 	completed, err := config.Complete()
 	if err != nil {
 		return err

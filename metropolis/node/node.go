@@ -14,6 +14,7 @@
 //	   ├─ gauge         times a member's etcd and its disk, for cluster health
 //	   ├─ metrics       for Prometheus; needs no quorum either
 //	   ├─ status        heartbeats and status reports
+//	   ├─ peers         the cluster's nodes, saved for the next start
 //	   ├─ podnet        the WireGuard mesh
 //	   ├─ update        writes and tries the other slot, and judges one that is on trial
 //	   └─ roleserver    consensus, controller and worker
@@ -24,7 +25,6 @@ package node
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"os"
 	"os/signal"
 	"syscall"
@@ -58,7 +58,7 @@ func runNode() int {
 		fmt.Fprintln(os.Stderr, err)
 		return 1
 	}
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	told, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
 	defer stop()
 	logs := logtree.New()
 	captureLibraryLogs(logs)
@@ -69,7 +69,7 @@ func runNode() int {
 	n := &node{logs: logs, tree: supervisor.New(logs), machine: &machine.Machine{Parameters: parameters}}
 	n.enrolment = &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address, Name: &n.machine.Name}
 	n.gauge.Endpoint = consensus.Endpoint
-	if err := n.run(ctx); err != nil {
+	if err := n.run(n.afterHalting(told)); err != nil {
 		return machine.FailBoot(err)
 	}
 	return n.machine.ExitStatus()
@@ -85,6 +85,7 @@ type node struct {
 	gauge       consensus.Gauge
 	rebuilder   *rebuild.Server
 	updater     *update.Updater
+	peers       *podnet.Directory
 
 	// The console and power start first, and learn of these when they come.
 	enrolled event.Value[*uplink.Uplink]
@@ -129,12 +130,16 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, seat, func(ctx context.Context, _ uint64) error { return n.gauge.Run(ctx) }))
 	supervisor.Start(ctx, "metrics", n.metrics)
 	supervisor.Start(ctx, "status", n.uplink.Report)
+	n.peers = &podnet.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
+	if err := supervisor.Start(ctx, "peers", n.uplink.UntilDeleted(n.peers.Run)).Ready(ctx); err != nil {
+		return err
+	}
 	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
 	if err := supervisor.Start(ctx, "update", n.updater.Run).Ready(ctx); err != nil {
 		return err
 	}
 
-	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Tree: n.tree, Halting: &n.halting}
+	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Peers: &n.peers.Peers, Tree: n.tree, Halting: &n.halting}
 	n.roles.Set(supervisor.Start(ctx, "roleserver", n.afterEachLeap(n.unlessStopped(roles.Run))))
 	return supervisor.Wait(ctx)
 }
@@ -193,28 +198,4 @@ func (n *node) status() *pb.GetStatusResponse {
 	proto.Merge(self, assignment.GetWatched().GetNode())
 	self.Status = n.uplink.Status()
 	return &pb.GetStatusResponse{Node: self, Backends: n.uplink.Backends.Get(), Deleted: assignment.GetDeleted()}
-}
-
-type ranges struct{ node, cluster netip.Prefix }
-
-// podRanges holds while the node has a pod range: from its approval to its deletion. It never
-// does where another pod network takes the place of the mesh.
-func podRanges(a *storedv1.Assignment) (ranges, bool) {
-	node, nodeErr := netip.ParsePrefix(a.GetWatched().GetNode().GetPodCidr())
-	cluster, clusterErr := netip.ParsePrefix(a.GetWatched().GetSettings().GetNetwork().GetPodCidr())
-	return ranges{node, cluster}, nodeErr == nil && clusterErr == nil && !a.GetWatched().GetSettings().GetBuiltins().GetDisablePodNetwork()
-}
-
-func (n *node) podnet(ctx context.Context, r ranges) error {
-	return n.uplink.AtEachAddress(ctx, func(ctx context.Context, address netip.Addr) error {
-		mesh := &podnet.Mesh{
-			NodeID:      n.credentials.ID(),
-			NodeKey:     n.credentials.Key,
-			Address:     address,
-			PodCIDR:     r.node,
-			ClusterCIDR: r.cluster,
-			Curator:     n.uplink.Curator,
-		}
-		return mesh.Run(ctx)
-	})
 }

@@ -4,6 +4,8 @@ import (
 	"context"
 	"time"
 
+	"go.uber.org/zap"
+
 	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/roleserver"
 	"metropolis.local/pkg/supervisor"
@@ -18,11 +20,29 @@ func (n *node) power(ctx context.Context) error {
 		return err
 	}
 	supervisor.Log(ctx).Info("going down, to " + string(action))
-	n.halting.Set(true)
-	if roles := n.roles.Get(); roles != nil && !awaitDone(ctx, roles, roleserver.HaltTimeout) {
-		supervisor.Log(ctx).Error("the roles have not stopped in time, and are cut short")
-	}
+	n.haltRoles(ctx, supervisor.Log(ctx), roleserver.HaltTimeout)
 	return machine.Halt(action)
+}
+
+// afterHalting returns a context that ends after told, once the roles have stopped in order. Init passes
+// Ctrl-Alt-Del and `metroctl local stop` on as a signal, and kills this process if it takes too long.
+func (n *node) afterHalting(told context.Context) context.Context {
+	const forTheRest = 15 * time.Second
+	ctx, cancel := context.WithCancel(context.Background())
+	context.AfterFunc(told, func() {
+		defer cancel()
+		if !n.halting.Get() {
+			n.haltRoles(ctx, n.logs.Logger("power"), machine.NodeStopTimeout-forTheRest)
+		}
+	})
+	return ctx
+}
+
+func (n *node) haltRoles(ctx context.Context, log *zap.Logger, timeout time.Duration) {
+	n.halting.Set(true)
+	if roles := n.roles.Get(); roles != nil && !awaitDone(ctx, roles, timeout) {
+		log.Error("the roles have not stopped in time, and are cut short")
+	}
 }
 
 func awaitDone(ctx context.Context, service *supervisor.Child, timeout time.Duration) bool {

@@ -17,6 +17,9 @@ import (
 // PrepareProcess must come first in every program on a node, Kubernetes' own included.
 func PrepareProcess() { credentials.ReloadPromptly() }
 
+// ConfigureAPIServer must be called on the configuration of the apiserver's built-in groups.
+func ConfigureAPIServer(c *server.Config) { c.AdmissionControl = apiserver.Exempt(c.AdmissionControl) }
+
 // ExtendAPIServer must be called on the node's apiserver before that serves.
 func ExtendAPIServer(s *server.GenericAPIServer) error { return apiserver.Extend(s) }
 

@@ -48,6 +48,7 @@ func (s *server) lead(ctx context.Context, _ struct{}) error {
 		work := supervisor.Start(ctx, "membership", (&membership{server: s, term: term}).converge)
 		defer work.Stop()
 		supervisor.Start(ctx, "recall", s.recall)
+		supervisor.Start(ctx, "inquiry", s.inquire)
 		supervisor.Start(ctx, "chronicle", s.chronicle)
 		supervisor.Start(ctx, "rollout", s.rollOut(term))
 		supervisor.Start(ctx, "update", (&updater{server: s, term: term}).run)

@@ -74,6 +74,13 @@ func (h *heartbeats) doubt() {
 	h.blindSince = time.Now()
 }
 
+// lastHeard is zero for a node that never was.
+func (h *heartbeats) lastHeard(id string) time.Time {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.latest[id]
+}
+
 // health returns a node's health, and the age of its last heartbeat if one was heard.
 func (h *heartbeats) health(id string) (pb.Health, *durationpb.Duration) {
 	h.mu.Lock()

@@ -46,7 +46,11 @@ func (s *server) callRoll(ctx context.Context) map[string]bool {
 
 // call makes one short call to a server of node id.
 func (s *server) call(ctx context.Context, address, serverName, id string, do func(context.Context, *grpc.ClientConn) error) error {
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	return s.callWithin(ctx, callTimeout, address, serverName, id, do)
+}
+
+func (s *server) callWithin(ctx context.Context, timeout time.Duration, address, serverName, id string, do func(context.Context, *grpc.ClientConn) error) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	config := s.credentials.ClientTLS(serverName)
 	config.VerifyConnection = identity.RequireNode(id)

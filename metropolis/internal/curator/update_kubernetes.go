@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"net/http"
+	"slices"
 	"sync"
 	"time"
 
@@ -30,7 +31,12 @@ func (s *server) kubernetes(ctx context.Context) *kubernetesLink {
 	link := &kubernetesLink{transport: &http.Transport{ForceAttemptHTTP2: true}}
 	link.client = sync.OnceValues(func() (kubernetes.Interface, error) {
 		err := errors.New("no controller runs")
-		for _, backend := range s.store.backends.Get().GetMembers() {
+		// A dead controller would cost a timeout, so those that were heard last go first.
+		members := slices.Clone(s.store.backends.Get().GetMembers())
+		slices.SortStableFunc(members, func(a, b *pb.Backend) int {
+			return s.heartbeats.lastHeard(b.GetNodeId()).Compare(s.heartbeats.lastHeard(a.GetNodeId()))
+		})
+		for _, backend := range members {
 			if !backend.GetApiserver() {
 				continue
 			}

@@ -147,7 +147,20 @@ func peerOf(node *pb.Node, report *pb.NodeStatus) *pb.Peer {
 		Address:            report.GetExternalAddress(),
 		PodCidr:            node.GetPodCidr(),
 		WireguardPublicKey: report.GetWireguardPublicKey(),
+		Name:               node.GetName(),
+		Announcing:         announcingOf(node, report),
 	}
+}
+
+// announcingOf counts a worker until its role has stopped, since it hands its addresses over only then.
+func announcingOf(node *pb.Node, report *pb.NodeStatus) pb.Announcing {
+	switch {
+	case node.GetRoles().GetKubernetesWorker() == nil && report.GetRunning().GetKubernetesWorker() == nil:
+		return pb.Announcing_ANNOUNCING_NOTHING
+	case report.GetProbesHolders():
+		return pb.Announcing_ANNOUNCING_BY_PROBES
+	}
+	return pb.Announcing_ANNOUNCING_UNSPECIFIED
 }
 
 func rosterEntryOf(node *pb.Node, report *pb.NodeStatus) *pb.RosterEntry {
@@ -161,6 +174,7 @@ func rosterEntryOf(node *pb.Node, report *pb.NodeStatus) *pb.RosterEntry {
 	}
 	return &pb.RosterEntry{
 		NodeId: node.GetId(), Name: node.GetName(), Roles: roles, Labels: node.GetLabels(), PodCidr: node.GetPodCidr(),
-		Address: report.GetExternalAddress(),
+		Address:     report.GetExternalAddress(),
+		NeedsLeases: report.GetVersion() != "" && announcingOf(node, report) == pb.Announcing_ANNOUNCING_UNSPECIFIED,
 	}
 }

@@ -10,6 +10,9 @@
 //
 // Each node measures with its own monotonic clock, so clocks need not agree.
 // A node with no rival takes the Lease for longer, since nobody gains if it lapses.
+//
+// A holder whose renewal fails keeps the address for as long as it can read that the Lease is still its
+// own. While etcd takes no writes, nobody else could take over.
 package floating
 
 import (
@@ -111,7 +114,7 @@ func (a Address) hold(ctx context.Context, link link, lease *coordinationv1.Leas
 		began, duration := time.Now(), a.duration()
 		lapse := began.Add(duration - lapseMargin)
 		var err error
-		if lease, err = a.claim(ctx, lease, max(duration, last), lapse); err != nil {
+		if lease, err = a.renew(ctx, lease, max(duration, last), lapse); err != nil {
 			return err
 		}
 		if err := link.add(lapse); err != nil {

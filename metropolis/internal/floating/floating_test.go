@@ -145,6 +145,30 @@ func TestLiveHolderKeepsIt(t *testing.T) {
 	})
 }
 
+func TestHolderKeepsItWhileNothingCanBeWritten(t *testing.T) {
+	t.Parallel()
+	n := newNetwork(t)
+	a := n.addNode("a")
+	var full atomic.Bool
+	var refused atomic.Int64
+	n.api.PrependReactor("update", "leases", func(ktesting.Action) (bool, runtime.Object, error) {
+		if !full.Load() {
+			return false, nil, nil
+		}
+		refused.Add(1)
+		return true, nil, errors.New("database space exceeded")
+	})
+	a.start()
+	n.await("a has the address", a.has)
+	full.Store(true)
+	n.await("the lease has outlived its duration", func() bool {
+		if !a.has() {
+			t.Fatal("the address has lapsed")
+		}
+		return refused.Load() > int64(leaseDuration/renewInterval)+2
+	})
+}
+
 func TestFrozenHolderLapsesBeforeTakeover(t *testing.T) {
 	t.Parallel()
 	n := newNetwork(t)

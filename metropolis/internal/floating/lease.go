@@ -76,6 +76,19 @@ func (a Address) outwait(ctx context.Context, lease *coordinationv1.Lease, chang
 	return lease, nil
 }
 
+// renew is claim, but if the write fails, it is enough that the Lease still names this node.
+func (a Address) renew(ctx context.Context, lease *coordinationv1.Lease, duration time.Duration, deadline time.Time) (*coordinationv1.Lease, error) {
+	// The address still has its last lifetime, within which the read must fit too.
+	renewed, err := a.claim(ctx, lease, duration, time.Now().Add(time.Until(deadline)/2))
+	if err == nil || errors.Is(err, errOvertaken) {
+		return renewed, err
+	}
+	if stored, readErr := a.get(ctx); readErr == nil && holderOf(stored) == a.Holder {
+		return stored, nil
+	}
+	return nil, err
+}
+
 // claim replaces lease with one that this node holds for duration, and gives up at deadline.
 func (a Address) claim(ctx context.Context, lease *coordinationv1.Lease, duration time.Duration, deadline time.Time) (*coordinationv1.Lease, error) {
 	ctx, cancel := context.WithDeadline(ctx, deadline)

@@ -25,11 +25,13 @@ const (
 	CrashedPrefix    = "node process crashed: "
 )
 
+// NodeStopTimeout is how long the node process has to exit after SIGTERM.
+const NodeStopTimeout = 90 * time.Second
+
 // stopTimeout is the longest that Init takes to exit after SIGTERM.
-const stopTimeout = nodeStopTimeout + killTimeout + strayStopTimeout
+const stopTimeout = NodeStopTimeout + killTimeout + strayStopTimeout
 
 const (
-	nodeStopTimeout  = 90 * time.Second
 	killTimeout      = 3 * time.Second
 	strayStopTimeout = 3 * time.Second
 
@@ -200,11 +202,11 @@ func (p *pid1) await(pid int) (status unix.WaitStatus, stopped bool) {
 		case <-p.stop:
 			if !stopped {
 				p.say("stopping")
-				stopped, deadline = true, time.After(nodeStopTimeout)
+				stopped, deadline = true, time.After(NodeStopTimeout)
 				_ = unix.Kill(pid, unix.SIGTERM)
 			}
 		case <-deadline:
-			p.say("killing the node process: it did not stop within %s", nodeStopTimeout)
+			p.say("killing the node process: it did not stop within %s", NodeStopTimeout)
 			_ = unix.Kill(pid, unix.SIGKILL)
 			abandon = time.After(killTimeout)
 		case <-abandon:

@@ -69,7 +69,8 @@ func runNode(i int, address netip.Addr, socket string) {
 	conn := must(grpc.NewClient("unix:"+socket, grpc.WithTransportCredentials(insecure.NewCredentials())))
 	defer func() { _ = conn.Close() }()
 	m := testMesh(i)
-	m.Address, m.Curator = address, pb.NewCuratorClient(conn)
+	directory := &Directory{Curator: pb.NewCuratorClient(conn), File: fmt.Sprint(socket, ".peers-", i)}
+	m.Address, m.Peers = address, &directory.Peers
 
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() {
@@ -89,7 +90,10 @@ func runNode(i int, address netip.Addr, socket string) {
 			last = line
 		}
 	}()
-	must(0, tree.Run(ctx, m.Run))
+	must(0, tree.Run(ctx, func(ctx context.Context) error {
+		supervisor.Start(ctx, "peers", directory.Run)
+		return m.Run(ctx)
+	}))
 }
 
 // curator serves a list of peers, and is away while the list is nil.

@@ -1,6 +1,7 @@
 package podnet
 
 import (
+	"crypto/ecdh"
 	"crypto/ecdsa"
 	"crypto/hkdf"
 	"crypto/sha256"
@@ -17,6 +18,15 @@ func PublicKey(nodeKey *ecdsa.PrivateKey) ([]byte, error) {
 	}
 	public := private.PublicKey()
 	return public[:], nil
+}
+
+// PrivateKey returns the other half, from which two nodes can derive a key for another protocol.
+func PrivateKey(nodeKey *ecdsa.PrivateKey) (*ecdh.PrivateKey, error) {
+	private, err := privateKey(nodeKey)
+	if err != nil {
+		return nil, err
+	}
+	return ecdh.X25519().NewPrivateKey(private[:])
 }
 
 // privateKey is derived so that a node has one secret to keep. The curator

@@ -1,13 +1,17 @@
 package podnet
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
+	"sync"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
+	"k8s.io/apimachinery/pkg/util/wait"
 
 	"metropolis.local/metropolis/internal/netdump"
 )
@@ -34,6 +38,35 @@ func MTU(nodeAddress netip.Addr) (int, error) {
 	return link.Attrs().MTU - overhead, nil
 }
 
+// mtuInterval is how often the node's link is looked at. Its events would come with every pod's.
+const mtuInterval = 5 * time.Second
+
+// AtEachMTU calls run with the MTU, and anew whenever that changes. It returns once run does by itself.
+func AtEachMTU(ctx context.Context, nodeAddress netip.Addr, run func(ctx context.Context, mtu int) error) error {
+	for {
+		mtu, err := MTU(nodeAddress)
+		if err != nil {
+			return err
+		}
+		running, stop := context.WithCancel(ctx)
+		var watching sync.WaitGroup
+		watching.Go(func() {
+			defer stop()
+			// An address that has gone brings no new MTU. Whoever gave it starts the caller anew.
+			_ = wait.PollUntilContextCancel(running, mtuInterval, false, func(context.Context) (bool, error) {
+				now, err := MTU(nodeAddress)
+				return err == nil && now != mtu, nil
+			})
+		})
+		err = run(running, mtu)
+		changed := running.Err() != nil && ctx.Err() == nil
+		stop()
+		if watching.Wait(); !changed {
+			return err
+		}
+	}
+}
+
 // refuseClusterRange keeps the cluster's range off the default route while
 // there is no link to take it.
 func (m *Mesh) refuseClusterRange() error {
@@ -52,7 +85,7 @@ func (m *Mesh) routeToLink() error {
 		return fmt.Errorf("finding %s: %w", linkName, err)
 	}
 	gateway := ipNet(netip.PrefixFrom(Gateway(m.PodCIDR), 32))
-	if err := netlink.AddrAdd(link, &netlink.Addr{IPNet: gateway}); err != nil {
+	if err := netlink.AddrReplace(link, &netlink.Addr{IPNet: gateway}); err != nil {
 		return fmt.Errorf("giving %s the address %s: %w", linkName, gateway, err)
 	}
 	if err := netlink.LinkSetUp(link); err != nil {
@@ -65,8 +98,8 @@ func (m *Mesh) routeToLink() error {
 	return nil
 }
 
-// removeLink succeeds if there is no link to remove.
-func removeLink() error {
+// Reset removes the link, if there is one, and with it all that WireGuard remembers. No Mesh may run.
+func Reset() error {
 	link, err := netlink.LinkByName(linkName)
 	if errors.As(err, new(netlink.LinkNotFoundError)) {
 		return nil

@@ -1,11 +1,15 @@
 package podnet
 
 import (
+	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
+	"go.uber.org/zap"
 	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
 
 	"metropolis.local/metropolis/internal/ports"
@@ -26,6 +30,26 @@ type peer struct {
 	key     wgtypes.Key
 	address netip.Addr
 	podCIDR netip.Prefix
+}
+
+// parsePeers lets a bad record cost only its own node its place.
+func (m *Mesh) parsePeers(log *zap.Logger, records map[string]*pb.Peer, ownKey wgtypes.Key) map[wgtypes.Key]peer {
+	peers := make(map[wgtypes.Key]peer, len(records))
+	for _, id := range slices.Sorted(maps.Keys(records)) {
+		if id == m.NodeID {
+			continue
+		}
+		p, err := m.parsePeer(records[id])
+		if _, taken := peers[p.key]; err == nil && (taken || p.key == ownKey) {
+			err = errors.New("another has its key")
+		}
+		if err != nil {
+			log.Warn("leaving a node out of the mesh", zap.String("node", id), zap.Error(err))
+			continue
+		}
+		peers[p.key] = p
+	}
+	return peers
 }
 
 func (m *Mesh) parsePeer(record *pb.Peer) (peer, error) {

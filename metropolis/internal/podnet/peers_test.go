@@ -84,20 +84,19 @@ func TestBadRecordCostsOnlyItsNode(t *testing.T) {
 	} {
 		bad := record(testMesh(3))
 		spoil(bad)
-		w := &watcher{mesh: testMesh(1), ownKey: wgtypes.Key(own.GetWireguardPublicKey())}
-		must(0, w.apply(zap.NewNop(), map[string]peer{}, &pb.WatchPeersResponse{Changed: []*pb.Peer{own, good, bad}}))
-		if got := w.peers.Get(); len(got) != 1 || got[want.key] != want {
+		records := map[string]*pb.Peer{"node-1": own, "node-2": good, "node-3": bad}
+		if got := testMesh(1).parsePeers(zap.NewNop(), records, wgtypes.Key(own.GetWireguardPublicKey())); len(got) != 1 || got[want.key] != want {
 			t.Errorf("%s: the peers are %v, want only %v", name, got, want)
 		}
 	}
 }
 
 func TestLowerEpochIsRefused(t *testing.T) {
-	w := &watcher{mesh: testMesh(1)}
+	w := &Directory{}
 	current := &pb.WatchPeersResponse{Position: &pb.Position{Epoch: 2}, Changed: []*pb.Peer{record(testMesh(2))}}
-	must(0, w.apply(zap.NewNop(), map[string]peer{}, current))
-	err := w.apply(zap.NewNop(), map[string]peer{}, &pb.WatchPeersResponse{Position: &pb.Position{Epoch: 1}})
-	if err == nil || len(w.peers.Get()) != 1 {
-		t.Errorf("got %v and the peers %v, want an error and no change", err, w.peers.Get())
+	must(0, w.apply(map[string]*pb.Peer{}, current))
+	err := w.apply(map[string]*pb.Peer{}, &pb.WatchPeersResponse{Position: &pb.Position{Epoch: 1}})
+	if err == nil || len(w.Peers.Get()) != 1 {
+		t.Errorf("got %v and the peers %v, want an error and no change", err, w.Peers.Get())
 	}
 }

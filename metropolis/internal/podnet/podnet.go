@@ -11,7 +11,8 @@
 // and a strict reverse-path filter.
 //
 // Traffic does not depend on the curator, which is needed only to learn of
-// changes. A change to one peer does not disturb another.
+// changes. A change to one peer does not disturb another. The kernel's link
+// outlives this process, and the next one takes it over as it is.
 package podnet
 
 import (
@@ -36,7 +37,8 @@ type Mesh struct {
 	Address netip.Addr
 	// PodCIDR is the node's part of ClusterCIDR.
 	PodCIDR, ClusterCIDR netip.Prefix
-	Curator              pb.CuratorClient
+	// Peers is a Directory's.
+	Peers *event.Value[map[string]*pb.Peer]
 }
 
 // Gateway returns the first address of a node's range. It is the pods' router,
@@ -49,9 +51,9 @@ func Gateway(podCIDR netip.Prefix) netip.Addr {
 // Run keeps the node in the mesh until ctx ends. It is healthy once the node
 // holds its Gateway address, whether or not a curator answers.
 //
-// The link goes when Run returns. The nftables table and a route that refuses
-// the cluster's range stay, so that nothing leaks before the next Run.
-func (m *Mesh) Run(ctx context.Context) (err error) {
+// wireguard-go's link goes when Run returns, and the kernel's stays until Reset. The nftables table
+// and a route that refuses the cluster's range stay, so that nothing leaks before the next Run.
+func (m *Mesh) Run(ctx context.Context) error {
 	if err := m.validate(); err != nil {
 		return err
 	}
@@ -59,26 +61,21 @@ func (m *Mesh) Run(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	mtu, err := MTU(m.Address)
-	if err != nil {
-		return err
-	}
-	if err := m.forward(); err != nil {
-		return err
-	}
-	dev, err := openDevice(supervisor.Log(ctx), key, mtu)
-	if err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, dev.close()) }()
-	if err := m.routeToLink(); err != nil {
-		return err
-	}
-
-	w := &watcher{mesh: m, ownKey: key.PublicKey()}
-	supervisor.Start(ctx, "watch", w.run)
-	supervisor.Healthy(ctx)
-	return follow(ctx, dev, &w.peers)
+	return AtEachMTU(ctx, m.Address, func(ctx context.Context, mtu int) (err error) {
+		if err := m.forward(); err != nil {
+			return err
+		}
+		dev, err := openDevice(supervisor.Log(ctx), key, mtu, Gateway(m.PodCIDR))
+		if err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, dev.close()) }()
+		if err := m.routeToLink(); err != nil {
+			return err
+		}
+		supervisor.Healthy(ctx)
+		return m.follow(ctx, dev, key.PublicKey())
+	})
 }
 
 func (m *Mesh) validate() error {
@@ -95,17 +92,22 @@ func within(inner, outer netip.Prefix) bool {
 	return inner.Bits() >= outer.Bits() && outer.Contains(inner.Addr())
 }
 
-// follow keeps dev's peers equal to wanted.
-func follow(ctx context.Context, dev device, wanted *event.Value[map[wgtypes.Key]peer]) error {
-	var applied map[wgtypes.Key]peer
+// follow keeps dev's peers equal to the records. While there are none to go by, it keeps those that it has.
+func (m *Mesh) follow(ctx context.Context, dev device, ownKey wgtypes.Key) error {
+	applied, err := dev.peers()
+	if err != nil {
+		return fmt.Errorf("reading WireGuard's peers: %w", err)
+	}
 	for {
-		changed := wanted.Changed()
-		peers := wanted.Get()
-		if err := dev.configure(changes(applied, peers)); err != nil {
-			return fmt.Errorf("configuring WireGuard's peers: %w", err)
+		changed := m.Peers.Changed()
+		if records, known := m.Peers.Lookup(); known {
+			peers := m.parsePeers(supervisor.Log(ctx), records, ownKey)
+			if err := dev.configure(changes(applied, peers)); err != nil {
+				return fmt.Errorf("configuring WireGuard's peers: %w", err)
+			}
+			applied = peers
 		}
-		applied = peers
-		supervisor.Note(ctx, fmt.Sprintf("%s, peers: %d", dev, len(peers)))
+		supervisor.Note(ctx, fmt.Sprintf("%s, peers: %d", dev, len(applied)))
 		select {
 		case <-changed:
 		case <-dev.failed():

@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/netip"
+	"os"
 	"strings"
 	"syscall"
 	"testing"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
+	"metropolis.local/metropolis/internal/netdump"
 	"metropolis.local/metropolis/internal/ports"
 )
 
@@ -99,8 +101,9 @@ func TestUnassignedRangesDoNotLeak(t *testing.T) {
 
 	n.stop()
 	n.do(func() {
+		must(0, Reset())
 		if _, err := netlink.LinkByName(linkName); err == nil {
-			t.Error("the link outlived Run")
+			t.Error("the link outlived Reset")
 		}
 	})
 	spray()
@@ -124,6 +127,42 @@ func TestTrafficOutlivesTheCurator(t *testing.T) {
 	a.awaitPeers(1)
 	a.await("[ restarts: 0;")
 	echo(t, conn, 100_000)
+}
+
+func TestARestartNeedsNoCurator(t *testing.T) {
+	c := newCluster(t, 1500)
+	nodes := c.boot(2)
+	a, b := nodes[0], nodes[1]
+	podA, podB := a.addPod(), b.addPod()
+	conn := podA.reach(podB.address, 80, podA.address)
+
+	c.publish()
+	b.await("away")
+	b.stop()
+	b.start()
+	echo(t, conn, 100_000)
+
+	b.stop()
+	must(0, os.WriteFile(c.socket+".peers-2", []byte("damage"), 0o600))
+	b.start()
+	b.awaitPeers(0)
+	c.publish(a, b)
+	echo(t, conn, 100_000)
+}
+
+func TestTheMeshFollowsItsLinksMTU(t *testing.T) {
+	n := newCluster(t, 1500).boot(1)[0]
+	n.do(func() { must(0, netlink.LinkSetMTU(must(netdump.LinkWith(n.address)), 1400)) })
+	for mtu, deadline := 0, time.Now().Add(hung); mtu != 1400-overhead; time.Sleep(50 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("the mesh's MTU is %d", mtu)
+		}
+		n.do(func() {
+			if link, err := netlink.LinkByName(linkName); err == nil {
+				mtu = link.Attrs().MTU
+			}
+		})
+	}
 }
 
 func TestGatewayNeedsNoCurator(t *testing.T) {

@@ -80,6 +80,8 @@ func (b ipv4Bind) Open(port uint16) ([]conn.ReceiveFunc, uint16, error) {
 
 func (userspace) String() string { return "wireguard-go" }
 
+func (userspace) peers() (map[wgtypes.Key]peer, error) { return nil, nil }
+
 // configure speaks WireGuard's text protocol, in the parts that changes uses.
 func (u userspace) configure(peers []wgtypes.PeerConfig) error {
 	var text strings.Builder

@@ -8,6 +8,7 @@ const (
 	Curator    = 7835
 	Management = 7837
 	WireGuard  = 7838 // UDP
+	Announce   = 7839 // UDP
 	Metrics    = 7840
 	APIServer  = 6443
 	Kubelet    = 10250

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/netip"
 
+	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/consensus"
 	"metropolis.local/metropolis/internal/kubernetes/controller"
 	"metropolis.local/metropolis/internal/kubernetes/worker"
@@ -55,14 +56,15 @@ func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
 }
 
 // controllerWish holds only once the node votes, since an apiserver cannot use a learner.
-func controllerWish(a *storedv1.Assignment) (concern, bool) {
+func controllerWish(a *storedv1.Assignment) (config.Key, bool) {
 	node := a.GetWatched().GetNode()
-	return controllerConcern(a), node.GetRoles().GetKubernetesController() != nil && node.GetSeat() != nil && !node.GetSeat().GetLearner()
+	key := config.Part(controller.Foundation).Of(a.GetWatched().GetSettings())
+	return key, node.GetRoles().GetKubernetesController() != nil && node.GetSeat() != nil && !node.GetSeat().GetLearner()
 }
 
-func (r *Roleserver) controller(ctx context.Context, key concern) error {
+func (r *Roleserver) controller(ctx context.Context, key config.Key) error {
 	watched := r.watched()
-	settings, err := key.settings()
+	settings, err := key.Settings()
 	if err != nil {
 		return err
 	}
@@ -72,6 +74,7 @@ func (r *Roleserver) controller(ctx context.Context, key concern) error {
 			Name:         watched.GetNode().GetName(),
 			Address:      address,
 			Settings:     settings,
+			Latest:       followSettings(ctx, &r.Uplink.Assignment, keyed(controllerWish, key)),
 			Curator:      r.Uplink.Curator,
 			Users:        &r.Uplink.Users,
 			EtcdEndpoint: consensus.Endpoint,
@@ -80,16 +83,16 @@ func (r *Roleserver) controller(ctx context.Context, key concern) error {
 	})
 }
 
-// workerWish is the worker role's key: the settings to run it with, or none, to clear it away. Pods
+// workerWish is the worker role's key: the settings that it is built on, or none, to clear it away. Pods
 // are left alone until the node knows which.
-func workerWish(a *storedv1.Assignment) (key concern, known bool) {
+func workerWish(a *storedv1.Assignment) (key config.Key, known bool) {
 	if a.GetWatched().GetNode().GetRoles().GetKubernetesWorker() == nil {
 		return "", a.GetWatched() != nil
 	}
-	return workerConcern(a), true
+	return config.Part(worker.Foundation).Of(a.GetWatched().GetSettings()), true
 }
 
-func (r *Roleserver) worker(ctx context.Context, key concern) error {
+func (r *Roleserver) worker(ctx context.Context, key config.Key) error {
 	if key == "" {
 		if !worker.Remains() {
 			return nil
@@ -97,7 +100,7 @@ func (r *Roleserver) worker(ctx context.Context, key concern) error {
 		return worker.Teardown(ctx)
 	}
 	watched := r.watched()
-	settings, err := key.settings()
+	settings, err := key.Settings()
 	if err != nil {
 		return err
 	}
@@ -111,8 +114,11 @@ func (r *Roleserver) worker(ctx context.Context, key concern) error {
 			Name:     watched.GetNode().GetName(),
 			Address:  address,
 			PodCIDR:  podCIDR,
+			NodeKey:  r.Credentials.Key,
 			Settings: settings,
+			Latest:   followSettings(ctx, &r.Uplink.Assignment, keyed(workerWish, key)),
 			Curator:  r.Uplink.Curator,
+			Peers:    r.Peers,
 			Backends: &r.Uplink.Backends,
 			Halting:  r.Halting,
 		}
@@ -121,3 +127,11 @@ func (r *Roleserver) worker(ctx context.Context, key concern) error {
 }
 
 func (r *Roleserver) watched() *pb.WatchNodeResponse { return r.Uplink.Assignment.Get().GetWatched() }
+
+// keyed returns whether an assignment still calls for a role with this key.
+func keyed(wish func(*storedv1.Assignment) (config.Key, bool), key config.Key) func(*storedv1.Assignment) bool {
+	return func(a *storedv1.Assignment) bool {
+		now, run := wish(a)
+		return run && now == key
+	}
+}

@@ -28,6 +28,8 @@ import (
 type Roleserver struct {
 	Credentials *identity.Credentials
 	Uplink      *uplink.Uplink
+	// Peers is the cluster's nodes, by ID.
+	Peers *event.Value[map[string]*pb.Peer]
 	// Halting is set when the node is about to go down.
 	Halting *event.Value[bool]
 	// Tree is the one in which Run is the service "roleserver".
@@ -35,7 +37,7 @@ type Roleserver struct {
 }
 
 // HaltTimeout is time enough for Run to return once Halting is set, unless something is stuck.
-const HaltTimeout = worker.MaxHaltGrace + 30*time.Second
+const HaltTimeout = worker.HaltTimeout + 15*time.Second
 
 // Run follows the node's assignment until ctx ends. Once Halting is set, it lets the pods finish
 // while the control plane still runs. Then it stops that, which hands over any lead, and is done.
@@ -59,9 +61,9 @@ func (r *Roleserver) Run(ctx context.Context) error {
 // runEpoch is Run within one epoch.
 func (r *Roleserver) runEpoch(ctx context.Context, epoch uint64) error {
 	assignment := &r.Uplink.Assignment
-	consensus := startRole(ctx, "consensus", assignment, since(epoch, consensusWish), r.consensus)
-	controller := startRole(ctx, "controller", assignment, since(epoch, controllerWish), r.controller)
-	worker := startRole(ctx, "worker", assignment, workerWish, r.worker)
+	consensus := startRole(ctx, "consensus", assignment, since(epoch, consensusWish), readByNone, r.consensus)
+	controller := startRole(ctx, "controller", assignment, since(epoch, controllerWish), readByController, r.controller)
+	worker := startRole(ctx, "worker", assignment, workerWish, readByWorker, r.worker)
 	supervisor.Start(ctx, "settings", supervisor.While(assignment, generation, func(ctx context.Context, generation uint64) error {
 		return r.vouch(ctx, generation, consensus, controller, worker)
 	}))

@@ -1,39 +1,52 @@
 package roleserver
 
 import (
+	"context"
+
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/pkg/event"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// concern is the part of the settings that one role reads, encoded so that it can be a key.
-type concern string
+// A role starts anew only for the settings that all of it is built on. Its services follow the rest by
+// themselves. These two say which settings that is in all, and so when a role must prove itself again.
 
-func concernOf(a *storedv1.Assignment, drop func(*pb.ClusterSettings)) concern {
-	s := &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{}, ExtraArgs: &pb.ClusterSettings_ExtraArgs{}, Api: &pb.ClusterSettings_API{}}
-	proto.Merge(s, a.GetWatched().GetSettings())
+func readByController(all *pb.ClusterSettings) *pb.ClusterSettings {
+	s := readByKubernetes(all)
+	s.Registries, s.Proxy, s.ExtraArgs.Kubelet, s.ExtraArgs.KubeProxy = nil, nil, nil, nil
+	s.Builtins.DisableKubeProxy = false
+	return s
+}
+
+func readByWorker(all *pb.ClusterSettings) *pb.ClusterSettings {
+	s := readByKubernetes(all)
+	s.Api, s.LoadBalancer, s.ExtraArgs.Apiserver, s.ExtraArgs.ControllerManager, s.ExtraArgs.Scheduler = nil, nil, nil, nil, nil
+	s.KubernetesMinor = ""
+	return s
+}
+
+func readByKubernetes(all *pb.ClusterSettings) *pb.ClusterSettings {
+	s := &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{}, ExtraArgs: &pb.ClusterSettings_ExtraArgs{}}
+	proto.Merge(s, all)
 	s.Certificates, s.Etcd, s.Snapshots, s.Updates = nil, nil, nil, nil
-	drop(s)
-	data, _ := proto.MarshalOptions{Deterministic: true}.Marshal(s) // It came off the wire, so it encodes.
-	return concern(data)
+	return s
 }
 
-func controllerConcern(a *storedv1.Assignment) concern {
-	return concernOf(a, func(s *pb.ClusterSettings) {
-		s.Registries, s.Proxy, s.ExtraArgs.Kubelet, s.ExtraArgs.KubeProxy = nil, nil, nil, nil
-		s.Builtins.DisableKubeProxy = false
-	})
-}
+func readByNone(*pb.ClusterSettings) *pb.ClusterSettings { return nil }
 
-func workerConcern(a *storedv1.Assignment) concern {
-	return concernOf(a, func(s *pb.ClusterSettings) {
-		s.Api.Names, s.ExtraArgs.Apiserver, s.ExtraArgs.ControllerManager, s.ExtraArgs.Scheduler = nil, nil, nil, nil
-		s.KubernetesMinor = ""
-	})
-}
-
-func (c concern) settings() (*pb.ClusterSettings, error) {
-	s := &pb.ClusterSettings{}
-	return s, proto.Unmarshal([]byte(c), s)
+// followSettings returns the settings as they change, until ctx ends or the role's key does. A node that
+// loses a role is served other settings with that, which its services must not start on.
+func followSettings(ctx context.Context, assignment *event.Value[*storedv1.Assignment], holds func(*storedv1.Assignment) bool) *event.Value[*pb.ClusterSettings] {
+	settings := new(event.Value[*pb.ClusterSettings])
+	settings.Set(assignment.Get().GetWatched().GetSettings())
+	go func() {
+		for a := range assignment.Watch(ctx) {
+			if now := a.GetWatched().GetSettings(); holds(a) && !proto.Equal(now, settings.Get()) {
+				settings.Set(now)
+			}
+		}
+	}()
+	return settings
 }

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -31,19 +32,30 @@ type role struct {
 	name   string
 	child  *supervisor.Child
 	wish   func(*storedv1.Assignment) (key any, run bool)
+	reads  config.Part
 	latest atomic.Pointer[roleRun]
 }
 
 type roleRun struct {
 	key any
-	// cameUp is set once the run has been steady. What befalls it later is not the settings' doing.
+	// trial is that of the settings that the run was last seen with.
+	trial atomic.Pointer[trial]
+}
+
+// A trial is how a role fares from a change of the settings that it reads.
+type trial struct {
+	settings config.Key
+	began    time.Time
+	// restarts has those that each service had by then, which were the last settings' doing.
+	restarts map[string]int
+	// cameUp is set once the role has been steady. What befalls it later is not the settings' doing.
 	cameUp atomic.Bool
 }
 
 func startRole[K comparable](ctx context.Context, name string, assignment *event.Value[*storedv1.Assignment],
-	key func(*storedv1.Assignment) (K, bool), serve func(context.Context, K) error,
+	key func(*storedv1.Assignment) (K, bool), reads config.Part, serve func(context.Context, K) error,
 ) *role {
-	r := &role{name: name, wish: func(a *storedv1.Assignment) (any, bool) { return key(a) }}
+	r := &role{name: name, reads: reads, wish: func(a *storedv1.Assignment) (any, bool) { return key(a) }}
 	r.child = supervisor.Start(ctx, name, supervisor.While(assignment, key, func(ctx context.Context, k K) error {
 		r.latest.Store(&roleRun{key: k})
 		return serve(ctx, k)
@@ -61,15 +73,40 @@ func (r *role) unsteady(a *storedv1.Assignment, snapshot func() []supervisor.Sta
 		return nil
 	case latest == nil || latest.key != key:
 		return []supervisor.Status{{Path: path, State: supervisor.StateStopping}}
-	case latest.cameUp.Load():
+	}
+	t := latest.trialOf(r.reads.Of(a.GetWatched().GetSettings()), snapshot)
+	if t.cameUp.Load() {
 		return nil
 	}
 	services := slices.DeleteFunc(snapshot(), func(s supervisor.Status) bool {
 		steady := s.State == supervisor.StateHealthy && time.Since(s.Since) >= steadyTime
 		return !strings.HasPrefix(s.Path+".", path+".") || steady || s.State == supervisor.StateIdle || s.State == supervisor.StateDone
 	})
-	latest.cameUp.Store(len(services) == 0)
+	for i, s := range services {
+		services[i].Restarts -= t.restarts[s.Path]
+	}
+	// The services that read a change may have yet to stop.
+	if len(services) == 0 && t.restarts != nil && time.Since(t.began) < steadyTime {
+		return []supervisor.Status{{Path: path, State: supervisor.StateStopping}}
+	}
+	t.cameUp.Store(len(services) == 0)
 	return services
+}
+
+func (run *roleRun) trialOf(settings config.Key, snapshot func() []supervisor.Status) *trial {
+	last := run.trial.Load()
+	if last != nil && last.settings == settings {
+		return last
+	}
+	next := &trial{settings: settings, began: time.Now()}
+	if last != nil {
+		next.restarts = map[string]int{}
+		for _, s := range snapshot() {
+			next.restarts[s.Path] = s.Restarts
+		}
+	}
+	run.trial.Store(next)
+	return next
 }
 
 func generation(a *storedv1.Assignment) (uint64, bool) {

@@ -38,23 +38,24 @@ func TestANodeVouchesOnlyForSettingsThatRun(t *testing.T) {
 		r := &Roleserver{Uplink: &uplink.Uplink{}, Tree: supervisor.New(logtree.New())}
 		var starts atomic.Int32
 		roleserver := func(ctx context.Context) error {
-			worker := startRole(ctx, "worker", &r.Uplink.Assignment, workerWish, func(ctx context.Context, key concern) error {
+			worker := startRole(ctx, "worker", &r.Uplink.Assignment, workerWish, readByWorker, func(ctx context.Context, key config.Key) error {
+				settings := followSettings(ctx, &r.Uplink.Assignment, keyed(workerWish, key))
+				supervisor.Start(ctx, "kubelet", config.Reading(settings, readByWorker, func(ctx context.Context, s *pb.ClusterSettings) error {
+					return pretendKubelet(s.GetExtraArgs().GetKubelet()[0])(ctx)
+				}))
 				starts.Add(1)
-				settings, _ := key.settings()
-				supervisor.Start(ctx, "kubelet", pretendKubelet(settings.GetExtraArgs().GetKubelet()[0]))
 				return supervisor.Wait(ctx)
 			})
 			return supervisor.While(&r.Uplink.Assignment, generation, func(ctx context.Context, n uint64) error { return r.vouch(ctx, n, worker) })(ctx)
 		}
 		steps := []struct {
 			kubelet, apiserver, failure string
-			starts                      int32
 		}{
-			{"--good", "--a", "", 1},
-			{"--good", "--b", "", 1},
-			{"--crash", "--b", "roleserver.worker.kubelet keeps failing: it crashed", 2},
-			{"--hang", "--b", "roleserver.worker.kubelet is not up after", 3},
-			{"--good", "--b", "", 4},
+			{"--good", "--a", ""},
+			{"--good", "--b", ""},
+			{"--crash", "--b", "roleserver.worker.kubelet keeps failing: it crashed"},
+			{"--hang", "--b", "roleserver.worker.kubelet is not up after"},
+			{"--good", "--b", ""},
 		}
 		ctx, stop := context.WithCancel(t.Context())
 		defer stop()
@@ -71,7 +72,7 @@ func TestANodeVouchesOnlyForSettingsThatRun(t *testing.T) {
 			r.Uplink.Assignment.Set(&storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: node, Settings: s, SettingsGeneration: uint64(i)}})
 			time.Sleep(2 * startTimeout)
 			got := r.Uplink.Applied.Get()
-			if got.GetGeneration() != uint64(i) || got.GetRunning() != (step.failure == "") || !strings.HasPrefix(got.GetFailure(), step.failure) || starts.Load() != step.starts {
+			if got.GetGeneration() != uint64(i) || got.GetRunning() != (step.failure == "") || !strings.HasPrefix(got.GetFailure(), step.failure) || starts.Load() != 1 {
 				t.Errorf("after %+v the node reports %v, and has started the role %d times", step, got, starts.Load())
 			}
 		}

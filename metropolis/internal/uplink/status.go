@@ -15,8 +15,8 @@ import (
 
 // Report is the service that tells the curators that this node lives, and what it runs.
 func (u *Uplink) Report(ctx context.Context) error {
-	supervisor.Start(ctx, "heartbeat", u.untilDeleted(u.heartbeat))
-	supervisor.Start(ctx, "report", u.untilDeleted(u.report))
+	supervisor.Start(ctx, "heartbeat", u.UntilDeleted(u.heartbeat))
+	supervisor.Start(ctx, "report", u.UntilDeleted(u.report))
 	return supervisor.Wait(ctx)
 }
 
@@ -32,6 +32,7 @@ func (u *Uplink) Status() *pb.NodeStatus {
 		Release:            version.Running(),
 		Slot:               u.Slot.Get(),
 		MaxEtcdQuotaBytes:  u.MaxEtcdQuota,
+		ProbesHolders:      true,
 	}
 }
 

@@ -110,8 +110,8 @@ func Found(watched *pb.WatchNodeResponse, users *storedv1.Users) error {
 	)
 }
 
-// untilDeleted stops s for good when the cluster deletes this node.
-func (u *Uplink) untilDeleted(s supervisor.Service) supervisor.Service {
+// UntilDeleted stops s for good when the cluster deletes this node.
+func (u *Uplink) UntilDeleted(s supervisor.Service) supervisor.Service {
 	return supervisor.While(&u.Assignment,
 		func(a *storedv1.Assignment) (struct{}, bool) { return struct{}{}, !a.GetDeleted() },
 		func(ctx context.Context, _ struct{}) error { return s(ctx) })

@@ -20,10 +20,10 @@ func (u *Uplink) Watch(ctx context.Context) error {
 	if err := supervisor.Start(ctx, "addresses", u.publishAddresses).Ready(ctx); err != nil {
 		return err
 	}
-	supervisor.Start(ctx, "node", u.untilDeleted(u.watchNode))
-	supervisor.Start(ctx, "backends", u.untilDeleted(u.watchBackends))
-	supervisor.Start(ctx, "users", u.untilDeleted(u.watchUsers))
-	supervisor.Start(ctx, "announce", u.untilDeleted(func(ctx context.Context) error { return u.AtEachAddress(ctx, u.announce) }))
+	supervisor.Start(ctx, "node", u.UntilDeleted(u.watchNode))
+	supervisor.Start(ctx, "backends", u.UntilDeleted(u.watchBackends))
+	supervisor.Start(ctx, "users", u.UntilDeleted(u.watchUsers))
+	supervisor.Start(ctx, "announce", u.UntilDeleted(func(ctx context.Context) error { return u.AtEachAddress(ctx, u.announce) }))
 	supervisor.Healthy(ctx)
 	if _, err := u.Assignment.Await(ctx, (*storedv1.Assignment).GetDeleted); err != nil {
 		return err

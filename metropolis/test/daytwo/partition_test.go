@@ -18,7 +18,8 @@ func TestSmallPartition(t *testing.T) {
 		c.Metroctl(t, "node remove role kw node-1")
 		c.RestartOnMounts(t, "node-1", `mount -t tmpfs -o size=900m state "$work"; cp -a "$node/state/." "$work"; mount --bind "$work" "$node/state"`)
 	})
-	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) { c.FillEtcd(t, "node-1") })
+	var objects int
+	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) { objects = c.FillEtcd(t, "node-1") })
 	step(t, "at its full quota it can be recovered", func(t *testing.T) {
 		node := c.Node(t, "node-1")
 		must(t, os.WriteFile(node.Path("/state/membership"), []byte("damage"), 0o600))
@@ -26,5 +27,5 @@ func TestSmallPartition(t *testing.T) {
 		c.AwaitService(t, "node-1", "roleserver.consensus", "wait for a seat", func(s *pb.ServiceStatus) bool { return s.GetState() != "healthy" })
 		c.Metroctl(t, "cluster recover --yes node-1")
 	})
-	step(t, "deleting objects and a repair make room", func(t *testing.T) { c.EmptyEtcd(t, "node-1") })
+	step(t, "deleting objects and a repair make room", func(t *testing.T) { c.EmptyEtcd(t, "node-1", objects) })
 }

@@ -48,6 +48,7 @@ func TestLocalDriverFillsEtcd(t *testing.T) {
 		o.Up(t, "--driver qemu")
 		o.Metroctl(t, "node remove role kw node-1")
 	})
-	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) { o.FillEtcd(t, "node-1") })
-	step(t, "a repair defragments it, and deleting objects makes room", func(t *testing.T) { o.EmptyEtcd(t, "node-1") })
+	var objects int
+	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) { objects = o.FillEtcd(t, "node-1") })
+	step(t, "a repair defragments it, and deleting objects makes room", func(t *testing.T) { o.EmptyEtcd(t, "node-1", objects) })
 }

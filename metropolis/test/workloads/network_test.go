@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/netip"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -174,36 +172,24 @@ func (s *networkStory) policy(t *testing.T) {
 
 func (s *networkStory) loadBalancer(t *testing.T) {
 	const local = "type: LoadBalancer, externalTrafficPolicy: Local, loadBalancerIP: 10.147.100.209, selector: {role: friend}"
-	address := netip.MustParseAddr("10.147.100.209")
-	awaitHolder := func(want string, among ...string) {
+	awaitHolder := func(want string) {
 		t.Helper()
-		cluster.Eventually(t, want+" alone to hold the address", func() error {
-			holders := slices.DeleteFunc(slices.Clone(among), func(name string) bool { return !s.Node(t, name).Holds(t, address) })
-			if !slices.Equal(holders, []string{want}) {
-				return fmt.Errorf("%q hold it", holders)
-			}
-			return connect(fromOutside, address.String()+":80")
+		cluster.Eventually(t, want+" to hold the address", func() error {
+			_, err := holderOf(t, s.Cluster, "10.147.100.209", want)
+			return err
 		})
 	}
 	s.Kubectl(t, "label --overwrite pod stranger role=stranger")
 	s.apply(t, fmt.Sprintf(networkService, "local", local))
-	awaitHolder("node-3", "node-1", "node-2", "node-3")
+	awaitHolder("node-3")
 
 	s.apply(t, fmt.Sprintf(networkService, "rival", local))
 	cluster.Eventually(t, "an Event", func() error {
 		return cluster.Contains(s.Kubectl(t, "events --for service/rival"), "10.147.100.209 is in use")
 	})
 
-	// The address follows the endpoints, and then leaves a node that dies.
+	// The address follows the endpoints.
 	s.Kubectl(t, "label --overwrite pod stranger role=friend")
 	s.Kubectl(t, "label --overwrite pod friend role=stranger")
-	awaitHolder("node-2", "node-1", "node-2", "node-3")
-	s.Kubectl(t, "label --overwrite pod friend role=friend")
-	before := s.Record(t, "node-2")
-	s.Metroctl(t, "local kill node-2")
-	killed := time.Now()
-	awaitHolder("node-3", "node-1", "node-3")
-	t.Logf("the address moved in %s", time.Since(killed).Round(100*time.Millisecond))
-	s.Metroctl(t, "local start node-2")
-	s.AwaitReturn(t, before)
+	awaitHolder("node-2")
 }

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-containerregistry/pkg/name"
 	"github.com/google/go-containerregistry/pkg/v1/empty"
@@ -13,6 +14,7 @@ import (
 	"github.com/google/go-containerregistry/pkg/v1/tarball"
 
 	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func setSettings(t *testing.T, c *cluster.Cluster, file string) {
@@ -37,10 +39,24 @@ func loadImage(t *testing.T, c *cluster.Cluster, image string) {
 	cluster.Must(t, cluster.Contains(c.Metroctl(t, "image load", archive), "node-1 holds", image))
 }
 
+// startTimes returns when each of a node's services became healthy.
+func startTimes(t *testing.T, c *cluster.Cluster, node string, paths ...string) map[string]time.Time {
+	t.Helper()
+	times := map[string]time.Time{}
+	for _, path := range paths {
+		c.AwaitService(t, node, path, "be healthy", func(s *pb.ServiceStatus) bool {
+			times[path] = s.GetSince().AsTime()
+			return s.GetState() == "healthy"
+		})
+	}
+	return times
+}
+
 func testSettings(t *testing.T, c *cluster.Cluster) {
 	original := c.Metroctl(t, "cluster config get")
 	before := runImage(t, c, "bystander", cluster.DemoImage, "node-1")
 	defer c.Kubectl(t, "delete pods --selector test=settings --now")
+	untouched := startTimes(t, c, "node-1", "roleserver.worker.dns", "roleserver.worker.apiproxy", "roleserver.worker.load-balancer")
 
 	t.Run("unsafe changes are refused by name", func(t *testing.T) {
 		file := cluster.File(t, "cluster.yaml", strings.NewReplacer("cluster.local", "other.local", "dns: true", "dns: false").Replace(original))
@@ -58,6 +74,9 @@ func testSettings(t *testing.T, c *cluster.Cluster) {
 	})
 	t.Run("a change is shown first, and can be undone", func(t *testing.T) { testUndo(t, c, original) })
 	setSettings(t, c, original)
+	for path, since := range untouched {
+		cluster.Equal(t, "when "+path+" started", startTimes(t, c, "node-1", path)[path], since)
+	}
 	t.Run("a deleted Node returns", func(t *testing.T) {
 		c.Kubectl(t, "delete node node-3 --wait=false")
 		cluster.Eventually(t, "node-3 to register again", func() error {

@@ -33,6 +33,7 @@ func TestWorkloads(t *testing.T) {
 	}{
 		{"volumes", testVolumes},
 		{"network", testNetwork},
+		{"traffic", testTraffic},
 		{"chart", testChart},
 		{"settings", testSettings},
 		{"full disk", testFullDisk}, // last, since it moves node-1 to a disk that ends with it

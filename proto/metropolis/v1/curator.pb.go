@@ -22,6 +22,58 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Announcing is how a node takes part in holding the load balancers' addresses.
+type Announcing int32
+
+const (
+	// It may be a worker of a release that holds them by Lease, and answers no probe.
+	Announcing_ANNOUNCING_UNSPECIFIED Announcing = 0
+	// It is no worker.
+	Announcing_ANNOUNCING_NOTHING   Announcing = 1
+	Announcing_ANNOUNCING_BY_PROBES Announcing = 2
+)
+
+// Enum value maps for Announcing.
+var (
+	Announcing_name = map[int32]string{
+		0: "ANNOUNCING_UNSPECIFIED",
+		1: "ANNOUNCING_NOTHING",
+		2: "ANNOUNCING_BY_PROBES",
+	}
+	Announcing_value = map[string]int32{
+		"ANNOUNCING_UNSPECIFIED": 0,
+		"ANNOUNCING_NOTHING":     1,
+		"ANNOUNCING_BY_PROBES":   2,
+	}
+)
+
+func (x Announcing) Enum() *Announcing {
+	p := new(Announcing)
+	*p = x
+	return p
+}
+
+func (x Announcing) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Announcing) Descriptor() protoreflect.EnumDescriptor {
+	return file_metropolis_v1_curator_proto_enumTypes[0].Descriptor()
+}
+
+func (Announcing) Type() protoreflect.EnumType {
+	return &file_metropolis_v1_curator_proto_enumTypes[0]
+}
+
+func (x Announcing) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Announcing.Descriptor instead.
+func (Announcing) EnumDescriptor() ([]byte, []int) {
+	return file_metropolis_v1_curator_proto_rawDescGZIP(), []int{0}
+}
+
 // NodeDeleted is an error detail. It tells a node that the refusal is final.
 type NodeDeleted struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -257,9 +309,11 @@ type Peer struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	NodeId string                 `protobuf:"bytes,1,opt,name=node_id,json=nodeId,proto3" json:"node_id,omitempty"`
 	// An IP address.
-	Address            string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
-	PodCidr            string `protobuf:"bytes,3,opt,name=pod_cidr,json=podCidr,proto3" json:"pod_cidr,omitempty"`
-	WireguardPublicKey []byte `protobuf:"bytes,4,opt,name=wireguard_public_key,json=wireguardPublicKey,proto3" json:"wireguard_public_key,omitempty"`
+	Address            string     `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	PodCidr            string     `protobuf:"bytes,3,opt,name=pod_cidr,json=podCidr,proto3" json:"pod_cidr,omitempty"`
+	WireguardPublicKey []byte     `protobuf:"bytes,4,opt,name=wireguard_public_key,json=wireguardPublicKey,proto3" json:"wireguard_public_key,omitempty"`
+	Name               string     `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
+	Announcing         Announcing `protobuf:"varint,6,opt,name=announcing,proto3,enum=metropolis.v1.Announcing" json:"announcing,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
 }
@@ -320,6 +374,20 @@ func (x *Peer) GetWireguardPublicKey() []byte {
 		return x.WireguardPublicKey
 	}
 	return nil
+}
+
+func (x *Peer) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Peer) GetAnnouncing() Announcing {
+	if x != nil {
+		return x.Announcing
+	}
+	return Announcing_ANNOUNCING_UNSPECIFIED
 }
 
 type WatchPeersRequest struct {
@@ -430,7 +498,9 @@ type RosterEntry struct {
 	Labels  map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	PodCidr string            `protobuf:"bytes,5,opt,name=pod_cidr,json=podCidr,proto3" json:"pod_cidr,omitempty"`
 	// The node's own, which no Service may be given.
-	Address       string `protobuf:"bytes,6,opt,name=address,proto3" json:"address,omitempty"`
+	Address string `protobuf:"bytes,6,opt,name=address,proto3" json:"address,omitempty"`
+	// It is a worker of a release that holds load balancers' addresses by Lease.
+	NeedsLeases   bool `protobuf:"varint,7,opt,name=needs_leases,json=needsLeases,proto3" json:"needs_leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -505,6 +575,13 @@ func (x *RosterEntry) GetAddress() string {
 		return x.Address
 	}
 	return ""
+}
+
+func (x *RosterEntry) GetNeedsLeases() bool {
+	if x != nil {
+		return x.NeedsLeases
+	}
+	return false
 }
 
 type WatchRosterRequest struct {
@@ -1156,24 +1233,29 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x06update\x18\x05 \x01(\v2\x1a.metropolis.v1.UpdateOrderR\x06update\"\x16\n" +
 	"\x14WatchBackendsRequest\"L\n" +
 	"\x15WatchBackendsResponse\x123\n" +
-	"\bbackends\x18\x01 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\"\x86\x01\n" +
+	"\bbackends\x18\x01 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\"\xd5\x01\n" +
 	"\x04Peer\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x19\n" +
 	"\bpod_cidr\x18\x03 \x01(\tR\apodCidr\x120\n" +
-	"\x14wireguard_public_key\x18\x04 \x01(\fR\x12wireguardPublicKey\"\x13\n" +
+	"\x14wireguard_public_key\x18\x04 \x01(\fR\x12wireguardPublicKey\x12\x12\n" +
+	"\x04name\x18\x05 \x01(\tR\x04name\x129\n" +
+	"\n" +
+	"announcing\x18\x06 \x01(\x0e2\x19.metropolis.v1.AnnouncingR\n" +
+	"announcing\"\x13\n" +
 	"\x11WatchPeersRequest\"\x92\x01\n" +
 	"\x12WatchPeersResponse\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x12-\n" +
 	"\achanged\x18\x02 \x03(\v2\x13.metropolis.v1.PeerR\achanged\x12\x18\n" +
-	"\aremoved\x18\x03 \x03(\tR\aremoved\"\x96\x02\n" +
+	"\aremoved\x18\x03 \x03(\tR\aremoved\"\xb9\x02\n" +
 	"\vRosterEntry\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12*\n" +
 	"\x05roles\x18\x03 \x01(\v2\x14.metropolis.v1.RolesR\x05roles\x12>\n" +
 	"\x06labels\x18\x04 \x03(\v2&.metropolis.v1.RosterEntry.LabelsEntryR\x06labels\x12\x19\n" +
 	"\bpod_cidr\x18\x05 \x01(\tR\apodCidr\x12\x18\n" +
-	"\aaddress\x18\x06 \x01(\tR\aaddress\x1a9\n" +
+	"\aaddress\x18\x06 \x01(\tR\aaddress\x12!\n" +
+	"\fneeds_leases\x18\a \x01(\bR\vneedsLeases\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x14\n" +
@@ -1209,7 +1291,12 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x04ages\x18\x01 \x03(\v2..metropolis.v1.GetHeartbeatsResponse.AgesEntryR\x04ages\x1aR\n" +
 	"\tAgesEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
-	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x012\xd0\f\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x01*Z\n" +
+	"\n" +
+	"Announcing\x12\x1a\n" +
+	"\x16ANNOUNCING_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12ANNOUNCING_NOTHING\x10\x01\x12\x18\n" +
+	"\x14ANNOUNCING_BY_PROBES\x10\x022\xd0\f\n" +
 	"\aCurator\x12W\n" +
 	"\tWatchNode\x12\x1f.metropolis.v1.WatchNodeRequest\x1a .metropolis.v1.WatchNodeResponse\"\x05ҧ\x19\x01\x020\x01\x12c\n" +
 	"\rWatchBackends\x12#.metropolis.v1.WatchBackendsRequest\x1a$.metropolis.v1.WatchBackendsResponse\"\x05ҧ\x19\x01\x020\x01\x12Z\n" +
@@ -1242,112 +1329,115 @@ func file_metropolis_v1_curator_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_curator_proto_rawDescData
 }
 
+var file_metropolis_v1_curator_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_metropolis_v1_curator_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_metropolis_v1_curator_proto_goTypes = []any{
-	(*NodeDeleted)(nil),                        // 0: metropolis.v1.NodeDeleted
-	(*WatchNodeRequest)(nil),                   // 1: metropolis.v1.WatchNodeRequest
-	(*WatchNodeResponse)(nil),                  // 2: metropolis.v1.WatchNodeResponse
-	(*WatchBackendsRequest)(nil),               // 3: metropolis.v1.WatchBackendsRequest
-	(*WatchBackendsResponse)(nil),              // 4: metropolis.v1.WatchBackendsResponse
-	(*Peer)(nil),                               // 5: metropolis.v1.Peer
-	(*WatchPeersRequest)(nil),                  // 6: metropolis.v1.WatchPeersRequest
-	(*WatchPeersResponse)(nil),                 // 7: metropolis.v1.WatchPeersResponse
-	(*RosterEntry)(nil),                        // 8: metropolis.v1.RosterEntry
-	(*WatchRosterRequest)(nil),                 // 9: metropolis.v1.WatchRosterRequest
-	(*WatchRosterResponse)(nil),                // 10: metropolis.v1.WatchRosterResponse
-	(*HeartbeatRequest)(nil),                   // 11: metropolis.v1.HeartbeatRequest
-	(*HeartbeatResponse)(nil),                  // 12: metropolis.v1.HeartbeatResponse
-	(*UpdateStatusRequest)(nil),                // 13: metropolis.v1.UpdateStatusRequest
-	(*UpdateStatusResponse)(nil),               // 14: metropolis.v1.UpdateStatusResponse
-	(*IssuePeerCertificateRequest)(nil),        // 15: metropolis.v1.IssuePeerCertificateRequest
-	(*IssuePeerCertificateResponse)(nil),       // 16: metropolis.v1.IssuePeerCertificateResponse
-	(*IssueKubernetesCertificateRequest)(nil),  // 17: metropolis.v1.IssueKubernetesCertificateRequest
-	(*IssueKubernetesCertificateResponse)(nil), // 18: metropolis.v1.IssueKubernetesCertificateResponse
-	(*GetKubernetesKeysRequest)(nil),           // 19: metropolis.v1.GetKubernetesKeysRequest
-	(*GetKubernetesKeysResponse)(nil),          // 20: metropolis.v1.GetKubernetesKeysResponse
-	(*GetHeartbeatsRequest)(nil),               // 21: metropolis.v1.GetHeartbeatsRequest
-	(*GetHeartbeatsResponse)(nil),              // 22: metropolis.v1.GetHeartbeatsResponse
-	nil,                                        // 23: metropolis.v1.RosterEntry.LabelsEntry
-	nil,                                        // 24: metropolis.v1.GetHeartbeatsResponse.AgesEntry
-	(*Position)(nil),                           // 25: metropolis.v1.Position
-	(*Node)(nil),                               // 26: metropolis.v1.Node
-	(*ClusterSettings)(nil),                    // 27: metropolis.v1.ClusterSettings
-	(*UpdateOrder)(nil),                        // 28: metropolis.v1.UpdateOrder
-	(*Backends)(nil),                           // 29: metropolis.v1.Backends
-	(*Roles)(nil),                              // 30: metropolis.v1.Roles
-	(*NodeStatus)(nil),                         // 31: metropolis.v1.NodeStatus
-	(KubernetesIdentity)(0),                    // 32: metropolis.v1.KubernetesIdentity
-	(*User)(nil),                               // 33: metropolis.v1.User
-	(*KubernetesAuthorities)(nil),              // 34: metropolis.v1.KubernetesAuthorities
-	(*durationpb.Duration)(nil),                // 35: google.protobuf.Duration
-	(*WatchUsersRequest)(nil),                  // 36: metropolis.v1.WatchUsersRequest
-	(*RecordEventRequest)(nil),                 // 37: metropolis.v1.RecordEventRequest
-	(*ReplaceSeatRequest)(nil),                 // 38: metropolis.v1.ReplaceSeatRequest
-	(*GetMemberUpkeepRequest)(nil),             // 39: metropolis.v1.GetMemberUpkeepRequest
-	(*RepairMemberRequest)(nil),                // 40: metropolis.v1.RepairMemberRequest
-	(*FetchBundleRequest)(nil),                 // 41: metropolis.v1.FetchBundleRequest
-	(*WatchUsersResponse)(nil),                 // 42: metropolis.v1.WatchUsersResponse
-	(*RecordEventResponse)(nil),                // 43: metropolis.v1.RecordEventResponse
-	(*ReplaceSeatResponse)(nil),                // 44: metropolis.v1.ReplaceSeatResponse
-	(*GetMemberUpkeepResponse)(nil),            // 45: metropolis.v1.GetMemberUpkeepResponse
-	(*RepairMemberResponse)(nil),               // 46: metropolis.v1.RepairMemberResponse
-	(*FetchBundleResponse)(nil),                // 47: metropolis.v1.FetchBundleResponse
+	(Announcing)(0),                            // 0: metropolis.v1.Announcing
+	(*NodeDeleted)(nil),                        // 1: metropolis.v1.NodeDeleted
+	(*WatchNodeRequest)(nil),                   // 2: metropolis.v1.WatchNodeRequest
+	(*WatchNodeResponse)(nil),                  // 3: metropolis.v1.WatchNodeResponse
+	(*WatchBackendsRequest)(nil),               // 4: metropolis.v1.WatchBackendsRequest
+	(*WatchBackendsResponse)(nil),              // 5: metropolis.v1.WatchBackendsResponse
+	(*Peer)(nil),                               // 6: metropolis.v1.Peer
+	(*WatchPeersRequest)(nil),                  // 7: metropolis.v1.WatchPeersRequest
+	(*WatchPeersResponse)(nil),                 // 8: metropolis.v1.WatchPeersResponse
+	(*RosterEntry)(nil),                        // 9: metropolis.v1.RosterEntry
+	(*WatchRosterRequest)(nil),                 // 10: metropolis.v1.WatchRosterRequest
+	(*WatchRosterResponse)(nil),                // 11: metropolis.v1.WatchRosterResponse
+	(*HeartbeatRequest)(nil),                   // 12: metropolis.v1.HeartbeatRequest
+	(*HeartbeatResponse)(nil),                  // 13: metropolis.v1.HeartbeatResponse
+	(*UpdateStatusRequest)(nil),                // 14: metropolis.v1.UpdateStatusRequest
+	(*UpdateStatusResponse)(nil),               // 15: metropolis.v1.UpdateStatusResponse
+	(*IssuePeerCertificateRequest)(nil),        // 16: metropolis.v1.IssuePeerCertificateRequest
+	(*IssuePeerCertificateResponse)(nil),       // 17: metropolis.v1.IssuePeerCertificateResponse
+	(*IssueKubernetesCertificateRequest)(nil),  // 18: metropolis.v1.IssueKubernetesCertificateRequest
+	(*IssueKubernetesCertificateResponse)(nil), // 19: metropolis.v1.IssueKubernetesCertificateResponse
+	(*GetKubernetesKeysRequest)(nil),           // 20: metropolis.v1.GetKubernetesKeysRequest
+	(*GetKubernetesKeysResponse)(nil),          // 21: metropolis.v1.GetKubernetesKeysResponse
+	(*GetHeartbeatsRequest)(nil),               // 22: metropolis.v1.GetHeartbeatsRequest
+	(*GetHeartbeatsResponse)(nil),              // 23: metropolis.v1.GetHeartbeatsResponse
+	nil,                                        // 24: metropolis.v1.RosterEntry.LabelsEntry
+	nil,                                        // 25: metropolis.v1.GetHeartbeatsResponse.AgesEntry
+	(*Position)(nil),                           // 26: metropolis.v1.Position
+	(*Node)(nil),                               // 27: metropolis.v1.Node
+	(*ClusterSettings)(nil),                    // 28: metropolis.v1.ClusterSettings
+	(*UpdateOrder)(nil),                        // 29: metropolis.v1.UpdateOrder
+	(*Backends)(nil),                           // 30: metropolis.v1.Backends
+	(*Roles)(nil),                              // 31: metropolis.v1.Roles
+	(*NodeStatus)(nil),                         // 32: metropolis.v1.NodeStatus
+	(KubernetesIdentity)(0),                    // 33: metropolis.v1.KubernetesIdentity
+	(*User)(nil),                               // 34: metropolis.v1.User
+	(*KubernetesAuthorities)(nil),              // 35: metropolis.v1.KubernetesAuthorities
+	(*durationpb.Duration)(nil),                // 36: google.protobuf.Duration
+	(*WatchUsersRequest)(nil),                  // 37: metropolis.v1.WatchUsersRequest
+	(*RecordEventRequest)(nil),                 // 38: metropolis.v1.RecordEventRequest
+	(*ReplaceSeatRequest)(nil),                 // 39: metropolis.v1.ReplaceSeatRequest
+	(*GetMemberUpkeepRequest)(nil),             // 40: metropolis.v1.GetMemberUpkeepRequest
+	(*RepairMemberRequest)(nil),                // 41: metropolis.v1.RepairMemberRequest
+	(*FetchBundleRequest)(nil),                 // 42: metropolis.v1.FetchBundleRequest
+	(*WatchUsersResponse)(nil),                 // 43: metropolis.v1.WatchUsersResponse
+	(*RecordEventResponse)(nil),                // 44: metropolis.v1.RecordEventResponse
+	(*ReplaceSeatResponse)(nil),                // 45: metropolis.v1.ReplaceSeatResponse
+	(*GetMemberUpkeepResponse)(nil),            // 46: metropolis.v1.GetMemberUpkeepResponse
+	(*RepairMemberResponse)(nil),               // 47: metropolis.v1.RepairMemberResponse
+	(*FetchBundleResponse)(nil),                // 48: metropolis.v1.FetchBundleResponse
 }
 var file_metropolis_v1_curator_proto_depIdxs = []int32{
-	25, // 0: metropolis.v1.WatchNodeResponse.position:type_name -> metropolis.v1.Position
-	26, // 1: metropolis.v1.WatchNodeResponse.node:type_name -> metropolis.v1.Node
-	27, // 2: metropolis.v1.WatchNodeResponse.settings:type_name -> metropolis.v1.ClusterSettings
-	28, // 3: metropolis.v1.WatchNodeResponse.update:type_name -> metropolis.v1.UpdateOrder
-	29, // 4: metropolis.v1.WatchBackendsResponse.backends:type_name -> metropolis.v1.Backends
-	25, // 5: metropolis.v1.WatchPeersResponse.position:type_name -> metropolis.v1.Position
-	5,  // 6: metropolis.v1.WatchPeersResponse.changed:type_name -> metropolis.v1.Peer
-	30, // 7: metropolis.v1.RosterEntry.roles:type_name -> metropolis.v1.Roles
-	23, // 8: metropolis.v1.RosterEntry.labels:type_name -> metropolis.v1.RosterEntry.LabelsEntry
-	25, // 9: metropolis.v1.WatchRosterResponse.position:type_name -> metropolis.v1.Position
-	8,  // 10: metropolis.v1.WatchRosterResponse.changed:type_name -> metropolis.v1.RosterEntry
-	31, // 11: metropolis.v1.UpdateStatusRequest.status:type_name -> metropolis.v1.NodeStatus
-	32, // 12: metropolis.v1.IssueKubernetesCertificateRequest.identity:type_name -> metropolis.v1.KubernetesIdentity
-	33, // 13: metropolis.v1.IssueKubernetesCertificateRequest.user:type_name -> metropolis.v1.User
-	34, // 14: metropolis.v1.IssueKubernetesCertificateResponse.authorities:type_name -> metropolis.v1.KubernetesAuthorities
-	24, // 15: metropolis.v1.GetHeartbeatsResponse.ages:type_name -> metropolis.v1.GetHeartbeatsResponse.AgesEntry
-	35, // 16: metropolis.v1.GetHeartbeatsResponse.AgesEntry.value:type_name -> google.protobuf.Duration
-	1,  // 17: metropolis.v1.Curator.WatchNode:input_type -> metropolis.v1.WatchNodeRequest
-	3,  // 18: metropolis.v1.Curator.WatchBackends:input_type -> metropolis.v1.WatchBackendsRequest
-	6,  // 19: metropolis.v1.Curator.WatchPeers:input_type -> metropolis.v1.WatchPeersRequest
-	9,  // 20: metropolis.v1.Curator.WatchRoster:input_type -> metropolis.v1.WatchRosterRequest
-	36, // 21: metropolis.v1.Curator.WatchUsers:input_type -> metropolis.v1.WatchUsersRequest
-	37, // 22: metropolis.v1.Curator.RecordEvent:input_type -> metropolis.v1.RecordEventRequest
-	11, // 23: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
-	13, // 24: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
-	15, // 25: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
-	38, // 26: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
-	39, // 27: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
-	40, // 28: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
-	17, // 29: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
-	19, // 30: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
-	41, // 31: metropolis.v1.Curator.FetchBundle:input_type -> metropolis.v1.FetchBundleRequest
-	21, // 32: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
-	2,  // 33: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
-	4,  // 34: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
-	7,  // 35: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
-	10, // 36: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
-	42, // 37: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
-	43, // 38: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
-	12, // 39: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
-	14, // 40: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
-	16, // 41: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
-	44, // 42: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
-	45, // 43: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
-	46, // 44: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
-	18, // 45: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
-	20, // 46: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
-	47, // 47: metropolis.v1.Curator.FetchBundle:output_type -> metropolis.v1.FetchBundleResponse
-	22, // 48: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
-	33, // [33:49] is the sub-list for method output_type
-	17, // [17:33] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	26, // 0: metropolis.v1.WatchNodeResponse.position:type_name -> metropolis.v1.Position
+	27, // 1: metropolis.v1.WatchNodeResponse.node:type_name -> metropolis.v1.Node
+	28, // 2: metropolis.v1.WatchNodeResponse.settings:type_name -> metropolis.v1.ClusterSettings
+	29, // 3: metropolis.v1.WatchNodeResponse.update:type_name -> metropolis.v1.UpdateOrder
+	30, // 4: metropolis.v1.WatchBackendsResponse.backends:type_name -> metropolis.v1.Backends
+	0,  // 5: metropolis.v1.Peer.announcing:type_name -> metropolis.v1.Announcing
+	26, // 6: metropolis.v1.WatchPeersResponse.position:type_name -> metropolis.v1.Position
+	6,  // 7: metropolis.v1.WatchPeersResponse.changed:type_name -> metropolis.v1.Peer
+	31, // 8: metropolis.v1.RosterEntry.roles:type_name -> metropolis.v1.Roles
+	24, // 9: metropolis.v1.RosterEntry.labels:type_name -> metropolis.v1.RosterEntry.LabelsEntry
+	26, // 10: metropolis.v1.WatchRosterResponse.position:type_name -> metropolis.v1.Position
+	9,  // 11: metropolis.v1.WatchRosterResponse.changed:type_name -> metropolis.v1.RosterEntry
+	32, // 12: metropolis.v1.UpdateStatusRequest.status:type_name -> metropolis.v1.NodeStatus
+	33, // 13: metropolis.v1.IssueKubernetesCertificateRequest.identity:type_name -> metropolis.v1.KubernetesIdentity
+	34, // 14: metropolis.v1.IssueKubernetesCertificateRequest.user:type_name -> metropolis.v1.User
+	35, // 15: metropolis.v1.IssueKubernetesCertificateResponse.authorities:type_name -> metropolis.v1.KubernetesAuthorities
+	25, // 16: metropolis.v1.GetHeartbeatsResponse.ages:type_name -> metropolis.v1.GetHeartbeatsResponse.AgesEntry
+	36, // 17: metropolis.v1.GetHeartbeatsResponse.AgesEntry.value:type_name -> google.protobuf.Duration
+	2,  // 18: metropolis.v1.Curator.WatchNode:input_type -> metropolis.v1.WatchNodeRequest
+	4,  // 19: metropolis.v1.Curator.WatchBackends:input_type -> metropolis.v1.WatchBackendsRequest
+	7,  // 20: metropolis.v1.Curator.WatchPeers:input_type -> metropolis.v1.WatchPeersRequest
+	10, // 21: metropolis.v1.Curator.WatchRoster:input_type -> metropolis.v1.WatchRosterRequest
+	37, // 22: metropolis.v1.Curator.WatchUsers:input_type -> metropolis.v1.WatchUsersRequest
+	38, // 23: metropolis.v1.Curator.RecordEvent:input_type -> metropolis.v1.RecordEventRequest
+	12, // 24: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
+	14, // 25: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
+	16, // 26: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
+	39, // 27: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
+	40, // 28: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
+	41, // 29: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
+	18, // 30: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
+	20, // 31: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
+	42, // 32: metropolis.v1.Curator.FetchBundle:input_type -> metropolis.v1.FetchBundleRequest
+	22, // 33: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
+	3,  // 34: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
+	5,  // 35: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
+	8,  // 36: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
+	11, // 37: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
+	43, // 38: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
+	44, // 39: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
+	13, // 40: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
+	15, // 41: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
+	17, // 42: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
+	45, // 43: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
+	46, // 44: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
+	47, // 45: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
+	19, // 46: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
+	21, // 47: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
+	48, // 48: metropolis.v1.Curator.FetchBundle:output_type -> metropolis.v1.FetchBundleResponse
+	23, // 49: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
+	34, // [34:50] is the sub-list for method output_type
+	18, // [18:34] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_curator_proto_init() }
@@ -1367,13 +1457,14 @@ func file_metropolis_v1_curator_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_curator_proto_rawDesc), len(file_metropolis_v1_curator_proto_rawDesc)),
-			NumEnums:      0,
+			NumEnums:      1,
 			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_metropolis_v1_curator_proto_goTypes,
 		DependencyIndexes: file_metropolis_v1_curator_proto_depIdxs,
+		EnumInfos:         file_metropolis_v1_curator_proto_enumTypes,
 		MessageInfos:      file_metropolis_v1_curator_proto_msgTypes,
 	}.Build()
 	File_metropolis_v1_curator_proto = out.File

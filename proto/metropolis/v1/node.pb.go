@@ -398,8 +398,10 @@ type NodeStatus struct {
 	Slot     *SlotStatus     `protobuf:"bytes,8,opt,name=slot,proto3" json:"slot,omitempty"`
 	// The largest etcd.quota for which the node's state partition has room. Zero if it does not say.
 	MaxEtcdQuotaBytes int64 `protobuf:"varint,9,opt,name=max_etcd_quota_bytes,json=maxEtcdQuotaBytes,proto3" json:"max_etcd_quota_bytes,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// As a worker, it agrees with the others on who holds an address by probing them.
+	ProbesHolders bool `protobuf:"varint,10,opt,name=probes_holders,json=probesHolders,proto3" json:"probes_holders,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
@@ -493,6 +495,13 @@ func (x *NodeStatus) GetMaxEtcdQuotaBytes() int64 {
 		return x.MaxEtcdQuotaBytes
 	}
 	return 0
+}
+
+func (x *NodeStatus) GetProbesHolders() bool {
+	if x != nil {
+		return x.ProbesHolders
+	}
+	return false
 }
 
 // SettingsStatus says how a node fares with the settings that it was last served.
@@ -781,7 +790,7 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x10KubernetesWorker\"=\n" +
 	"\x04Seat\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12\x18\n" +
-	"\alearner\x18\x02 \x01(\bR\alearner\"\x99\x03\n" +
+	"\alearner\x18\x02 \x01(\bR\alearner\"\xc0\x03\n" +
 	"\n" +
 	"NodeStatus\x12)\n" +
 	"\x10external_address\x18\x01 \x01(\tR\x0fexternalAddress\x12\x18\n" +
@@ -792,7 +801,9 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\bsettings\x18\x06 \x01(\v2\x1d.metropolis.v1.SettingsStatusR\bsettings\x120\n" +
 	"\arelease\x18\a \x01(\v2\x16.metropolis.v1.ReleaseR\arelease\x12-\n" +
 	"\x04slot\x18\b \x01(\v2\x19.metropolis.v1.SlotStatusR\x04slot\x12/\n" +
-	"\x14max_etcd_quota_bytes\x18\t \x01(\x03R\x11maxEtcdQuotaBytes\"d\n" +
+	"\x14max_etcd_quota_bytes\x18\t \x01(\x03R\x11maxEtcdQuotaBytes\x12%\n" +
+	"\x0eprobes_holders\x18\n" +
+	" \x01(\bR\rprobesHolders\"d\n" +
 	"\x0eSettingsStatus\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +

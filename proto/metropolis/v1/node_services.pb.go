@@ -23,6 +23,60 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Life is how much of a node answers.
+type Life int32
+
+const (
+	Life_LIFE_UNSPECIFIED Life = 0
+	Life_LIFE_NOTHING     Life = 1
+	// Its kernel does, so its pods may well run. The node process is slow, frozen or starting.
+	Life_LIFE_KERNEL Life = 2
+	Life_LIFE_NODE   Life = 3
+)
+
+// Enum value maps for Life.
+var (
+	Life_name = map[int32]string{
+		0: "LIFE_UNSPECIFIED",
+		1: "LIFE_NOTHING",
+		2: "LIFE_KERNEL",
+		3: "LIFE_NODE",
+	}
+	Life_value = map[string]int32{
+		"LIFE_UNSPECIFIED": 0,
+		"LIFE_NOTHING":     1,
+		"LIFE_KERNEL":      2,
+		"LIFE_NODE":        3,
+	}
+)
+
+func (x Life) Enum() *Life {
+	p := new(Life)
+	*p = x
+	return p
+}
+
+func (x Life) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Life) Descriptor() protoreflect.EnumDescriptor {
+	return file_metropolis_v1_node_services_proto_enumTypes[0].Descriptor()
+}
+
+func (Life) Type() protoreflect.EnumType {
+	return &file_metropolis_v1_node_services_proto_enumTypes[0]
+}
+
+func (x Life) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Life.Descriptor instead.
+func (Life) EnumDescriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{0}
+}
+
 type Severity int32
 
 const (
@@ -62,11 +116,11 @@ func (x Severity) String() string {
 }
 
 func (Severity) Descriptor() protoreflect.EnumDescriptor {
-	return file_metropolis_v1_node_services_proto_enumTypes[0].Descriptor()
+	return file_metropolis_v1_node_services_proto_enumTypes[1].Descriptor()
 }
 
 func (Severity) Type() protoreflect.EnumType {
-	return &file_metropolis_v1_node_services_proto_enumTypes[0]
+	return &file_metropolis_v1_node_services_proto_enumTypes[1]
 }
 
 func (x Severity) Number() protoreflect.EnumNumber {
@@ -75,7 +129,7 @@ func (x Severity) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Severity.Descriptor instead.
 func (Severity) EnumDescriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{0}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{1}
 }
 
 type ShutdownAction int32
@@ -115,11 +169,11 @@ func (x ShutdownAction) String() string {
 }
 
 func (ShutdownAction) Descriptor() protoreflect.EnumDescriptor {
-	return file_metropolis_v1_node_services_proto_enumTypes[1].Descriptor()
+	return file_metropolis_v1_node_services_proto_enumTypes[2].Descriptor()
 }
 
 func (ShutdownAction) Type() protoreflect.EnumType {
-	return &file_metropolis_v1_node_services_proto_enumTypes[1]
+	return &file_metropolis_v1_node_services_proto_enumTypes[2]
 }
 
 func (x ShutdownAction) Number() protoreflect.EnumNumber {
@@ -128,7 +182,7 @@ func (x ShutdownAction) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ShutdownAction.Descriptor instead.
 func (ShutdownAction) EnumDescriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{1}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{2}
 }
 
 type GetStatusRequest struct {
@@ -513,6 +567,103 @@ func (x *ProbePodNetworkResponse) GetReaches() []Reach {
 	return nil
 }
 
+type ProbeNodeRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	NodeId string                 `protobuf:"bytes,1,opt,name=node_id,json=nodeId,proto3" json:"node_id,omitempty"`
+	// An IP address.
+	Address       string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProbeNodeRequest) Reset() {
+	*x = ProbeNodeRequest{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProbeNodeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProbeNodeRequest) ProtoMessage() {}
+
+func (x *ProbeNodeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProbeNodeRequest.ProtoReflect.Descriptor instead.
+func (*ProbeNodeRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ProbeNodeRequest) GetNodeId() string {
+	if x != nil {
+		return x.NodeId
+	}
+	return ""
+}
+
+func (x *ProbeNodeRequest) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+type ProbeNodeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Life          Life                   `protobuf:"varint,1,opt,name=life,proto3,enum=metropolis.v1.Life" json:"life,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ProbeNodeResponse) Reset() {
+	*x = ProbeNodeResponse{}
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ProbeNodeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ProbeNodeResponse) ProtoMessage() {}
+
+func (x *ProbeNodeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ProbeNodeResponse.ProtoReflect.Descriptor instead.
+func (*ProbeNodeResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *ProbeNodeResponse) GetLife() Life {
+	if x != nil {
+		return x.Life
+	}
+	return Life_LIFE_UNSPECIFIED
+}
+
 type GetLogsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A dot-separated path in the supervisor tree. What lies beneath it is included.
@@ -530,7 +681,7 @@ type GetLogsRequest struct {
 
 func (x *GetLogsRequest) Reset() {
 	*x = GetLogsRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -542,7 +693,7 @@ func (x *GetLogsRequest) String() string {
 func (*GetLogsRequest) ProtoMessage() {}
 
 func (x *GetLogsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[8]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -555,7 +706,7 @@ func (x *GetLogsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLogsRequest.ProtoReflect.Descriptor instead.
 func (*GetLogsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GetLogsRequest) GetPath() string {
@@ -605,7 +756,7 @@ type LogEntry struct {
 
 func (x *LogEntry) Reset() {
 	*x = LogEntry{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -617,7 +768,7 @@ func (x *LogEntry) String() string {
 func (*LogEntry) ProtoMessage() {}
 
 func (x *LogEntry) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[9]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -630,7 +781,7 @@ func (x *LogEntry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogEntry.ProtoReflect.Descriptor instead.
 func (*LogEntry) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LogEntry) GetTime() *timestamppb.Timestamp {
@@ -670,7 +821,7 @@ type GetLogsResponse struct {
 
 func (x *GetLogsResponse) Reset() {
 	*x = GetLogsResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -682,7 +833,7 @@ func (x *GetLogsResponse) String() string {
 func (*GetLogsResponse) ProtoMessage() {}
 
 func (x *GetLogsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[10]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -695,7 +846,7 @@ func (x *GetLogsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetLogsResponse.ProtoReflect.Descriptor instead.
 func (*GetLogsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{10}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GetLogsResponse) GetEntry() *LogEntry {
@@ -717,7 +868,7 @@ type LoadImageRequest struct {
 
 func (x *LoadImageRequest) Reset() {
 	*x = LoadImageRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -729,7 +880,7 @@ func (x *LoadImageRequest) String() string {
 func (*LoadImageRequest) ProtoMessage() {}
 
 func (x *LoadImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[11]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -742,7 +893,7 @@ func (x *LoadImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadImageRequest.ProtoReflect.Descriptor instead.
 func (*LoadImageRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{11}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *LoadImageRequest) GetName() string {
@@ -768,7 +919,7 @@ type LoadImageResponse struct {
 
 func (x *LoadImageResponse) Reset() {
 	*x = LoadImageResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -780,7 +931,7 @@ func (x *LoadImageResponse) String() string {
 func (*LoadImageResponse) ProtoMessage() {}
 
 func (x *LoadImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[12]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -793,7 +944,7 @@ func (x *LoadImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadImageResponse.ProtoReflect.Descriptor instead.
 func (*LoadImageResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *LoadImageResponse) GetNames() []string {
@@ -815,7 +966,7 @@ type UpdateAddressesRequest struct {
 
 func (x *UpdateAddressesRequest) Reset() {
 	*x = UpdateAddressesRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -827,7 +978,7 @@ func (x *UpdateAddressesRequest) String() string {
 func (*UpdateAddressesRequest) ProtoMessage() {}
 
 func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[13]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -840,7 +991,7 @@ func (x *UpdateAddressesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesRequest.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *UpdateAddressesRequest) GetAddresses() map[string]string {
@@ -867,7 +1018,7 @@ type UpdateAddressesResponse struct {
 
 func (x *UpdateAddressesResponse) Reset() {
 	*x = UpdateAddressesResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -879,7 +1030,7 @@ func (x *UpdateAddressesResponse) String() string {
 func (*UpdateAddressesResponse) ProtoMessage() {}
 
 func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[14]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -892,7 +1043,7 @@ func (x *UpdateAddressesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateAddressesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateAddressesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *UpdateAddressesResponse) GetBackends() *Backends {
@@ -910,7 +1061,7 @@ type GetConfigRequest struct {
 
 func (x *GetConfigRequest) Reset() {
 	*x = GetConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -922,7 +1073,7 @@ func (x *GetConfigRequest) String() string {
 func (*GetConfigRequest) ProtoMessage() {}
 
 func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[15]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -935,7 +1086,7 @@ func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigRequest.ProtoReflect.Descriptor instead.
 func (*GetConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
 }
 
 type GetConfigResponse struct {
@@ -948,7 +1099,7 @@ type GetConfigResponse struct {
 
 func (x *GetConfigResponse) Reset() {
 	*x = GetConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -960,7 +1111,7 @@ func (x *GetConfigResponse) String() string {
 func (*GetConfigResponse) ProtoMessage() {}
 
 func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[16]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -973,7 +1124,7 @@ func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigResponse.ProtoReflect.Descriptor instead.
 func (*GetConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *GetConfigResponse) GetConfig() string {
@@ -995,7 +1146,7 @@ type TryConfigRequest struct {
 
 func (x *TryConfigRequest) Reset() {
 	*x = TryConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1007,7 +1158,7 @@ func (x *TryConfigRequest) String() string {
 func (*TryConfigRequest) ProtoMessage() {}
 
 func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[17]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1020,7 +1171,7 @@ func (x *TryConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TryConfigRequest.ProtoReflect.Descriptor instead.
 func (*TryConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TryConfigRequest) GetConfig() string {
@@ -1045,7 +1196,7 @@ type TryConfigResponse struct {
 
 func (x *TryConfigResponse) Reset() {
 	*x = TryConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1057,7 +1208,7 @@ func (x *TryConfigResponse) String() string {
 func (*TryConfigResponse) ProtoMessage() {}
 
 func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[18]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1070,7 +1221,7 @@ func (x *TryConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TryConfigResponse.ProtoReflect.Descriptor instead.
 func (*TryConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{18}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
 }
 
 type KeepConfigRequest struct {
@@ -1083,7 +1234,7 @@ type KeepConfigRequest struct {
 
 func (x *KeepConfigRequest) Reset() {
 	*x = KeepConfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1095,7 +1246,7 @@ func (x *KeepConfigRequest) String() string {
 func (*KeepConfigRequest) ProtoMessage() {}
 
 func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[19]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1108,7 +1259,7 @@ func (x *KeepConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepConfigRequest.ProtoReflect.Descriptor instead.
 func (*KeepConfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{19}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *KeepConfigRequest) GetConfig() string {
@@ -1126,7 +1277,7 @@ type KeepConfigResponse struct {
 
 func (x *KeepConfigResponse) Reset() {
 	*x = KeepConfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1138,7 +1289,7 @@ func (x *KeepConfigResponse) String() string {
 func (*KeepConfigResponse) ProtoMessage() {}
 
 func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[20]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1151,7 +1302,7 @@ func (x *KeepConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeepConfigResponse.ProtoReflect.Descriptor instead.
 func (*KeepConfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{20}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
 }
 
 type ShutdownRequest struct {
@@ -1165,7 +1316,7 @@ type ShutdownRequest struct {
 
 func (x *ShutdownRequest) Reset() {
 	*x = ShutdownRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1177,7 +1328,7 @@ func (x *ShutdownRequest) String() string {
 func (*ShutdownRequest) ProtoMessage() {}
 
 func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[21]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1190,7 +1341,7 @@ func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownRequest.ProtoReflect.Descriptor instead.
 func (*ShutdownRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{21}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ShutdownRequest) GetAction() ShutdownAction {
@@ -1215,7 +1366,7 @@ type ShutdownResponse struct {
 
 func (x *ShutdownResponse) Reset() {
 	*x = ShutdownResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1227,7 +1378,7 @@ func (x *ShutdownResponse) String() string {
 func (*ShutdownResponse) ProtoMessage() {}
 
 func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[22]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1240,7 +1391,7 @@ func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownResponse.ProtoReflect.Descriptor instead.
 func (*ShutdownResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{22}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
 }
 
 type GetTreeRequest struct {
@@ -1251,7 +1402,7 @@ type GetTreeRequest struct {
 
 func (x *GetTreeRequest) Reset() {
 	*x = GetTreeRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1263,7 +1414,7 @@ func (x *GetTreeRequest) String() string {
 func (*GetTreeRequest) ProtoMessage() {}
 
 func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[23]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1276,7 +1427,7 @@ func (x *GetTreeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeRequest.ProtoReflect.Descriptor instead.
 func (*GetTreeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{23}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
 }
 
 type ServiceStatus struct {
@@ -1296,7 +1447,7 @@ type ServiceStatus struct {
 
 func (x *ServiceStatus) Reset() {
 	*x = ServiceStatus{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1308,7 +1459,7 @@ func (x *ServiceStatus) String() string {
 func (*ServiceStatus) ProtoMessage() {}
 
 func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[24]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1321,7 +1472,7 @@ func (x *ServiceStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceStatus.ProtoReflect.Descriptor instead.
 func (*ServiceStatus) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{24}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ServiceStatus) GetPath() string {
@@ -1383,7 +1534,7 @@ type GetTreeResponse struct {
 
 func (x *GetTreeResponse) Reset() {
 	*x = GetTreeResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1395,7 +1546,7 @@ func (x *GetTreeResponse) String() string {
 func (*GetTreeResponse) ProtoMessage() {}
 
 func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[25]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1408,7 +1559,7 @@ func (x *GetTreeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTreeResponse.ProtoReflect.Descriptor instead.
 func (*GetTreeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{25}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *GetTreeResponse) GetServices() []*ServiceStatus {
@@ -1426,7 +1577,7 @@ type GetKubeconfigRequest struct {
 
 func (x *GetKubeconfigRequest) Reset() {
 	*x = GetKubeconfigRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1438,7 +1589,7 @@ func (x *GetKubeconfigRequest) String() string {
 func (*GetKubeconfigRequest) ProtoMessage() {}
 
 func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[26]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1451,7 +1602,7 @@ func (x *GetKubeconfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigRequest.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{26}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{28}
 }
 
 type GetKubeconfigResponse struct {
@@ -1463,7 +1614,7 @@ type GetKubeconfigResponse struct {
 
 func (x *GetKubeconfigResponse) Reset() {
 	*x = GetKubeconfigResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1475,7 +1626,7 @@ func (x *GetKubeconfigResponse) String() string {
 func (*GetKubeconfigResponse) ProtoMessage() {}
 
 func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[27]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1488,7 +1639,7 @@ func (x *GetKubeconfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKubeconfigResponse.ProtoReflect.Descriptor instead.
 func (*GetKubeconfigResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{27}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *GetKubeconfigResponse) GetKubeconfig() string {
@@ -1510,7 +1661,7 @@ type GetProfileRequest struct {
 
 func (x *GetProfileRequest) Reset() {
 	*x = GetProfileRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1522,7 +1673,7 @@ func (x *GetProfileRequest) String() string {
 func (*GetProfileRequest) ProtoMessage() {}
 
 func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[28]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1535,7 +1686,7 @@ func (x *GetProfileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileRequest.ProtoReflect.Descriptor instead.
 func (*GetProfileRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{28}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *GetProfileRequest) GetName() string {
@@ -1562,7 +1713,7 @@ type GetProfileResponse struct {
 
 func (x *GetProfileResponse) Reset() {
 	*x = GetProfileResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1574,7 +1725,7 @@ func (x *GetProfileResponse) String() string {
 func (*GetProfileResponse) ProtoMessage() {}
 
 func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[29]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1587,7 +1738,7 @@ func (x *GetProfileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetProfileResponse.ProtoReflect.Descriptor instead.
 func (*GetProfileResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{29}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *GetProfileResponse) GetData() []byte {
@@ -1606,7 +1757,7 @@ type GetKernelLogRequest struct {
 
 func (x *GetKernelLogRequest) Reset() {
 	*x = GetKernelLogRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1618,7 +1769,7 @@ func (x *GetKernelLogRequest) String() string {
 func (*GetKernelLogRequest) ProtoMessage() {}
 
 func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[30]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1631,7 +1782,7 @@ func (x *GetKernelLogRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogRequest.ProtoReflect.Descriptor instead.
 func (*GetKernelLogRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{30}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *GetKernelLogRequest) GetFollow() bool {
@@ -1650,7 +1801,7 @@ type GetKernelLogResponse struct {
 
 func (x *GetKernelLogResponse) Reset() {
 	*x = GetKernelLogResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1662,7 +1813,7 @@ func (x *GetKernelLogResponse) String() string {
 func (*GetKernelLogResponse) ProtoMessage() {}
 
 func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[31]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1675,7 +1826,7 @@ func (x *GetKernelLogResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKernelLogResponse.ProtoReflect.Descriptor instead.
 func (*GetKernelLogResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{31}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *GetKernelLogResponse) GetLine() string {
@@ -1698,7 +1849,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[32]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1710,7 +1861,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[32]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1723,7 +1874,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{32}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *TraceRequest) GetEvents() []string {
@@ -1756,7 +1907,7 @@ type TraceResponse struct {
 
 func (x *TraceResponse) Reset() {
 	*x = TraceResponse{}
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[33]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1768,7 +1919,7 @@ func (x *TraceResponse) String() string {
 func (*TraceResponse) ProtoMessage() {}
 
 func (x *TraceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_node_services_proto_msgTypes[33]
+	mi := &file_metropolis_v1_node_services_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1781,7 +1932,7 @@ func (x *TraceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceResponse.ProtoReflect.Descriptor instead.
 func (*TraceResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{33}
+	return file_metropolis_v1_node_services_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *TraceResponse) GetLine() string {
@@ -1814,7 +1965,12 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x16ProbePodNetworkRequest\x12\x1b\n" +
 	"\tpod_cidrs\x18\x01 \x03(\tR\bpodCidrs\"I\n" +
 	"\x17ProbePodNetworkResponse\x12.\n" +
-	"\areaches\x18\x01 \x03(\x0e2\x14.metropolis.v1.ReachR\areaches\"\xb6\x01\n" +
+	"\areaches\x18\x01 \x03(\x0e2\x14.metropolis.v1.ReachR\areaches\"E\n" +
+	"\x10ProbeNodeRequest\x12\x17\n" +
+	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x18\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\"<\n" +
+	"\x11ProbeNodeResponse\x12'\n" +
+	"\x04life\x18\x01 \x01(\x0e2\x13.metropolis.v1.LifeR\x04life\"\xb6\x01\n" +
 	"\x0eGetLogsRequest\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12:\n" +
 	"\fmin_severity\x18\x02 \x01(\x0e2\x17.metropolis.v1.SeverityR\vminSeverity\x12\x17\n" +
@@ -1887,7 +2043,12 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x06tracer\x18\x02 \x01(\tR\x06tracer\x12\x1c\n" +
 	"\tfunctions\x18\x03 \x03(\tR\tfunctions\"#\n" +
 	"\rTraceResponse\x12\x12\n" +
-	"\x04line\x18\x01 \x01(\tR\x04line*u\n" +
+	"\x04line\x18\x01 \x01(\tR\x04line*N\n" +
+	"\x04Life\x12\x14\n" +
+	"\x10LIFE_UNSPECIFIED\x10\x00\x12\x10\n" +
+	"\fLIFE_NOTHING\x10\x01\x12\x0f\n" +
+	"\vLIFE_KERNEL\x10\x02\x12\r\n" +
+	"\tLIFE_NODE\x10\x03*u\n" +
 	"\bSeverity\x12\x18\n" +
 	"\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eSEVERITY_DEBUG\x10\x01\x12\x11\n" +
@@ -1898,11 +2059,12 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x1bSHUTDOWN_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SHUTDOWN_ACTION_REBOOT\x10\x01\x12\x1d\n" +
 	"\x19SHUTDOWN_ACTION_POWER_OFF\x10\x02\x12\x19\n" +
-	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xab\x0e\n" +
+	"\x15SHUTDOWN_ACTION_RESET\x10\x032\x86\x0f\n" +
 	"\x0eNodeManagement\x12U\n" +
 	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
 	"\tGetVitals\x12\x1f.metropolis.v1.GetVitalsRequest\x1a .metropolis.v1.GetVitalsResponse\"\x05ҧ\x19\x01\x04\x12g\n" +
-	"\x0fProbePodNetwork\x12%.metropolis.v1.ProbePodNetworkRequest\x1a&.metropolis.v1.ProbePodNetworkResponse\"\x05ҧ\x19\x01\x04\x12R\n" +
+	"\x0fProbePodNetwork\x12%.metropolis.v1.ProbePodNetworkRequest\x1a&.metropolis.v1.ProbePodNetworkResponse\"\x05ҧ\x19\x01\x04\x12Y\n" +
+	"\tProbeNode\x12\x1f.metropolis.v1.ProbeNodeRequest\x1a .metropolis.v1.ProbeNodeResponse\"\tҧ\x19\x02\x05\x03\x90\x02\x01\x12R\n" +
 	"\bGetUsage\x12\x1e.metropolis.v1.GetUsageRequest\x1a\x1f.metropolis.v1.GetUsageResponse\"\x05ҧ\x19\x01\x04\x12Q\n" +
 	"\aGetLogs\x12\x1d.metropolis.v1.GetLogsRequest\x1a\x1e.metropolis.v1.GetLogsResponse\"\x05ҧ\x19\x01\x040\x01\x12a\n" +
 	"\rListSnapshots\x12#.metropolis.v1.ListSnapshotsRequest\x1a$.metropolis.v1.ListSnapshotsResponse\"\x05ҧ\x19\x01\x04\x12c\n" +
@@ -1942,147 +2104,153 @@ func file_metropolis_v1_node_services_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_node_services_proto_rawDescData
 }
 
-var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_metropolis_v1_node_services_proto_goTypes = []any{
-	(Severity)(0),                   // 0: metropolis.v1.Severity
-	(ShutdownAction)(0),             // 1: metropolis.v1.ShutdownAction
-	(*GetStatusRequest)(nil),        // 2: metropolis.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),       // 3: metropolis.v1.GetStatusResponse
-	(*FindNodeRequest)(nil),         // 4: metropolis.v1.FindNodeRequest
-	(*FindNodeResponse)(nil),        // 5: metropolis.v1.FindNodeResponse
-	(*GetVitalsRequest)(nil),        // 6: metropolis.v1.GetVitalsRequest
-	(*GetVitalsResponse)(nil),       // 7: metropolis.v1.GetVitalsResponse
-	(*ProbePodNetworkRequest)(nil),  // 8: metropolis.v1.ProbePodNetworkRequest
-	(*ProbePodNetworkResponse)(nil), // 9: metropolis.v1.ProbePodNetworkResponse
-	(*GetLogsRequest)(nil),          // 10: metropolis.v1.GetLogsRequest
-	(*LogEntry)(nil),                // 11: metropolis.v1.LogEntry
-	(*GetLogsResponse)(nil),         // 12: metropolis.v1.GetLogsResponse
-	(*LoadImageRequest)(nil),        // 13: metropolis.v1.LoadImageRequest
-	(*LoadImageResponse)(nil),       // 14: metropolis.v1.LoadImageResponse
-	(*UpdateAddressesRequest)(nil),  // 15: metropolis.v1.UpdateAddressesRequest
-	(*UpdateAddressesResponse)(nil), // 16: metropolis.v1.UpdateAddressesResponse
-	(*GetConfigRequest)(nil),        // 17: metropolis.v1.GetConfigRequest
-	(*GetConfigResponse)(nil),       // 18: metropolis.v1.GetConfigResponse
-	(*TryConfigRequest)(nil),        // 19: metropolis.v1.TryConfigRequest
-	(*TryConfigResponse)(nil),       // 20: metropolis.v1.TryConfigResponse
-	(*KeepConfigRequest)(nil),       // 21: metropolis.v1.KeepConfigRequest
-	(*KeepConfigResponse)(nil),      // 22: metropolis.v1.KeepConfigResponse
-	(*ShutdownRequest)(nil),         // 23: metropolis.v1.ShutdownRequest
-	(*ShutdownResponse)(nil),        // 24: metropolis.v1.ShutdownResponse
-	(*GetTreeRequest)(nil),          // 25: metropolis.v1.GetTreeRequest
-	(*ServiceStatus)(nil),           // 26: metropolis.v1.ServiceStatus
-	(*GetTreeResponse)(nil),         // 27: metropolis.v1.GetTreeResponse
-	(*GetKubeconfigRequest)(nil),    // 28: metropolis.v1.GetKubeconfigRequest
-	(*GetKubeconfigResponse)(nil),   // 29: metropolis.v1.GetKubeconfigResponse
-	(*GetProfileRequest)(nil),       // 30: metropolis.v1.GetProfileRequest
-	(*GetProfileResponse)(nil),      // 31: metropolis.v1.GetProfileResponse
-	(*GetKernelLogRequest)(nil),     // 32: metropolis.v1.GetKernelLogRequest
-	(*GetKernelLogResponse)(nil),    // 33: metropolis.v1.GetKernelLogResponse
-	(*TraceRequest)(nil),            // 34: metropolis.v1.TraceRequest
-	(*TraceResponse)(nil),           // 35: metropolis.v1.TraceResponse
-	nil,                             // 36: metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	(*Node)(nil),                    // 37: metropolis.v1.Node
-	(*Backends)(nil),                // 38: metropolis.v1.Backends
-	(*Vitals)(nil),                  // 39: metropolis.v1.Vitals
-	(Reach)(0),                      // 40: metropolis.v1.Reach
-	(*timestamppb.Timestamp)(nil),   // 41: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 42: google.protobuf.Duration
-	(*GetUsageRequest)(nil),         // 43: metropolis.v1.GetUsageRequest
-	(*ListSnapshotsRequest)(nil),    // 44: metropolis.v1.ListSnapshotsRequest
-	(*FetchSnapshotRequest)(nil),    // 45: metropolis.v1.FetchSnapshotRequest
-	(*FindUserRequest)(nil),         // 46: metropolis.v1.FindUserRequest
-	(*ListImagesRequest)(nil),       // 47: metropolis.v1.ListImagesRequest
-	(*RemoveImagesRequest)(nil),     // 48: metropolis.v1.RemoveImagesRequest
-	(*ListVolumesRequest)(nil),      // 49: metropolis.v1.ListVolumesRequest
-	(*EraseVolumeRequest)(nil),      // 50: metropolis.v1.EraseVolumeRequest
-	(*RollbackRequest)(nil),         // 51: metropolis.v1.RollbackRequest
-	(*GetUsageResponse)(nil),        // 52: metropolis.v1.GetUsageResponse
-	(*ListSnapshotsResponse)(nil),   // 53: metropolis.v1.ListSnapshotsResponse
-	(*FetchSnapshotResponse)(nil),   // 54: metropolis.v1.FetchSnapshotResponse
-	(*FindUserResponse)(nil),        // 55: metropolis.v1.FindUserResponse
-	(*ListImagesResponse)(nil),      // 56: metropolis.v1.ListImagesResponse
-	(*RemoveImagesResponse)(nil),    // 57: metropolis.v1.RemoveImagesResponse
-	(*ListVolumesResponse)(nil),     // 58: metropolis.v1.ListVolumesResponse
-	(*EraseVolumeResponse)(nil),     // 59: metropolis.v1.EraseVolumeResponse
-	(*RollbackResponse)(nil),        // 60: metropolis.v1.RollbackResponse
+	(Life)(0),                       // 0: metropolis.v1.Life
+	(Severity)(0),                   // 1: metropolis.v1.Severity
+	(ShutdownAction)(0),             // 2: metropolis.v1.ShutdownAction
+	(*GetStatusRequest)(nil),        // 3: metropolis.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),       // 4: metropolis.v1.GetStatusResponse
+	(*FindNodeRequest)(nil),         // 5: metropolis.v1.FindNodeRequest
+	(*FindNodeResponse)(nil),        // 6: metropolis.v1.FindNodeResponse
+	(*GetVitalsRequest)(nil),        // 7: metropolis.v1.GetVitalsRequest
+	(*GetVitalsResponse)(nil),       // 8: metropolis.v1.GetVitalsResponse
+	(*ProbePodNetworkRequest)(nil),  // 9: metropolis.v1.ProbePodNetworkRequest
+	(*ProbePodNetworkResponse)(nil), // 10: metropolis.v1.ProbePodNetworkResponse
+	(*ProbeNodeRequest)(nil),        // 11: metropolis.v1.ProbeNodeRequest
+	(*ProbeNodeResponse)(nil),       // 12: metropolis.v1.ProbeNodeResponse
+	(*GetLogsRequest)(nil),          // 13: metropolis.v1.GetLogsRequest
+	(*LogEntry)(nil),                // 14: metropolis.v1.LogEntry
+	(*GetLogsResponse)(nil),         // 15: metropolis.v1.GetLogsResponse
+	(*LoadImageRequest)(nil),        // 16: metropolis.v1.LoadImageRequest
+	(*LoadImageResponse)(nil),       // 17: metropolis.v1.LoadImageResponse
+	(*UpdateAddressesRequest)(nil),  // 18: metropolis.v1.UpdateAddressesRequest
+	(*UpdateAddressesResponse)(nil), // 19: metropolis.v1.UpdateAddressesResponse
+	(*GetConfigRequest)(nil),        // 20: metropolis.v1.GetConfigRequest
+	(*GetConfigResponse)(nil),       // 21: metropolis.v1.GetConfigResponse
+	(*TryConfigRequest)(nil),        // 22: metropolis.v1.TryConfigRequest
+	(*TryConfigResponse)(nil),       // 23: metropolis.v1.TryConfigResponse
+	(*KeepConfigRequest)(nil),       // 24: metropolis.v1.KeepConfigRequest
+	(*KeepConfigResponse)(nil),      // 25: metropolis.v1.KeepConfigResponse
+	(*ShutdownRequest)(nil),         // 26: metropolis.v1.ShutdownRequest
+	(*ShutdownResponse)(nil),        // 27: metropolis.v1.ShutdownResponse
+	(*GetTreeRequest)(nil),          // 28: metropolis.v1.GetTreeRequest
+	(*ServiceStatus)(nil),           // 29: metropolis.v1.ServiceStatus
+	(*GetTreeResponse)(nil),         // 30: metropolis.v1.GetTreeResponse
+	(*GetKubeconfigRequest)(nil),    // 31: metropolis.v1.GetKubeconfigRequest
+	(*GetKubeconfigResponse)(nil),   // 32: metropolis.v1.GetKubeconfigResponse
+	(*GetProfileRequest)(nil),       // 33: metropolis.v1.GetProfileRequest
+	(*GetProfileResponse)(nil),      // 34: metropolis.v1.GetProfileResponse
+	(*GetKernelLogRequest)(nil),     // 35: metropolis.v1.GetKernelLogRequest
+	(*GetKernelLogResponse)(nil),    // 36: metropolis.v1.GetKernelLogResponse
+	(*TraceRequest)(nil),            // 37: metropolis.v1.TraceRequest
+	(*TraceResponse)(nil),           // 38: metropolis.v1.TraceResponse
+	nil,                             // 39: metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	(*Node)(nil),                    // 40: metropolis.v1.Node
+	(*Backends)(nil),                // 41: metropolis.v1.Backends
+	(*Vitals)(nil),                  // 42: metropolis.v1.Vitals
+	(Reach)(0),                      // 43: metropolis.v1.Reach
+	(*timestamppb.Timestamp)(nil),   // 44: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 45: google.protobuf.Duration
+	(*GetUsageRequest)(nil),         // 46: metropolis.v1.GetUsageRequest
+	(*ListSnapshotsRequest)(nil),    // 47: metropolis.v1.ListSnapshotsRequest
+	(*FetchSnapshotRequest)(nil),    // 48: metropolis.v1.FetchSnapshotRequest
+	(*FindUserRequest)(nil),         // 49: metropolis.v1.FindUserRequest
+	(*ListImagesRequest)(nil),       // 50: metropolis.v1.ListImagesRequest
+	(*RemoveImagesRequest)(nil),     // 51: metropolis.v1.RemoveImagesRequest
+	(*ListVolumesRequest)(nil),      // 52: metropolis.v1.ListVolumesRequest
+	(*EraseVolumeRequest)(nil),      // 53: metropolis.v1.EraseVolumeRequest
+	(*RollbackRequest)(nil),         // 54: metropolis.v1.RollbackRequest
+	(*GetUsageResponse)(nil),        // 55: metropolis.v1.GetUsageResponse
+	(*ListSnapshotsResponse)(nil),   // 56: metropolis.v1.ListSnapshotsResponse
+	(*FetchSnapshotResponse)(nil),   // 57: metropolis.v1.FetchSnapshotResponse
+	(*FindUserResponse)(nil),        // 58: metropolis.v1.FindUserResponse
+	(*ListImagesResponse)(nil),      // 59: metropolis.v1.ListImagesResponse
+	(*RemoveImagesResponse)(nil),    // 60: metropolis.v1.RemoveImagesResponse
+	(*ListVolumesResponse)(nil),     // 61: metropolis.v1.ListVolumesResponse
+	(*EraseVolumeResponse)(nil),     // 62: metropolis.v1.EraseVolumeResponse
+	(*RollbackResponse)(nil),        // 63: metropolis.v1.RollbackResponse
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
-	37, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
-	38, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
-	1,  // 2: metropolis.v1.GetStatusResponse.shutting_down:type_name -> metropolis.v1.ShutdownAction
-	3,  // 3: metropolis.v1.GetVitalsResponse.status:type_name -> metropolis.v1.GetStatusResponse
-	26, // 4: metropolis.v1.GetVitalsResponse.services:type_name -> metropolis.v1.ServiceStatus
-	39, // 5: metropolis.v1.GetVitalsResponse.vitals:type_name -> metropolis.v1.Vitals
-	40, // 6: metropolis.v1.ProbePodNetworkResponse.reaches:type_name -> metropolis.v1.Reach
-	0,  // 7: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
-	41, // 8: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
-	0,  // 9: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
-	11, // 10: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
-	36, // 11: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	38, // 12: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	38, // 13: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
-	42, // 14: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
-	1,  // 15: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
-	41, // 16: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	41, // 17: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
-	26, // 18: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	42, // 19: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
-	2,  // 20: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
-	6,  // 21: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
-	8,  // 22: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
-	43, // 23: metropolis.v1.NodeManagement.GetUsage:input_type -> metropolis.v1.GetUsageRequest
-	10, // 24: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	44, // 25: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
-	45, // 26: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
-	46, // 27: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
-	4,  // 28: metropolis.v1.NodeManagement.FindNode:input_type -> metropolis.v1.FindNodeRequest
-	13, // 29: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
-	47, // 30: metropolis.v1.NodeManagement.ListImages:input_type -> metropolis.v1.ListImagesRequest
-	48, // 31: metropolis.v1.NodeManagement.RemoveImages:input_type -> metropolis.v1.RemoveImagesRequest
-	49, // 32: metropolis.v1.NodeManagement.ListVolumes:input_type -> metropolis.v1.ListVolumesRequest
-	50, // 33: metropolis.v1.NodeManagement.EraseVolume:input_type -> metropolis.v1.EraseVolumeRequest
-	15, // 34: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	17, // 35: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
-	19, // 36: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
-	21, // 37: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
-	23, // 38: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	51, // 39: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
-	25, // 40: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	28, // 41: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	30, // 42: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	32, // 43: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	34, // 44: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	3,  // 45: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	7,  // 46: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
-	9,  // 47: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
-	52, // 48: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
-	12, // 49: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	53, // 50: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
-	54, // 51: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
-	55, // 52: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
-	5,  // 53: metropolis.v1.NodeManagement.FindNode:output_type -> metropolis.v1.FindNodeResponse
-	14, // 54: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
-	56, // 55: metropolis.v1.NodeManagement.ListImages:output_type -> metropolis.v1.ListImagesResponse
-	57, // 56: metropolis.v1.NodeManagement.RemoveImages:output_type -> metropolis.v1.RemoveImagesResponse
-	58, // 57: metropolis.v1.NodeManagement.ListVolumes:output_type -> metropolis.v1.ListVolumesResponse
-	59, // 58: metropolis.v1.NodeManagement.EraseVolume:output_type -> metropolis.v1.EraseVolumeResponse
-	16, // 59: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	18, // 60: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	20, // 61: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	22, // 62: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	24, // 63: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	60, // 64: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
-	27, // 65: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	29, // 66: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	31, // 67: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	33, // 68: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	35, // 69: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	45, // [45:70] is the sub-list for method output_type
-	20, // [20:45] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	40, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
+	41, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
+	2,  // 2: metropolis.v1.GetStatusResponse.shutting_down:type_name -> metropolis.v1.ShutdownAction
+	4,  // 3: metropolis.v1.GetVitalsResponse.status:type_name -> metropolis.v1.GetStatusResponse
+	29, // 4: metropolis.v1.GetVitalsResponse.services:type_name -> metropolis.v1.ServiceStatus
+	42, // 5: metropolis.v1.GetVitalsResponse.vitals:type_name -> metropolis.v1.Vitals
+	43, // 6: metropolis.v1.ProbePodNetworkResponse.reaches:type_name -> metropolis.v1.Reach
+	0,  // 7: metropolis.v1.ProbeNodeResponse.life:type_name -> metropolis.v1.Life
+	1,  // 8: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
+	44, // 9: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
+	1,  // 10: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
+	14, // 11: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
+	39, // 12: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	41, // 13: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
+	41, // 14: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
+	45, // 15: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
+	2,  // 16: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
+	44, // 17: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	44, // 18: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
+	29, // 19: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	45, // 20: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	3,  // 21: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
+	7,  // 22: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
+	9,  // 23: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
+	11, // 24: metropolis.v1.NodeManagement.ProbeNode:input_type -> metropolis.v1.ProbeNodeRequest
+	46, // 25: metropolis.v1.NodeManagement.GetUsage:input_type -> metropolis.v1.GetUsageRequest
+	13, // 26: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
+	47, // 27: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
+	48, // 28: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
+	49, // 29: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
+	5,  // 30: metropolis.v1.NodeManagement.FindNode:input_type -> metropolis.v1.FindNodeRequest
+	16, // 31: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	50, // 32: metropolis.v1.NodeManagement.ListImages:input_type -> metropolis.v1.ListImagesRequest
+	51, // 33: metropolis.v1.NodeManagement.RemoveImages:input_type -> metropolis.v1.RemoveImagesRequest
+	52, // 34: metropolis.v1.NodeManagement.ListVolumes:input_type -> metropolis.v1.ListVolumesRequest
+	53, // 35: metropolis.v1.NodeManagement.EraseVolume:input_type -> metropolis.v1.EraseVolumeRequest
+	18, // 36: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	20, // 37: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	22, // 38: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	24, // 39: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	26, // 40: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	54, // 41: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
+	28, // 42: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	31, // 43: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	33, // 44: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	35, // 45: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	37, // 46: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	4,  // 47: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	8,  // 48: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
+	10, // 49: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
+	12, // 50: metropolis.v1.NodeManagement.ProbeNode:output_type -> metropolis.v1.ProbeNodeResponse
+	55, // 51: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
+	15, // 52: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	56, // 53: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
+	57, // 54: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
+	58, // 55: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
+	6,  // 56: metropolis.v1.NodeManagement.FindNode:output_type -> metropolis.v1.FindNodeResponse
+	17, // 57: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	59, // 58: metropolis.v1.NodeManagement.ListImages:output_type -> metropolis.v1.ListImagesResponse
+	60, // 59: metropolis.v1.NodeManagement.RemoveImages:output_type -> metropolis.v1.RemoveImagesResponse
+	61, // 60: metropolis.v1.NodeManagement.ListVolumes:output_type -> metropolis.v1.ListVolumesResponse
+	62, // 61: metropolis.v1.NodeManagement.EraseVolume:output_type -> metropolis.v1.EraseVolumeResponse
+	19, // 62: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	21, // 63: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	23, // 64: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	25, // 65: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	27, // 66: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	63, // 67: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
+	30, // 68: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	32, // 69: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	34, // 70: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	36, // 71: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	38, // 72: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	47, // [47:73] is the sub-list for method output_type
+	21, // [21:47] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_services_proto_init() }
@@ -2099,14 +2267,14 @@ func file_metropolis_v1_node_services_proto_init() {
 	file_metropolis_v1_users_proto_init()
 	file_metropolis_v1_vitals_proto_init()
 	file_metropolis_v1_worker_proto_init()
-	file_metropolis_v1_node_services_proto_msgTypes[8].OneofWrappers = []any{}
+	file_metropolis_v1_node_services_proto_msgTypes[10].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_node_services_proto_rawDesc), len(file_metropolis_v1_node_services_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   35,
+			NumEnums:      3,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

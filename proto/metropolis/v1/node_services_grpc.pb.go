@@ -22,6 +22,7 @@ const (
 	NodeManagement_GetStatus_FullMethodName       = "/metropolis.v1.NodeManagement/GetStatus"
 	NodeManagement_GetVitals_FullMethodName       = "/metropolis.v1.NodeManagement/GetVitals"
 	NodeManagement_ProbePodNetwork_FullMethodName = "/metropolis.v1.NodeManagement/ProbePodNetwork"
+	NodeManagement_ProbeNode_FullMethodName       = "/metropolis.v1.NodeManagement/ProbeNode"
 	NodeManagement_GetUsage_FullMethodName        = "/metropolis.v1.NodeManagement/GetUsage"
 	NodeManagement_GetLogs_FullMethodName         = "/metropolis.v1.NodeManagement/GetLogs"
 	NodeManagement_ListSnapshots_FullMethodName   = "/metropolis.v1.NodeManagement/ListSnapshots"
@@ -54,6 +55,8 @@ type NodeManagementClient interface {
 	GetVitals(ctx context.Context, in *GetVitalsRequest, opts ...grpc.CallOption) (*GetVitalsResponse, error)
 	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
 	ProbePodNetwork(ctx context.Context, in *ProbePodNetworkRequest, opts ...grpc.CallOption) (*ProbePodNetworkResponse, error)
+	// ProbeNode says whether this node can reach another that the curators no longer hear. It takes up to 2 seconds.
+	ProbeNode(ctx context.Context, in *ProbeNodeRequest, opts ...grpc.CallOption) (*ProbeNodeResponse, error)
 	// GetUsage returns the node's load.
 	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
 	// GetLogs sends the log entries at and beneath a path of the tree.
@@ -132,6 +135,16 @@ func (c *nodeManagementClient) ProbePodNetwork(ctx context.Context, in *ProbePod
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ProbePodNetworkResponse)
 	err := c.cc.Invoke(ctx, NodeManagement_ProbePodNetwork_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *nodeManagementClient) ProbeNode(ctx context.Context, in *ProbeNodeRequest, opts ...grpc.CallOption) (*ProbeNodeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ProbeNodeResponse)
+	err := c.cc.Invoke(ctx, NodeManagement_ProbeNode_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -342,6 +355,8 @@ type NodeManagementServer interface {
 	GetVitals(context.Context, *GetVitalsRequest) (*GetVitalsResponse, error)
 	// ProbePodNetwork sends echo requests through the pod network to other nodes, for up to 6 seconds.
 	ProbePodNetwork(context.Context, *ProbePodNetworkRequest) (*ProbePodNetworkResponse, error)
+	// ProbeNode says whether this node can reach another that the curators no longer hear. It takes up to 2 seconds.
+	ProbeNode(context.Context, *ProbeNodeRequest) (*ProbeNodeResponse, error)
 	// GetUsage returns the node's load.
 	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
 	// GetLogs sends the log entries at and beneath a path of the tree.
@@ -404,6 +419,9 @@ func (UnimplementedNodeManagementServer) GetVitals(context.Context, *GetVitalsRe
 }
 func (UnimplementedNodeManagementServer) ProbePodNetwork(context.Context, *ProbePodNetworkRequest) (*ProbePodNetworkResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ProbePodNetwork not implemented")
+}
+func (UnimplementedNodeManagementServer) ProbeNode(context.Context, *ProbeNodeRequest) (*ProbeNodeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ProbeNode not implemented")
 }
 func (UnimplementedNodeManagementServer) GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetUsage not implemented")
@@ -527,6 +545,24 @@ func _NodeManagement_ProbePodNetwork_Handler(srv interface{}, ctx context.Contex
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(NodeManagementServer).ProbePodNetwork(ctx, req.(*ProbePodNetworkRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _NodeManagement_ProbeNode_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ProbeNodeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(NodeManagementServer).ProbeNode(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: NodeManagement_ProbeNode_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(NodeManagementServer).ProbeNode(ctx, req.(*ProbeNodeRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -830,6 +866,10 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ProbePodNetwork",
 			Handler:    _NodeManagement_ProbePodNetwork_Handler,
+		},
+		{
+			MethodName: "ProbeNode",
+			Handler:    _NodeManagement_ProbeNode_Handler,
 		},
 		{
 			MethodName: "GetUsage",

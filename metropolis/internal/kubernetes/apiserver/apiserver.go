@@ -1,4 +1,4 @@
-// Package apiserver is the node's part of the apiserver's process: two filters around Kubernetes' handlers.
+// Package apiserver is the node's part of the apiserver's process: filters around Kubernetes' handlers and its admission.
 package apiserver
 
 import (

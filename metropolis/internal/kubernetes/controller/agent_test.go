@@ -1,6 +1,7 @@
 package controller
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net/http"
@@ -11,6 +12,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/rest"
+
+	"metropolis.local/pkg/event"
 )
 
 func agentFor(t *testing.T, handler http.HandlerFunc) (*agent, string) {
@@ -49,15 +52,17 @@ func TestBuiltinsAreAppliedOverARebinding(t *testing.T) {
 		object, _ := io.ReadAll(r.Body)
 		_, _ = w.Write(object)
 	})
-	start(t, a.keepBuiltins)
+	var roster event.Value[members]
+	roster.Set(members{"old": {NeedsLeases: true}})
+	start(t, func(ctx context.Context) error { return a.keepBuiltins(ctx, &roster) })
 
 	var got []string
 	for len(requests) > 0 {
 		got = append(got, <-requests)
 	}
 	const admins = "rbac.authorization.k8s.io/v1/clusterrolebindings/metropolis:admins"
-	if len(got) != len(builtins())+2 {
-		t.Fatalf("%d objects took these requests: %q", len(builtins()), got)
+	if len(got) != len(builtins(true))+2 {
+		t.Fatalf("%d objects took these requests: %q", len(builtins(true)), got)
 	}
 	if diff := cmp.Diff([]string{"PATCH " + admins, "DELETE " + admins, "PATCH " + admins}, got[:3]); diff != "" {
 		t.Errorf("requests (-want +got):\n%s", diff)
@@ -84,7 +89,7 @@ func TestOnlyAChangedBuiltinIsAppliedAgain(t *testing.T) {
 			w.Header().Set("Content-Type", "application/json")
 			_, _ = fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "Any", "metadata": {"resourceVersion": %q}}`, version)
 		})
-		version, err := a.repair(t.Context(), builtins()[0], "7")
+		version, err := a.repair(t.Context(), builtins(true)[0], "7")
 		check(t, err)
 		got := <-methods
 		for len(methods) > 0 {

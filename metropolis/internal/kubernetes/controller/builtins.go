@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	coordinationv1 "k8s.io/api/coordination/v1"
 	flowcontrolv1 "k8s.io/api/flowcontrol/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -17,6 +18,7 @@ import (
 	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -24,7 +26,7 @@ import (
 const repairInterval = 30 * time.Second
 
 // builtins lists the objects that every cluster has, in the order they are applied.
-func builtins() []runtime.ApplyConfiguration {
+func builtins(leases bool) []runtime.ApplyConfiguration {
 	return append([]runtime.ApplyConfiguration{
 		bind(rbacv1.GroupKind, identity.AdminsGroup, "cluster-admin"),
 		bind(rbacv1.UserKind, identity.APIServerUser, "system:kubelet-api-admin"),
@@ -40,7 +42,7 @@ func builtins() []runtime.ApplyConfiguration {
 		// A busy apiserver must not cost its node the floating address.
 		flowcontrol.FlowSchema("metropolis-leader-election").WithSpec(flowcontrol.FlowSchemaSpec().
 			WithMatchingPrecedence(150).
-			WithPriorityLevelConfiguration(flowcontrol.PriorityLevelConfigurationReference().WithName("leader-election")).
+			WithPriorityLevelConfiguration(flowcontrol.PriorityLevelConfigurationReference().WithName("exempt")).
 			WithRules(flowcontrol.PolicyRulesWithSubjects().
 				WithSubjects(flowcontrol.Subject().WithKind(flowcontrolv1.SubjectKindGroup).
 					WithGroup(flowcontrol.GroupSubject().WithName(identity.ControllerAgentsGroup))).
@@ -57,7 +59,7 @@ func builtins() []runtime.ApplyConfiguration {
 					WithGroup(flowcontrol.GroupSubject().WithName(identity.WorkerAgentsGroup))).
 				WithResourceRules(flowcontrol.ResourcePolicyRule().WithVerbs("*").
 					WithAPIGroups("*").WithResources("*").WithNamespaces("*").WithClusterScope(true)))),
-	}, slices.Concat(userBuiltins(), networkBuiltins())...)
+	}, slices.Concat(userBuiltins(), networkBuiltins(leases))...)
 }
 
 // bind gives a user or group a ClusterRole, in a binding named after the former.
@@ -78,23 +80,41 @@ func read(group string, resources ...string) *rbac.PolicyRuleApplyConfiguration 
 }
 
 // keepBuiltins is healthy once all the objects exist, and repairs them from then on.
-func (a *agent) keepBuiltins(ctx context.Context) error {
-	objects := builtins()
-	versions := make([]string, len(objects))
-	for {
+func (a *agent) keepBuiltins(ctx context.Context, roster *event.Value[members]) error {
+	var versions []string
+	for leases := false; ; {
+		changed := roster.Get().needLeases() != leases || versions == nil
+		leases = roster.Get().needLeases()
+		objects := builtins(leases)
+		if changed {
+			versions = make([]string, len(objects))
+		}
 		for i, object := range objects {
 			var err error
 			if versions[i], err = a.repair(ctx, object, versions[i]); err != nil {
 				return err
 			}
 		}
+		if changed && !leases {
+			if err := a.deleteLeases(ctx); err != nil {
+				return err
+			}
+		}
 		supervisor.Healthy(ctx)
-		select {
-		case <-time.After(repairInterval):
-		case <-ctx.Done():
+		pause, cancel := context.WithTimeout(ctx, repairInterval)
+		_, _ = roster.Await(pause, func(m members) bool { return m.needLeases() != leases }) // Either end calls for a repair.
+		if cancel(); ctx.Err() != nil {
 			return ctx.Err()
 		}
 	}
+}
+
+// deleteLeases removes those by which workers of release 23814d7 held addresses.
+func (a *agent) deleteLeases(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	leases := a.dynamic.Resource(coordinationv1.SchemeGroupVersion.WithResource("leases")).Namespace(identity.NetworkNamespace)
+	return leases.DeleteCollection(ctx, metav1.DeleteOptions{}, metav1.ListOptions{})
 }
 
 // repair applies an object and returns its resource version. Applying costs the apiserver far more

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	kubeversion "k8s.io/component-base/version"
@@ -14,6 +15,7 @@ import (
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // Upstream's ports, here on localhost only.
@@ -35,6 +37,15 @@ func (c *Controller) component(args, extra []string, ready func(context.Context)
 		Parse:       supervisor.ParseKlog,
 		Ready:       ready,
 	}.Run
+}
+
+// elected is component for one that can start anew with other flags while the apiserver serves.
+func (c *Controller) elected(args []string, extra func(*pb.ClusterSettings_ExtraArgs) []string, ready func(context.Context) error) supervisor.Service {
+	// No flag holds a zero byte.
+	flags := func(s *pb.ClusterSettings) (string, bool) { return strings.Join(extra(s.GetExtraArgs()), "\x00"), true }
+	return supervisor.While(c.Latest, flags, func(ctx context.Context, joined string) error {
+		return c.component(args, strings.FieldsFunc(joined, func(r rune) bool { return r == 0 }), ready)(ctx)
+	})
 }
 
 // emulationArgs keeps a controller that has just been updated to a new minor version from storing

@@ -20,6 +20,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"metropolis.local/metropolis/internal/access"
+	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/floating"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/volumes"
@@ -36,10 +37,20 @@ const runDir = storage.RunDir + "/controller"
 type Controller struct {
 	NodeID, Name string
 	Address      netip.Addr // the node's, which the apiserver advertises
+	// Settings holds the Foundation. Latest has all of them, for the services that read more.
 	Settings     *pb.ClusterSettings
+	Latest       *event.Value[*pb.ClusterSettings]
 	Curator      pb.CuratorClient
 	Users        *event.Value[access.Users]
 	EtcdEndpoint string // a unix:// URL, without TLS
+}
+
+// Foundation is the settings for which the whole role starts anew.
+func Foundation(s *pb.ClusterSettings) *pb.ClusterSettings {
+	return &pb.ClusterSettings{
+		Name: s.GetName(), Network: s.GetNetwork(), Api: s.GetApi(), KubernetesMinor: s.GetKubernetesMinor(),
+		ExtraArgs: &pb.ClusterSettings_ExtraArgs{Apiserver: s.GetExtraArgs().GetApiserver()},
+	}
 }
 
 // Run serves the role until ctx ends. It is healthy once the apiserver is ready
@@ -74,29 +85,24 @@ func (c *Controller) Run(ctx context.Context) error {
 	if err := supervisor.Start(ctx, "audit", files.audit).Ready(ctx); err != nil {
 		return err
 	}
-	extra := c.Settings.GetExtraArgs()
 	var answering event.Value[struct{}]
 	began := time.Now()
-	apiserver := supervisor.Start(ctx, "apiserver", c.component(c.apiserverArgs(files), extra.GetApiserver(), agent.probeAPIServer(&answering)))
+	apiserver := supervisor.Start(ctx, "apiserver", c.component(c.apiserverArgs(files), c.Settings.GetExtraArgs().GetApiserver(), agent.probeAPIServer(&answering)))
 	// An apiserver answers a second or two before it is ready, and mostly idles in between.
 	if _, err := answering.Await(ctx, nil); err != nil {
 		return err
 	}
-	builtins := supervisor.Start(ctx, "builtins", agent.keepBuiltins)
+	builtins := supervisor.Start(ctx, "builtins", func(ctx context.Context) error { return agent.keepBuiltins(ctx, &roster.latest) })
 	if err := apiserver.Ready(ctx); err != nil {
 		return err
 	}
 	election := electionArgs(time.Since(began))
 
-	supervisor.Start(ctx, "controller-manager", c.component(c.managerArgs(files, election), extra.GetControllerManager(), agent.probe(localURL(managerPort)+"/healthz")))
-	supervisor.Start(ctx, "scheduler", c.component(schedulerArgs(files, election), extra.GetScheduler(), agent.probe(localURL(schedulerPort)+"/healthz")))
+	supervisor.Start(ctx, "controller-manager", c.elected(c.managerArgs(files, election), (*pb.ClusterSettings_ExtraArgs).GetControllerManager, agent.probe(localURL(managerPort)+"/healthz")))
+	supervisor.Start(ctx, "scheduler", c.elected(schedulerArgs(files, election), (*pb.ClusterSettings_ExtraArgs).GetScheduler, agent.probe(localURL(schedulerPort)+"/healthz")))
 	supervisor.Start(ctx, "operators", authorizer.confineOperators(agent))
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
-	supervisor.Start(ctx, "volumes", volumes.Provisioner{
-		Client:   agent.typed,
-		Node:     func(id string) *pb.RosterEntry { return roster.latest.Get()[id] },
-		Disabled: c.Settings.GetBuiltins().GetDisableVolumes(),
-	}.Run)
+	supervisor.Start(ctx, "volumes", c.provisionVolumes(agent, roster))
 	supervisor.Start(ctx, "policy", c.publishPods(agent))
 	supervisor.Start(ctx, "load-balancer", c.allocateAddresses(agent, roster))
 	if c.Settings.GetApi().GetAddress() != "" {
@@ -106,6 +112,19 @@ func (c *Controller) Run(ctx context.Context) error {
 		return err
 	}
 	return supervisor.Wait(ctx)
+}
+
+func (c *Controller) provisionVolumes(agent *agent, roster *roster) supervisor.Service {
+	part := func(s *pb.ClusterSettings) *pb.ClusterSettings {
+		return &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{DisableVolumes: s.GetBuiltins().GetDisableVolumes()}}
+	}
+	return config.Reading(c.Latest, part, func(ctx context.Context, s *pb.ClusterSettings) error {
+		return volumes.Provisioner{
+			Client:   agent.typed,
+			Node:     func(id string) *pb.RosterEntry { return roster.latest.Get()[id] },
+			Disabled: s.GetBuiltins().GetDisableVolumes(),
+		}.Run(ctx)
+	})
 }
 
 // float contends for the API's address.

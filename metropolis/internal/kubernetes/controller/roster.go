@@ -36,6 +36,15 @@ func (m members) hasControllerBeside(nodeID string) bool {
 	return false
 }
 
+func (m members) needLeases() bool {
+	for _, entry := range m {
+		if entry.GetNeedsLeases() {
+			return true
+		}
+	}
+	return false
+}
+
 // A roster is the curator's word on who may act in Kubernetes.
 type roster struct {
 	curator pb.CuratorClient

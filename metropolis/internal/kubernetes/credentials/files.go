@@ -29,7 +29,7 @@ type Files struct {
 func (f Files) Kubeconfig(server string) (path string, err error) {
 	const name = "metropolis"
 	data, err := clientcmd.Write(api.Config{
-		Clusters:       map[string]*api.Cluster{name: {Server: server, CertificateAuthority: f.IdentityCA}},
+		Clusters:       map[string]*api.Cluster{name: {Server: server, TLSServerName: "kubernetes", CertificateAuthority: f.IdentityCA}},
 		AuthInfos:      map[string]*api.AuthInfo{name: {ClientCertificate: f.Pair, ClientKey: f.Pair}},
 		Contexts:       map[string]*api.Context{name: {Cluster: name, AuthInfo: name}},
 		CurrentContext: name,

@@ -3,8 +3,8 @@
 //	query ─ this node's? ─ kubernetes ─ cache ─ forward ─ resolv.conf's servers
 //
 // Cluster names are answered from informers, which keep what they last saw while
-// the API is away. Other names go to the node's own name servers and to no
-// others: without one they fail at once. Neither half waits for the other.
+// the API is away, and after a restart from a file until those are full. Other names go to the node's
+// own name servers and to no others: without one they fail at once. Neither half waits for the other.
 package dns
 
 import (
@@ -37,8 +37,9 @@ type Server struct {
 	Domain string
 	// Clients are the addresses that get answers. All others are refused.
 	Clients []netip.Prefix
-	// API is set once the API can be reached. Until then, cluster names fail.
-	API *event.Value[*rest.Config]
+	// API is set once the API can be reached. Until then, cluster names are answered from SavedFile, or fail.
+	API       *event.Value[*rest.Config]
+	SavedFile string
 
 	// ResolvConf is the path of the file that names the upstream servers. It
 	// may change or be absent at any time.
@@ -53,7 +54,10 @@ type Server struct {
 func (s *Server) Serve(ctx context.Context, udp net.PacketConn, tcp net.Listener) error {
 	outside := &upstream{resolvConf: s.ResolvConf, excluded: s.Cluster, log: supervisor.Log(ctx)}
 	defer outside.close()
-	inside := &records{zone: dns.CanonicalName(s.Domain), next: outside}
+	inside := &records{zone: dns.CanonicalName(s.Domain), next: outside, file: s.SavedFile}
+	if err := inside.restore(supervisor.Log(ctx)); err != nil {
+		supervisor.Log(ctx).Warn("the saved records are of no use", zap.Error(err))
+	}
 	supervisor.Start(ctx, "records", func(ctx context.Context) error { return inside.follow(ctx, s.API) })
 
 	group, ctx := errgroup.WithContext(ctx)

@@ -108,8 +108,11 @@ type fixture struct {
 	stop   func()
 }
 
-func start(t *testing.T) *fixture {
+func start(t *testing.T) *fixture { return startFrom(t, filepath.Join(t.TempDir(), "saved")) }
+
+func startFrom(t *testing.T, saved string) *fixture {
 	f := &fixture{T: t, server: Server{
+		SavedFile:  saved,
 		Domain:     "cluster.test",
 		Clients:    []netip.Prefix{netip.MustParsePrefix("127.0.1.0/24")},
 		API:        new(event.Value[*rest.Config]),
@@ -234,6 +237,16 @@ func TestRecordsOutlastTheAPI(t *testing.T) {
 	check()
 	cut(api)
 	check()
+
+	f.stop()
+	f = startFrom(t, f.server.SavedFile)
+	f.resolvConf("nameserver " + router)
+	check()
+
+	f.stop()
+	must(t, os.WriteFile(f.server.SavedFile, []byte("damage"), 0o600))
+	f = startFrom(t, f.server.SavedFile)
+	f.expect("web.shop.svc.cluster.test.", dns.TypeA, "SERVFAIL")
 }
 
 func TestBeforeTheAPIOnlyClusterNamesFail(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"strings"
+	"sync"
 
 	"github.com/coredns/caddy"
 	"github.com/coredns/caddy/caddyfile"
@@ -13,6 +14,7 @@ import (
 	"github.com/coredns/coredns/request"
 	"github.com/miekg/dns"
 	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/clientcmd"
 
 	"metropolis.local/pkg/event"
@@ -30,8 +32,9 @@ const stanza = `kubernetes {
 type records struct {
 	zone string
 	next plugin.Handler
+	file string
 
-	plugin event.Value[*kubernetes.Kubernetes] // unset until the API is first reached
+	plugin event.Value[*kubernetes.Kubernetes] // unset while no record is known
 }
 
 func (r *records) Name() string { return "records" }
@@ -53,6 +56,30 @@ func (r *records) follow(ctx context.Context, api *event.Value[*rest.Config]) er
 	if err != nil {
 		return err
 	}
+	k, err := r.newPlugin()
+	if err != nil {
+		return err
+	}
+	k.ClientConfig = fixedConfig{config: config}
+	if _, _, err := k.InitKubeCache(ctx); err != nil {
+		return fmt.Errorf("making an API client: %w", err)
+	}
+	var informers sync.WaitGroup
+	defer informers.Wait()
+	informers.Go(k.APIConn.Run)
+	defer func() { _ = k.APIConn.Stop() }() // only a second Stop fails
+	if !cache.WaitForCacheSync(ctx.Done(), k.APIConn.HasSynced) {
+		return ctx.Err()
+	}
+	r.plugin.Set(k)
+	supervisor.Note(ctx, "")
+	supervisor.Healthy(ctx)
+	r.keepSaved(ctx, k)
+	return ctx.Err()
+}
+
+// newPlugin returns one that has no source of records yet.
+func (r *records) newPlugin() (*kubernetes.Kubernetes, error) {
 	parser := &caddy.Controller{
 		Dispenser:       caddyfile.NewDispenser("", strings.NewReader(stanza)),
 		ServerBlockKeys: []string{r.zone, "in-addr.arpa", "ip6.arpa"},
@@ -60,18 +87,10 @@ func (r *records) follow(ctx context.Context, api *event.Value[*rest.Config]) er
 	parser.Next()
 	k, err := kubernetes.ParseStanza(parser)
 	if err != nil {
-		return fmt.Errorf("configuring the zone %s: %w", r.zone, err)
+		return nil, fmt.Errorf("configuring the zone %s: %w", r.zone, err)
 	}
-	k.Next, k.Upstream, k.ClientConfig = r.next, r, fixedConfig{config: config}
-	if _, _, err := k.InitKubeCache(ctx); err != nil {
-		return fmt.Errorf("making an API client: %w", err)
-	}
-	r.plugin.Set(k)
-	supervisor.Note(ctx, "")
-	supervisor.Healthy(ctx)
-	context.AfterFunc(ctx, func() { _ = k.APIConn.Stop() }) // only a second Stop fails
-	k.APIConn.Run()
-	return ctx.Err()
+	k.Next, k.Upstream = r.next, r
+	return k, nil
 }
 
 // Lookup resolves the target of an ExternalName Service. It never fails, or the

@@ -8,13 +8,10 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 
-	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	coordinationinformers "k8s.io/client-go/informers/coordination/v1"
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
@@ -26,7 +23,7 @@ import (
 // each write conditional on the version that it read.
 type Allocator struct {
 	Client    kubernetes.Interface
-	Namespace string // where the ledger and the Leases are
+	Namespace string // where the ledger is
 	Pools     []Pool
 	// OwnPorts are those that this cluster's workers serve on their addresses, beyond the usual ones.
 	OwnPorts []int32
@@ -61,7 +58,8 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeMirror) error {
 	p := a.newPlan(stored.Data, services, append(nodes.addresses(), a.NodeAddresses()...))
 	if !maps.Equal(p.ledger, stored.Data) {
 		if err := a.write(ctx, stored, p.ledger); err != nil {
-			if mirror.Settled(err) {
+			// A namespace that is gone will be back, and that is no change to the mirrors.
+			if mirror.Settled(err) && !apierrors.IsNotFound(err) {
 				return nil // Another controller's plan stands.
 			}
 			return err
@@ -82,37 +80,11 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeMirror) error {
 		}
 		errs = append(errs, a.show(ctx, s, addresses))
 	}
-	return errors.Join(append(errs, a.deleteLeases(ctx, p.ledger))...)
+	return errors.Join(errs...)
 }
 
-// Withdraw takes back all that was given, to make room for another load
-// balancer. A worker that has yet to hear of that makes its Leases anew, so until
-// ctx ends, those that are released are deleted.
+// Withdraw takes back all that was given, to make room for another load balancer.
 func (a Allocator) Withdraw(ctx context.Context) error {
-	if err := a.takeBack(ctx); err != nil {
-		return err
-	}
-	var group mirror.Group
-	defer group.Close()
-	leases, err := mirror.Follow[*coordinationv1.Lease](ctx, &group, coordinationinformers.NewLeaseInformer(a.Client, a.Namespace, 0, nil), nil)
-	if err != nil {
-		return err
-	}
-	return group.Reconcile(ctx, func() error {
-		for _, lease := range leases() {
-			if !strings.HasPrefix(lease.Name, leasePrefix) || lease.Spec.HolderIdentity != nil {
-				continue
-			}
-			err := a.Client.CoordinationV1().Leases(a.Namespace).Delete(ctx, lease.Name, *metav1.NewRVDeletionPrecondition(lease.ResourceVersion))
-			if !mirror.Settled(err) {
-				return fmt.Errorf("deleting the Lease %s: %w", lease.Name, err)
-			}
-		}
-		return nil
-	})
-}
-
-func (a Allocator) takeBack(ctx context.Context) error {
 	stored, services, err := a.read(ctx)
 	if err != nil || stored.ResourceVersion == "" {
 		return err
@@ -125,9 +97,6 @@ func (a Allocator) takeBack(ctx context.Context) error {
 		if _, err := a.Client.CoreV1().Services(s.Namespace).UpdateStatus(ctx, s, metav1.UpdateOptions{}); err != nil {
 			return fmt.Errorf("clearing the status of the Service %s/%s: %w", s.Namespace, s.Name, err)
 		}
-	}
-	if err := a.deleteLeases(ctx, nil); err != nil {
-		return err
 	}
 	return a.Client.CoreV1().ConfigMaps(a.Namespace).Delete(ctx, ledgerName, *metav1.NewRVDeletionPrecondition(stored.ResourceVersion))
 }
@@ -196,25 +165,6 @@ func (a Allocator) report(ctx context.Context, s *corev1.Service, refusal error)
 	}, metav1.CreateOptions{})
 	if !mirror.Settled(err) && !apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause) {
 		return fmt.Errorf("reporting on the Service %s/%s: %w", s.Namespace, s.Name, err)
-	}
-	return nil
-}
-
-// deleteLeases deletes those of addresses that are not in the ledger. Should one
-// have been given out again just now, its holder makes the Lease anew.
-func (a Allocator) deleteLeases(ctx context.Context, given ledger) error {
-	leases := a.Client.CoordinationV1().Leases(a.Namespace)
-	list, err := leases.List(ctx, metav1.ListOptions{})
-	if err != nil {
-		return fmt.Errorf("listing Leases: %w", err)
-	}
-	inUse := slices.Collect(maps.Values(given))
-	for _, lease := range list.Items {
-		if address, ok := strings.CutPrefix(lease.Name, leasePrefix); ok && !slices.Contains(inUse, address) {
-			if err := leases.Delete(ctx, lease.Name, metav1.DeleteOptions{}); !mirror.Settled(err) {
-				return fmt.Errorf("deleting the Lease %s: %w", lease.Name, err)
-			}
-		}
 	}
 	return nil
 }

@@ -1,7 +1,7 @@
 // Package loadbalancer gives Services of type LoadBalancer their addresses.
 //
 //	Allocator (controllers) ─► ledger ─┬─► the Service's status ─► kube-proxy
-//	                                   └─► Announcer (workers) ─► package floating
+//	                                   └─► FollowAddresses (workers) ─► package announce
 //
 // The ledger is one ConfigMap, so no address can be given twice however many
 // controllers write. A Service keeps its address until it is deleted, changes
@@ -12,6 +12,7 @@ package loadbalancer
 import (
 	"context"
 	"net/netip"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -29,9 +30,8 @@ const (
 	// Class is the loadBalancerClass that is served, besides none.
 	Class = "metropolis.local/load-balancer"
 
-	ledgerName  = "load-balancers"
-	leasePrefix = "load-balancer-" // and then the address
-	ofOurType   = "spec.type=" + string(corev1.ServiceTypeLoadBalancer)
+	ledgerName = "load-balancers"
+	ofOurType  = "spec.type=" + string(corev1.ServiceTypeLoadBalancer)
 )
 
 // A ledger maps a Service's UID to its address, or to onWorkers.
@@ -79,26 +79,25 @@ func (m *mirrors) ledger() ledger {
 	return nil
 }
 
-// serves reports whether a node would pass on what it receives for s.
-func (m *mirrors) serves(ctx context.Context, node string, s *corev1.Service) (ok bool, err error) {
-	if s.Spec.ExternalTrafficPolicy != corev1.ServiceExternalTrafficPolicyLocal {
-		return true, nil
-	}
+// readyNodes returns, by NAMESPACE/NAME of a Service, the sorted names of the nodes that have a ready endpoint of it.
+func (m *mirrors) readyNodes(ctx context.Context) (_ map[string][]string, err error) {
 	if m.slices == nil {
 		informer := discoveryinformers.NewEndpointSliceInformer(m.client, metav1.NamespaceAll, 0, nil)
 		if m.slices, err = mirror.Follow[*discoveryv1.EndpointSlice](ctx, &m.Group, informer, nil); err != nil {
-			return false, err
+			return nil, err
 		}
 	}
+	nodes := map[string][]string{}
 	for _, slice := range m.slices() {
-		if slice.Namespace != s.Namespace || slice.Labels[discoveryv1.LabelServiceName] != s.Name {
-			continue
-		}
+		service := slice.Namespace + "/" + slice.Labels[discoveryv1.LabelServiceName]
 		for _, endpoint := range slice.Endpoints {
-			if ptr.Deref(endpoint.NodeName, "") == node && ptr.Deref(endpoint.Conditions.Ready, true) {
-				return true, nil
+			if endpoint.NodeName != nil && ptr.Deref(endpoint.Conditions.Ready, true) {
+				nodes[service] = append(nodes[service], *endpoint.NodeName)
 			}
 		}
 	}
-	return false, nil
+	for service, names := range nodes {
+		nodes[service] = slices.Compact(slices.Sorted(slices.Values(names)))
+	}
+	return nodes, nil
 }

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/google/go-cmp/cmp"
-	coordinationv1 "k8s.io/api/coordination/v1"
+	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -24,8 +24,10 @@ import (
 	clienttesting "k8s.io/client-go/testing"
 
 	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
 func must[T any](value T, err error) T {
@@ -160,13 +162,33 @@ func TestPools(t *testing.T) {
 
 		a.run(Allocator{Client: a, Namespace: "ledger"}.Withdraw)
 		a.expect(map[string]string{})
+	})
+}
 
-		leases := a.CoordinationV1().Leases("ledger")
-		must(leases.Create(t.Context(), &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: leasePrefix + "10.0.1.2"}}, metav1.CreateOptions{}))
-		synctest.Wait()
-		if left := must(leases.List(t.Context(), metav1.ListOptions{})).Items; len(left) > 0 {
-			t.Errorf("a Lease that a worker released late is left: %v", left)
+func TestWorkersKeepAnnouncingWhileTheLedgerIsGone(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		a := newAPI(t, &discoveryv1.EndpointSlice{
+			ObjectMeta: metav1.ObjectMeta{Namespace: "x", Name: "local-1", Labels: map[string]string{discoveryv1.LabelServiceName: "local"}},
+			Endpoints:  []discoveryv1.Endpoint{{NodeName: new("node-1"), Conditions: discoveryv1.EndpointConditions{Ready: new(false)}}, {NodeName: new("node-2")}},
+		})
+		a.add("local", corev1.ServiceSpec{ExternalTrafficPolicy: "Local"})
+		a.add("web", corev1.ServiceSpec{})
+		stop := a.allocate(pool("10.0.0.1", "10.0.0.2"))
+		var addresses event.Value[*storedv1.Addresses]
+		a.run(func(ctx context.Context) error { return FollowAddresses(ctx, a, "ledger", &addresses) })
+		want := &storedv1.Addresses{Addresses: []*storedv1.Address{{Ip: 10<<24 + 1, Restricted: true, Workers: []string{"node-2"}}, {Ip: 10<<24 + 2}}}
+		expect := func(when string) {
+			if a.settled(); !proto.Equal(addresses.Get(), want) {
+				t.Fatalf("%s: got %v, want %v", when, addresses.Get(), want)
+			}
 		}
+		expect("at first")
+		stop()
+		must(0, a.CoreV1().ConfigMaps("ledger").Delete(t.Context(), ledgerName, metav1.DeleteOptions{}))
+		expect("with no ledger")
+		must(0, a.CoreV1().Services("x").Delete(t.Context(), "web", metav1.DeleteOptions{}))
+		want.Addresses = want.Addresses[:1]
+		expect("once a Service has gone")
 	})
 }
 

@@ -36,17 +36,22 @@ func (m *nodeMirror) addresses() (all []netip.Addr) {
 
 // serving returns, in order, the addresses of the workers that can serve s.
 func (m *nodeMirror) serving(ctx context.Context, s *corev1.Service) ([]netip.Addr, error) {
+	local := s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
+	var withEndpoints []string
+	if local {
+		all, err := m.readyNodes(ctx)
+		if err != nil {
+			return nil, err
+		}
+		withEndpoints = all[s.Namespace+"/"+s.Name]
+	}
 	var addresses []netip.Addr
 	for _, node := range m.nodes() {
 		_, excluded := node.Labels[corev1.LabelNodeExcludeBalancers]
 		ready := slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
 		})
-		serves, err := m.serves(ctx, node.Name, s)
-		if err != nil {
-			return nil, err
-		}
-		if serves && ready && !excluded {
+		if ready && !excluded && (!local || slices.Contains(withEndpoints, node.Name)) {
 			addresses = append(addresses, addressesOf(node)...)
 		}
 	}

@@ -153,7 +153,7 @@ func (p *plan) shareWorkers(s *corev1.Service) error {
 func (p *plan) nodesOwn(number int32) bool {
 	const firstNodePort, lastNodePort = 30000, 32767
 	switch number {
-	case ports.EtcdPeer, ports.Curator, ports.Management, ports.WireGuard, ports.Metrics, ports.APIServer, ports.Kubelet:
+	case ports.EtcdPeer, ports.Curator, ports.Management, ports.WireGuard, ports.Announce, ports.Metrics, ports.APIServer, ports.Kubelet:
 		return true
 	}
 	return firstNodePort <= number && number <= lastNodePort || slices.Contains(p.ownPorts, number)

@@ -190,9 +190,17 @@ func TestRandomPoliciesAgreeWithTheModel(t *testing.T) {
 		}
 	}
 	outcomes := map[bool]int{}
+	var c compiler
+	var loaded ruleset
 	for seed := range uint64(100) {
 		m, v := dice{rand.New(rand.NewPCG(seed, 0))}.world(pods)
-		script := compile(v)
+		// Each world is reached by two changes, the second of which leaves the pods alone.
+		partial := v
+		partial.policies = v.policies[:len(v.policies)/2]
+		before := c.compile(partial)
+		must(0, load(t.Context(), before.script(loaded)))
+		loaded = c.compile(v)
+		script := loaded.script(before)
 		if err := load(t.Context(), script); err != nil {
 			t.Fatalf("seed %d: %v\n%s", seed, err, script)
 		}
@@ -209,6 +217,21 @@ func TestRandomPoliciesAgreeWithTheModel(t *testing.T) {
 }
 
 // webOnly lets nothing into the pods of the namespace x, but for port 80.
+func whole(v view) string { return new(compiler).compile(v).script(ruleset{}) }
+
+func TestAChangeRewritesFewRules(t *testing.T) {
+	var c compiler
+	v := crowd(500)
+	before := c.compile(v)
+	if script := c.compile(v).script(before); script != "" {
+		t.Errorf("with no change, the script is %.200s", script)
+	}
+	v.policies = append(v.policies, appPolicy(500))
+	if part, all := len(c.compile(v).script(before)), len(whole(v)); part == 0 || part > all/10 {
+		t.Errorf("one more policy takes a script of %d bytes, and all of them %d", part, all)
+	}
+}
+
 func webOnly(hosts ...*host) view {
 	v := view{policies: []*networkingv1.NetworkPolicy{newPolicy("web", networkingv1.NetworkPolicyIngressRule{
 		Ports: []networkingv1.NetworkPolicyPort{{Port: new(intstr.FromInt32(80))}},
@@ -223,7 +246,7 @@ func webOnly(hosts ...*host) view {
 func TestServicesAreJudgedByTheirEndpoints(t *testing.T) {
 	reset(t)
 	client, server := newHost(t, "veth00000002", "10.192.1.2"), newHost(t, "veth00000003", "10.192.1.3")
-	must(0, load(t.Context(), compile(webOnly(client, server))+fmt.Sprintf(`table ip services {
+	must(0, load(t.Context(), whole(webOnly(client, server))+fmt.Sprintf(`table ip services {
 		chain in { type nat hook prerouting priority dstnat; ip daddr 10.224.0.9 tcp dport 81 dnat to %[1]s:80; ip daddr 10.224.0.9 tcp dport 80 dnat to %[1]s:81; }
 		chain out { type nat hook postrouting priority srcnat; ip saddr %[1]s ip daddr %[1]s masquerade; }
 	}`, server.address)))
@@ -242,7 +265,7 @@ func TestServicesAreJudgedByTheirEndpoints(t *testing.T) {
 func TestRulesAreReplacedAtomically(t *testing.T) {
 	reset(t)
 	client, server := newHost(t, "veth00000002", "10.192.1.2"), newHost(t, "veth00000003", "10.192.1.3")
-	script := compile(webOnly(client, server))
+	script := whole(webOnly(client, server))
 	must(0, load(t.Context(), script))
 	done := make(chan struct{})
 	var loading sync.WaitGroup
@@ -273,7 +296,7 @@ func TestRulesAreReplacedAtomically(t *testing.T) {
 
 func TestAScriptCutShortChangesNothing(t *testing.T) {
 	reset(t)
-	script := compile(view{})
+	script := whole(view{})
 	for i, c := range script[:len(script)-2] {
 		if c == '\n' && load(t.Context(), script[:i+1]) == nil {
 			t.Errorf("this was loaded:\n%s", script[:i+1])

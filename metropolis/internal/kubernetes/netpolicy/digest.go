@@ -5,8 +5,10 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -104,6 +106,49 @@ func decodeDigest(digest *corev1.ConfigMap) (pods []pod, err error) {
 		return nil, fmt.Errorf("decoding the ConfigMap %s: %w", digest.Name, err)
 	}
 	return pods, nil
+}
+
+// linger is how long a digest that has vanished is still believed. It may have gone with its namespace,
+// and without it a node's pods would be cut off. What it says of pods that have ended does no harm,
+// since their node knows better.
+const linger = 5 * time.Minute
+
+// A digestCache has each digest, decoded, by name. The zero value is empty.
+type digestCache map[string]*cachedDigest
+
+type cachedDigest struct {
+	source *corev1.ConfigMap
+	pods   []pod
+	// vanished is zero while the digest exists.
+	vanished time.Time
+}
+
+// update returns the pods of all digests, in an order that does not change.
+func (c *digestCache) update(digests []*corev1.ConfigMap, now time.Time) (all []pod, err error) {
+	next, taken := digestCache{}, map[netip.Addr]bool{}
+	for _, digest := range digests {
+		cached := (*c)[digest.Name]
+		if cached == nil || cached.source != digest {
+			cached = &cachedDigest{source: digest}
+			if cached.pods, err = decodeDigest(digest); err != nil {
+				return nil, err
+			}
+		}
+		next[digest.Name] = cached
+		for _, p := range cached.pods {
+			taken[p.Address] = p.Address.IsValid()
+		}
+	}
+	for name, cached := range *c {
+		if vanished := cmp.Or(cached.vanished, now); next[name] == nil && now.Sub(vanished) < linger {
+			next[name] = &cachedDigest{vanished: vanished, pods: slices.DeleteFunc(cached.pods, func(p pod) bool { return taken[p.Address] })}
+		}
+	}
+	*c = next
+	for _, name := range slices.Sorted(maps.Keys(next)) {
+		all = append(all, next[name].pods...)
+	}
+	return all, nil
 }
 
 func followDigests(ctx context.Context, g *mirror.Group, client kubernetes.Interface, namespace string) (func() []*corev1.ConfigMap, error) {

@@ -63,7 +63,7 @@ func (e Enforcer) Guard(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return load(ctx, compile(view{links: links}))
+	return load(ctx, new(compiler).compile(view{links: links}).script(ruleset{}))
 }
 
 // Run keeps the rules current until ctx ends, and leaves them in force.
@@ -111,7 +111,10 @@ type enforcement struct {
 	guarded  bool            // whether the table exists
 	admitted map[string]bool // the names of the links that may carry traffic
 	running  map[string]bool // the UIDs of the pods that have been admitted, and may get a new link
-	script   string          // what was last loaded
+
+	compiler  compiler
+	loaded    ruleset
+	described digestCache
 }
 
 func (s *enforcement) reconcile(ctx context.Context) error {
@@ -121,13 +124,17 @@ func (s *enforcement) reconcile(ctx context.Context) error {
 	}
 	known, arrivals, held := s.sortLinks(ctx, links)
 	v := view{links: slices.Concat(known, arrivals), policies: s.policies()}
-	script := removal
+	var rules ruleset
+	var script string
 	guarded := len(v.policies) > 0 || held > 0
 	if guarded {
 		if err := s.populate(&v); err != nil {
 			return err
 		}
-		script = compile(v)
+		rules = s.compiler.compile(v)
+		script = rules.script(s.loaded)
+	} else if s.guarded {
+		script, s.compiler, s.described = removal, compiler{}, nil
 	}
 	// Without a table, the arrivals' connections may be their own already.
 	if s.guarded && guarded {
@@ -135,12 +142,12 @@ func (s *enforcement) reconcile(ctx context.Context) error {
 			return err
 		}
 	}
-	if script != s.script {
+	if script != "" {
 		if err := load(ctx, script); err != nil {
 			return err
 		}
 	}
-	s.script, s.guarded, s.admitted = script, guarded, map[string]bool{}
+	s.loaded, s.guarded, s.admitted = rules, guarded, map[string]bool{}
 	if s.running == nil || len(s.running) > maxRemembered {
 		s.running = map[string]bool{}
 	}
@@ -197,17 +204,15 @@ func (s *enforcement) populate(v *view) error {
 	for _, namespace := range s.namespaces() {
 		v.namespaces[namespace.Name] = namespace.Labels
 	}
+	pods, err := s.described.update(s.digests(), time.Now())
+	if err != nil {
+		return err
+	}
 	described := map[string]pod{}
-	for _, digest := range s.digests() {
-		pods, err := decodeDigest(digest)
-		if err != nil {
-			return err
-		}
-		for _, p := range pods {
-			described[p.UID] = p
-			if p.Address.Is4() && !s.PodCIDR.Contains(p.Address) {
-				v.pods = append(v.pods, p)
-			}
+	for _, p := range pods {
+		described[p.UID] = p
+		if p.Address.Is4() && !s.PodCIDR.Contains(p.Address) {
+			v.pods = append(v.pods, p)
 		}
 	}
 	for _, l := range v.links {

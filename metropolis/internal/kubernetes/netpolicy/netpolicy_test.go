@@ -135,6 +135,11 @@ func TestANewPodIsNeverUnprotected(t *testing.T) {
 	n.expect(outside, h, false, "under its policy")
 	n.expect(h, outside, true, "before the API knows its address")
 
+	n.mirrored = append(n.mirrored, newPolicy("open", networkingv1.NetworkPolicyIngressRule{}))
+	n.digests = func() []*corev1.ConfigMap { return nil }
+	n.step()
+	n.expect(outside, h, true, "while the digests are gone")
+
 	n.mirrored = nil
 	if n.step(); tableExists() {
 		t.Error("the table outlived the last policy")

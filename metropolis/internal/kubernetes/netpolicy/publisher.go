@@ -122,7 +122,10 @@ func (p Publisher) rewrite(ctx context.Context, digest *corev1.ConfigMap) error 
 	case len(pods) == 0:
 		err = configMaps.Delete(ctx, digest.Name, *metav1.NewRVDeletionPrecondition(digest.ResourceVersion))
 	case digest.ResourceVersion == "":
-		_, err = configMaps.Create(ctx, digest, metav1.CreateOptions{})
+		// The namespace's return is no change to the mirrors, so only a failure brings another try.
+		if _, err = configMaps.Create(ctx, digest, metav1.CreateOptions{}); apierrors.IsNotFound(err) {
+			return fmt.Errorf("writing the ConfigMap %s: %w", digest.Name, err)
+		}
 	default:
 		_, err = configMaps.Update(ctx, digest, metav1.UpdateOptions{})
 	}

@@ -23,12 +23,17 @@ import (
 
 const (
 	localhost = "127.0.0.1"
+	// The kubelet has an address of the apiproxy to itself, so that it alone can be cut off.
+	kubeletAPIHost = "127.0.0.2"
+
+	// lostAfter is above the longest pause between probes, which is that of a cluster with one apiserver.
+	lostAfter = 20 * time.Second
 
 	// A probe's dial and handshake go on after it has timed out, for the next to use.
 	connectTimeout = 5 * time.Second
 )
 
-// apiURL is the only address of the API that the worker's components know.
+// apiURL is where the worker's components find the API.
 func apiURL() string { return "https://" + ports.On(localhost, ports.APIProxy) }
 
 // apiProxy balances the connections of this node and its pods over the apiservers.
@@ -37,7 +42,7 @@ type apiProxy struct {
 	gateway  netip.Addr
 	identity credentials.Files // for probes
 
-	answered event.Value[struct{}] // set once an apiserver has been found ready
+	answered event.Value[time.Time] // when an apiserver was last found ready
 }
 
 func (p *apiProxy) run(ctx context.Context) error {
@@ -48,7 +53,7 @@ func (p *apiProxy) run(ctx context.Context) error {
 	probeTLS := &tls.Config{RootCAs: authority, ServerName: "kubernetes", GetClientCertificate: p.identity.ClientCertificate}
 
 	var listeners []net.Listener
-	for _, host := range []string{localhost, p.gateway.String()} {
+	for _, host := range []string{localhost, kubeletAPIHost, p.gateway.String()} {
 		l, err := freeBind().Listen(ctx, "tcp", ports.On(host, ports.APIProxy))
 		if err != nil {
 			return err
@@ -78,6 +83,8 @@ func (p *apiProxy) awaitAPI(ctx context.Context) error {
 	_, err := p.answered.Await(ctx, nil)
 	return err
 }
+
+func (p *apiProxy) lostAPI() bool { return time.Since(p.answered.Get()) > lostAfter }
 
 func apiservers(backends *pb.Backends) []tinylb.Backend {
 	var list []tinylb.Backend
@@ -110,7 +117,7 @@ func (p *apiProxy) newProbe(b tinylb.Backend, config *tls.Config) tinylb.Probe {
 		}
 		err := get(ctx, transport, url)
 		if err == nil {
-			p.answered.Set(struct{}{})
+			p.answered.Set(time.Now())
 		}
 		return err
 	}

@@ -1,6 +1,7 @@
 package worker
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"net/netip"
@@ -8,6 +9,7 @@ import (
 
 	"metropolis.local/metropolis/internal/podnet"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
 )
 
 const (
@@ -59,17 +61,23 @@ func (w *Worker) gateway() netip.Addr {
 	return podnet.Gateway(w.PodCIDR)
 }
 
-// configureCNI gives each pod a routed veth. Reaching other nodes, and
-// masquerading, are podnet's.
-func (w *Worker) configureCNI() error {
+// keepCNI has new pods follow the MTU of the node's link.
+func (w *Worker) keepCNI(ctx context.Context) error {
 	if w.Settings.GetBuiltins().GetDisablePodNetwork() {
 		// Other pod networks bring their own configuration, but expect a node that forwards.
 		return os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600)
 	}
-	mtu, err := podnet.MTU(w.Address)
-	if err != nil {
-		return fmt.Errorf("finding the pods' MTU: %w", err)
-	}
+	return podnet.AtEachMTU(ctx, w.Address, func(ctx context.Context, mtu int) error {
+		if err := w.configureCNI(mtu); err != nil {
+			return err
+		}
+		return supervisor.Wait(ctx)
+	})
+}
+
+// configureCNI gives each pod a routed veth. Reaching other nodes, and
+// masquerading, are podnet's.
+func (w *Worker) configureCNI(mtu int) error {
 	return writeJSON(cniConfigFile, cniNetwork{
 		CNIVersion: "1.0.0",
 		Name:       "metropolis",

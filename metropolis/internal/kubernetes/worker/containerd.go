@@ -59,6 +59,13 @@ type criRuntime struct {
 	} `toml:"cni"`
 }
 
+func serveContainerd(ctx context.Context, w *Worker) error {
+	if err := w.configureContainerd(); err != nil {
+		return err
+	}
+	return w.runContainerd(ctx)
+}
+
 func (w *Worker) configureContainerd() error {
 	snapshotter, err := chooseSnapshotter()
 	if err != nil {

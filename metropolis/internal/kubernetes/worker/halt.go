@@ -2,69 +2,91 @@ package worker
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"strconv"
+	"net/netip"
 	"time"
 
-	"golang.org/x/sync/errgroup"
-	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/kubernetes/endpoints"
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/supervisor"
 )
 
-// MaxHaltGrace bounds a pod's grace period when its node goes down.
-const MaxHaltGrace = 2 * time.Minute
-
 const (
-	// The kubelet notes a pod's grace period, in seconds, on each of its containers.
-	graceAnnotation = "io.kubernetes.pod.terminationGracePeriod"
-	defaultGrace    = 30
+	// These bound a pod's grace period when its node goes down. Critical pods stop after the others.
+	ordinaryGrace = 2 * time.Minute
+	criticalGrace = 30 * time.Second
+	// apiTimeout bounds each of the two steps of a halt that need the API.
+	apiTimeout = 10 * time.Second
+	// HaltTimeout is time enough for Run to return once Halting is set.
+	HaltTimeout = ordinaryGrace + criticalGrace + 3*apiTimeout
+
+	haltTable = "metropolis-halt"
 )
 
-// stopPods stops all containers at once. It removes none, so that the next boot's kubelet finds
-// how they ended.
-func stopPods(ctx context.Context) error {
-	supervisor.Note(ctx, "waiting for pods to stop")
-	return withCRI(func(runtime cri.RuntimeServiceClient) error {
-		if err := stopContainers(ctx, runtime, nil, int64(MaxHaltGrace/time.Second)); err != nil {
-			return err
-		}
-		var stops errgroup.Group
-		pods, err := runtime.ListPodSandbox(ctx, &cri.ListPodSandboxRequest{})
-		for _, pod := range pods.GetItems() {
-			stops.Go(func() error {
-				_, err := runtime.StopPodSandbox(ctx, &cri.StopPodSandboxRequest{PodSandboxId: pod.GetId()})
-				return err
-			})
-		}
-		return errors.Join(err, stops.Wait())
-	})
-}
+// halt takes the worker out of the way of traffic, and then stops its pods.
+//
+// The kubelet stops them, with their hooks and in its own order. It would also report them as ended for
+// good, and as ready until then, so it is cut off from the API first. A pod that is not deleted here
+// therefore starts again in the next boot.
+func (w *Worker) halt(ctx context.Context, s *session, containerd *supervisor.Child) error {
+	stopAll(s.balancer)
+	if err := cutKubeletOff(); err != nil {
+		return fmt.Errorf("cutting the kubelet off from the API: %w", err)
+	}
+	left := w.whileLeaving(ctx, s, "taking pods out of their Services", endpoints.Departure.Begin)
 
-// stopContainers stops those that filter picks, all at once. Each gets its pod's grace period, up to maxSeconds.
-func stopContainers(ctx context.Context, runtime cri.RuntimeServiceClient, filter *cri.ContainerFilter, maxSeconds int64) error {
-	containers, err := runtime.ListContainers(ctx, &cri.ListContainersRequest{Filter: filter})
-	if err != nil {
-		return fmt.Errorf("listing containers: %w", err)
+	supervisor.Note(ctx, "waiting for pods to stop")
+	deadline := time.Now().Add(ordinaryGrace + criticalGrace)
+	stopping, cancel := context.WithDeadline(ctx, deadline)
+	defer cancel()
+	if err := s.logind.Shutdown(stopping); err != nil {
+		supervisor.Log(ctx).Warn("the kubelet has not stopped the pods, so they get only a signal", zap.Error(err))
 	}
-	var stops errgroup.Group
-	for _, c := range containers.GetContainers() {
-		stops.Go(func() error {
-			_, err := runtime.StopContainer(ctx, &cri.StopContainerRequest{ContainerId: c.GetId(), Timeout: min(graceSeconds(c), maxSeconds)})
-			return err
-		})
+	stopAll(s.kubeProxy, s.kubelet)
+	if err := containerd.Ready(ctx); err != nil {
+		return err
 	}
-	if err := stops.Wait(); err != nil {
-		return fmt.Errorf("stopping containers: %w", err)
+	// What a kubelet that does not run, or has not heard from the API, has left.
+	if err := stopPods(ctx, min(ordinaryGrace, max(0, time.Until(deadline)))); err != nil {
+		return err
+	}
+	if left {
+		w.whileLeaving(ctx, s, "removing the pods that were deleted", endpoints.Departure.Finish)
 	}
 	return nil
 }
 
-func graceSeconds(c *cri.Container) int64 {
-	seconds, err := strconv.ParseInt(c.GetAnnotations()[graceAnnotation], 10, 64)
-	if err != nil {
-		return defaultGrace
+// whileLeaving reports whether a step succeeded. The node goes down whether or not the API helps.
+func (w *Worker) whileLeaving(ctx context.Context, s *session, what string, step func(endpoints.Departure, context.Context) error) bool {
+	if _, reached := s.api.Lookup(); !reached {
+		return false
 	}
-	return seconds
+	supervisor.Note(ctx, what)
+	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
+	defer cancel()
+	agent, kubelet, err := s.issued.Get().clients()
+	if err == nil {
+		err = step(endpoints.Departure{Node: w.Name, Reader: agent, Kubelet: kubelet}, ctx)
+	}
+	if err != nil {
+		supervisor.Log(ctx).Warn("going down without "+what, zap.Error(err))
+	}
+	return err == nil
+}
+
+// cutKubeletOff resets its connections, so that none of its work waits for an answer.
+func cutKubeletOff() error {
+	var conn nftables.Conn
+	table := conn.AddTable(&nftables.Table{Name: haltTable, Family: nftables.TableFamilyIPv4})
+	chain := conn.AddChain(&nftables.Chain{
+		Name: "kubelet", Table: table, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookOutput, Priority: nftables.ChainPriorityFilter,
+	})
+	api := netip.AddrPortFrom(netip.MustParseAddr(kubeletAPIHost), ports.APIProxy)
+	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(matchTCP(api), &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})})
+	return conn.Flush()
 }

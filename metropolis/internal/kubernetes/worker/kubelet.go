@@ -11,43 +11,51 @@ import (
 
 	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/kubernetes/logind"
 	"metropolis.local/metropolis/internal/machine"
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/supervisor"
 )
 
 const (
 	kubeletConfigFile = runDir + "/kubelet.json"
+	logindSocket      = runDir + "/logind.sock"
 	kubeletRoot       = "/var/lib/kubelet"
 	kubeletHealthPort = 10248
 )
 
-func (w *Worker) kubelet(client, serving credentials.Files) supervisor.Service {
-	return func(ctx context.Context) error {
-		kubeconfig, err := client.Kubeconfig(apiURL())
-		if err != nil {
-			return err
-		}
-		config := w.kubeletConfig(serving)
-		if !machine.OnMetal() {
-			shareHost(config)
-		}
-		if err := writeJSON(kubeletConfigFile, config); err != nil {
-			return err
-		}
-		p := component("kubelet",
-			"--config="+kubeletConfigFile,
-			"--kubeconfig="+kubeconfig,
-			"--hostname-override="+w.Name,
-			"--node-ip="+w.Address.String(),
-			"--node-labels="+identity.NodeIDLabel+"="+w.NodeID,
-		)
-		p.Args = append(p.Args, w.Settings.GetExtraArgs().GetKubelet()...)
-		p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeletHealthPort)
-		both, ctx := errgroup.WithContext(ctx)
-		both.Go(func() error { return p.Run(ctx) })
-		both.Go(func() error { return awaitNodeDeletion(ctx, client.RESTConfig(apiURL()), w.Name) })
-		return both.Wait()
+func (s *session) runKubelet(ctx context.Context, w *Worker) error {
+	ids := s.issued.Get()
+	kubeconfig, err := ids.kubeletClient.Kubeconfig("https://" + ports.On(kubeletAPIHost, ports.APIProxy))
+	if err != nil {
+		return err
 	}
+	config := w.kubeletConfig(ids.kubeletServing)
+	if !machine.OnMetal() {
+		shareHost(config)
+	}
+	if err := writeJSON(kubeletConfigFile, config); err != nil {
+		return err
+	}
+	p := component("kubelet",
+		"--config="+kubeletConfigFile,
+		"--kubeconfig="+kubeconfig,
+		"--hostname-override="+w.Name,
+		"--node-ip="+w.Address.String(),
+		"--node-labels="+identity.NodeIDLabel+"="+w.NodeID,
+	)
+	p.Args = append(p.Args, w.Settings.GetExtraArgs().GetKubelet()...)
+	p.Env = append(p.Env, logind.Env(logindSocket))
+	p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeletHealthPort)
+	bus, err := logind.Listen(logindSocket)
+	if err != nil {
+		return err
+	}
+	all, ctx := errgroup.WithContext(ctx)
+	all.Go(func() error { return s.logind.Serve(ctx, bus) })
+	all.Go(func() error { return p.Run(ctx) })
+	all.Go(func() error { return awaitNodeDeletion(ctx, ids.kubeletClient.RESTConfig(apiURL()), w.Name) })
+	return all.Wait()
 }
 
 func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConfiguration {
@@ -83,6 +91,9 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 		VolumePluginDir:          kubeletRoot + "/volumeplugins", // the default is under /usr
 
 		CgroupDriver: "cgroupfs",
+
+		ShutdownGracePeriod:             metav1.Duration{Duration: ordinaryGrace + criticalGrace},
+		ShutdownGracePeriodCriticalPods: metav1.Duration{Duration: criticalGrace},
 
 		// This caps the pods' cgroup, so that they run out of memory before the node does.
 		SystemReserved: map[string]string{"memory": fmt.Sprintf("%dMi", reserved.MemoryMiB), "cpu": fmt.Sprintf("%dm", reserved.MilliCPU)},

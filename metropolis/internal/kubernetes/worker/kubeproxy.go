@@ -2,9 +2,15 @@ package worker
 
 import (
 	"context"
+	"net/http"
+	"slices"
+	"time"
 
-	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"github.com/google/nftables"
+	"k8s.io/apimachinery/pkg/util/wait"
+
 	"metropolis.local/metropolis/internal/machine"
+	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/supervisor"
 )
@@ -15,19 +21,32 @@ const (
 	kubeProxyMetricsPort = 10249
 )
 
-func (w *Worker) kubeProxy(client credentials.Files) supervisor.Service {
-	return func(ctx context.Context) error {
-		if w.Settings.GetBuiltins().GetDisableKubeProxy() {
-			return deleteTables(kubeProxyTable) // Stale rules would shadow its successor's.
-		}
-		kubeconfig, err := client.Kubeconfig(apiURL())
-		if err != nil {
-			return err
-		}
-		p := component(append(w.kubeProxyArgs(kubeconfig), w.Settings.GetExtraArgs().GetKubeProxy()...)...)
-		p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeProxyHealthPort)
-		return p.Run(ctx)
+func (s *session) runKubeProxy(ctx context.Context, w *Worker) error {
+	if w.Settings.GetBuiltins().GetDisableKubeProxy() {
+		return deleteTables(kubeProxyTable) // Stale rules would shadow its successor's.
 	}
+	kubeconfig, err := s.issued.Get().kubeProxy.Kubeconfig(apiURL())
+	if err != nil {
+		return err
+	}
+	metrics.PassOn(ctx, metrics.Component{
+		Name:      "kube-proxy",
+		URL:       "http://" + ports.On(localhost, kubeProxyMetricsPort) + "/metrics",
+		Transport: &http.Transport{DisableKeepAlives: true},
+	})
+	p := component(append(w.kubeProxyArgs(kubeconfig), w.Settings.GetExtraArgs().GetKubeProxy()...)...)
+	p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeProxyHealthPort)
+	return p.Run(ctx)
+}
+
+// awaitServiceRules returns once kube-proxy has synced in this boot. Its health does not tell.
+func awaitServiceRules(ctx context.Context) error {
+	supervisor.Note(ctx, "waiting for kube-proxy's rules")
+	defer supervisor.Note(ctx, "")
+	return wait.PollUntilContextCancel(ctx, 250*time.Millisecond, true, func(context.Context) (bool, error) {
+		tables, err := new(nftables.Conn).ListTablesOfFamily(nftables.TableFamilyIPv4)
+		return slices.ContainsFunc(tables, func(t *nftables.Table) bool { return t.Name == kubeProxyTable }), err
+	})
 }
 
 // kubeProxyArgs are flags, since with a configuration file kube-proxy would ignore the extra ones.

@@ -25,9 +25,6 @@ func (w *Worker) passOnMetrics(ctx context.Context, agent credentials.Files) err
 	}}
 	kubelet := "https://" + ports.On(w.Address.String(), ports.Kubelet)
 	urls := map[string]string{"kubelet": kubelet + "/metrics", "cadvisor": kubelet + "/metrics/cadvisor"}
-	if !w.Settings.GetBuiltins().GetDisableKubeProxy() {
-		urls["kube-proxy"] = "http://" + ports.On(localhost, kubeProxyMetricsPort) + "/metrics"
-	}
 	for name, url := range urls {
 		metrics.PassOn(ctx, metrics.Component{Name: name, URL: url, Transport: transport})
 	}

@@ -30,6 +30,7 @@ func (w *Worker) nameServer(api *event.Value[*rest.Config]) supervisor.Service {
 			Domain:     w.Settings.GetNetwork().GetDomain(),
 			Clients:    []netip.Prefix{w.PodCIDR, netip.PrefixFrom(w.Address, w.Address.BitLen())},
 			API:        api,
+			SavedFile:  runDir + "/dns",
 			ResolvConf: "/etc/resolv.conf",
 		}
 		for _, text := range []string{w.Settings.GetNetwork().GetPodCidr(), w.Settings.GetNetwork().GetServiceCidr()} {

@@ -11,7 +11,6 @@ import (
 	"k8s.io/client-go/rest"
 
 	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/kubernetes/loadbalancer"
 	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -22,21 +21,22 @@ const cniResults = "/var/lib/cni/results"
 
 // startPolicy returns once no pod can start unprotected.
 func (w *Worker) startPolicy(ctx context.Context, api *event.Value[*rest.Config]) error {
-	// The rules know only the links of our own pod network.
-	if builtins := w.Settings.GetBuiltins(); builtins.GetDisableNetworkPolicy() || builtins.GetDisablePodNetwork() {
-		return deleteTables(netpolicy.Table)
-	}
-	enforcer := netpolicy.Enforcer{Namespace: identity.NetworkNamespace, PodCIDR: w.PodCIDR, Gateway: w.gateway(), CNIResults: cniResults}
-	if err := enforcer.Guard(ctx); err != nil {
-		return err
-	}
-	supervisor.Start(ctx, "policy", withClient(api, enforcer.Run))
-	return nil
-}
-
-// announce bids for the load balancers' addresses.
-func (w *Worker) announce(ctx context.Context, client kubernetes.Interface) error {
-	return loadbalancer.Announcer{Client: client, Namespace: identity.NetworkNamespace, NodeID: w.NodeID, Name: w.Name, Address: w.Address}.Run(ctx)
+	var guarded event.Value[struct{}]
+	supervisor.Start(ctx, "policy", w.reading(readByPolicy, func(ctx context.Context, w *Worker) error {
+		// The rules know only the links of our own pod network.
+		if builtins := w.Settings.GetBuiltins(); builtins.GetDisableNetworkPolicy() || builtins.GetDisablePodNetwork() {
+			guarded.Set(struct{}{})
+			return deleteTables(netpolicy.Table)
+		}
+		enforcer := netpolicy.Enforcer{Namespace: identity.NetworkNamespace, PodCIDR: w.PodCIDR, Gateway: w.gateway(), CNIResults: cniResults}
+		if err := enforcer.Guard(ctx); err != nil {
+			return err
+		}
+		guarded.Set(struct{}{})
+		return withClient(api, enforcer.Run)(ctx)
+	}))
+	_, err := guarded.Await(ctx, nil)
+	return err
 }
 
 // withClient returns a service that calls run once the API can be reached.
@@ -46,9 +46,7 @@ func withClient(api *event.Value[*rest.Config], run func(context.Context, kubern
 		if err != nil {
 			return err
 		}
-		config = rest.CopyConfig(config)
-		config.QPS = -1 // the apiserver's flow control is the limit
-		client, err := kubernetes.NewForConfig(config)
+		client, err := newClient(config)
 		if err != nil {
 			return err
 		}

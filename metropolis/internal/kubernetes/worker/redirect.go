@@ -60,17 +60,23 @@ func installRedirect(from, to netip.AddrPort) error {
 
 // dnat is the rule "ip daddr FROM tcp dport PORT dnat to TO".
 func dnat(from, to netip.AddrPort) []expr.Any {
-	const daddrOffset, dportOffset = 16, 2
-	return []expr.Any{
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: daddrOffset, Len: 4},
-		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: from.Addr().AsSlice()},
-		&expr.Meta{Register: 1, Key: expr.MetaKeyL4PROTO},
-		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: []byte{unix.IPPROTO_TCP}},
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: dportOffset, Len: 2},
-		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: binary.BigEndian.AppendUint16(nil, from.Port())},
+	return append(matchTCP(from),
 		&expr.Immediate{Register: 1, Data: to.Addr().AsSlice()},
 		&expr.Immediate{Register: 2, Data: binary.BigEndian.AppendUint16(nil, to.Port())},
 		&expr.NAT{Type: expr.NATTypeDestNAT, Family: unix.NFPROTO_IPV4, RegAddrMin: 1, RegProtoMin: 2, Specified: true},
+	)
+}
+
+// matchTCP is "ip daddr ADDRESS tcp dport PORT".
+func matchTCP(to netip.AddrPort) []expr.Any {
+	const daddrOffset, dportOffset = 16, 2
+	return []expr.Any{
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: daddrOffset, Len: 4},
+		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: to.Addr().AsSlice()},
+		&expr.Meta{Register: 1, Key: expr.MetaKeyL4PROTO},
+		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: []byte{unix.IPPROTO_TCP}},
+		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Offset: dportOffset, Len: 2},
+		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: binary.BigEndian.AppendUint16(nil, to.Port())},
 	}
 }
 

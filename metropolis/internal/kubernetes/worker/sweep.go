@@ -42,7 +42,7 @@ func sweep() error {
 		removeCgroups(),
 		removePodLinks(),
 		removeServiceRoute(),
-		deleteTables(redirectTable, netpolicy.Table, kubeProxyTable, "cni_hostport"),
+		deleteTables(redirectTable, haltTable, netpolicy.Table, kubeProxyTable, "cni_hostport"),
 		volumes.Teardown(),
 		unmountBeneath(kubeletRoot, containerdRoot, containerdState, netnsDir),
 	)

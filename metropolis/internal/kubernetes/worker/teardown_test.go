@@ -64,7 +64,7 @@ func TestTeardownRemovesOnlyWhatIsTheWorkers(t *testing.T) {
 	ctx, w := supervise(t), newWorker()
 	addLink(t, "veth0", "192.0.2.10/24")
 	addLink(t, "veth0123abcd")
-	must(t, w.configureCNI())
+	must(t, w.configureCNI(1400))
 	must(t, newWorker().configureContainerd())
 	mountTmpfs(t, filepath.Join(containerdState, "orphan", "rootfs"))
 	mountTmpfs(t, netnsDir+"/cni-1")

@@ -1,6 +1,6 @@
 // Package worker serves the KubernetesWorker role.
 //
-//	kubelet, kube-proxy, dns ──── 127.0.0.1:6445 ────┐
+//	kubelet, kube-proxy, dns ──── loopback:6445 ─────┐
 //	                                                 ├─ apiproxy ─ the apiservers
 //	pods ─ `kubernetes` Service ─ gateway:6445 ──────┘
 //
@@ -11,13 +11,16 @@ package worker
 
 import (
 	"context"
+	"crypto/ecdsa"
+	"errors"
 	"net/netip"
 	"os"
 
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
-	"metropolis.local/metropolis/internal/kubernetes/volumes"
+	"metropolis.local/metropolis/internal/kubernetes/logind"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -31,94 +34,105 @@ const runDir = storage.RunDir + "/worker"
 // Worker is the configuration of the role on one node.
 type Worker struct {
 	NodeID, Name string
+	NodeKey      *ecdsa.PrivateKey
 	Address      netip.Addr
 	PodCIDR      netip.Prefix // this node's part of the pod range
-	Settings     *pb.ClusterSettings
-	Curator      pb.CuratorClient
-	Backends     *event.Value[*pb.Backends]
-	// Halting, if not nil, is set when the node is about to go down.
+	// Settings holds the Foundation. Latest has all of them, for the services that read more.
+	Settings *pb.ClusterSettings
+	Latest   *event.Value[*pb.ClusterSettings]
+	Curator  pb.CuratorClient
+	Backends *event.Value[*pb.Backends]
+	Peers    *event.Value[map[string]*pb.Peer]
+	// Halting is set when the node is about to go down.
 	Halting *event.Value[bool]
 }
 
-// Run serves the role until ctx ends, and is healthy once the kubelet is.
-// Pods run on after that. Once Halting is set it stops the kubelet, then the
-// pods, which keep their DNS and API meanwhile, and returns nil.
-func (w *Worker) Run(ctx context.Context) error {
-	if err := w.configureCNI(); err != nil {
-		return err
-	}
-	if err := w.configureContainerd(); err != nil {
-		return err
-	}
-	if err := w.routeServices(); err != nil {
-		return err
-	}
-	containerd := supervisor.Start(ctx, "containerd", w.runContainerd)
-	serving, halt := context.WithCancel(ctx)
-	defer halt()
-	if w.Halting != nil {
-		go func() {
-			_, _ = w.Halting.Await(serving, nil) // Either end is the end of serving.
-			halt()
-		}()
-	}
-	if err := w.serve(serving, containerd); ctx.Err() != nil || serving.Err() == nil {
-		return err
-	}
-	if err := containerd.Ready(ctx); err != nil {
-		return err
-	}
-	return stopPods(ctx)
+// A session is what the services of one Run share.
+type session struct {
+	proxy  apiProxy
+	logind logind.Bus
+	// issued is set once there are certificates, and api once an apiserver has answered too.
+	issued event.Value[identities]
+	api    event.Value[*rest.Config]
+	// These stop before the rest when the node goes down. Any may be nil.
+	balancer, kubelet, kubeProxy *supervisor.Child
 }
 
-// serve starts the rest, and waits for ctx to end. Only the kubelet and kube-proxy end with it.
-func (w *Worker) serve(ctx context.Context, containerd *supervisor.Child) error {
-	images := supervisor.Start(ctx, "images", after(containerd, importImages))
-	var api event.Value[*rest.Config]
-	if !w.Settings.GetBuiltins().GetDisableDns() {
-		supervisor.Start(ctx, "dns", w.nameServer(&api))
+// Run serves the role until ctx ends, and is healthy once the kubelet is. Pods run on after that.
+// Once Halting is set it stops the pods, which keep their DNS and API meanwhile, and returns nil.
+func (w *Worker) Run(ctx context.Context) error {
+	if err := errors.Join(os.MkdirAll(runDir, 0o755), w.routeServices(), deleteTables(haltTable)); err != nil {
+		return err
 	}
-	if err := w.startPolicy(ctx, &api); err != nil {
+	serving, stop := context.WithCancel(ctx)
+	defer stop()
+	go func() {
+		_, _ = w.Halting.Await(serving, nil) // Either end is the end of serving.
+		stop()
+	}()
+	s := &session{proxy: apiProxy{backends: w.Backends, gateway: w.gateway()}}
+	containerd := supervisor.Start(ctx, "containerd", w.reading(readByContainerd, serveContainerd))
+	if err := w.serve(serving, s, containerd); ctx.Err() != nil || serving.Err() == nil {
+		return err
+	}
+	return w.halt(ctx, s, containerd)
+}
+
+// serve starts the rest, and waits for ctx to end. What can carry traffic with no control plane comes first.
+func (w *Worker) serve(ctx context.Context, s *session, containerd *supervisor.Child) error {
+	if !w.Settings.GetBuiltins().GetDisableDns() {
+		supervisor.Start(ctx, "dns", w.nameServer(&s.api))
+	}
+	s.balancer = supervisor.Start(ctx, "load-balancer", w.reading(readByLoadBalancer, s.loadBalancer))
+	if err := supervisor.Start(ctx, "cni", w.keepCNI).Ready(ctx); err != nil {
+		return err
+	}
+	images := supervisor.Start(ctx, "images", after(containerd, importImages))
+	if err := w.startPolicy(ctx, &s.api); err != nil {
 		return err
 	}
 
-	var issued event.Value[identities]
-	supervisor.Start(ctx, "credentials", func(ctx context.Context) error { return w.keepIdentities(ctx, &issued) })
+	supervisor.Start(ctx, "credentials", func(ctx context.Context) error { return w.keepIdentities(ctx, &s.issued) })
 	supervisor.Note(ctx, "waiting for certificates")
-	ids, err := issued.Await(ctx, nil)
+	ids, err := s.issued.Await(ctx, nil)
 	if err != nil {
 		return err
 	}
+	s.proxy.identity = ids.agent
+	supervisor.Start(ctx, "apiproxy", s.proxy.run)
+	supervisor.Start(ctx, "redirect", w.redirect)
 	if err := w.passOnMetrics(ctx, ids.agent); err != nil {
 		return err
 	}
-	proxy := &apiProxy{backends: w.Backends, gateway: w.gateway(), identity: ids.agent}
-	supervisor.Start(ctx, "apiproxy", proxy.run)
-	supervisor.Start(ctx, "redirect", w.redirect)
 
 	// Kubernetes' clients back off for up to 30 s from an API that is not there
 	// yet, so starting them sooner would make them later.
 	supervisor.Note(ctx, "waiting for an apiserver")
-	if err := proxy.awaitAPI(ctx); err != nil {
+	if err := s.proxy.awaitAPI(ctx); err != nil {
 		return err
 	}
 	supervisor.Note(ctx, "")
-	api.Set(ids.agent.RESTConfig(apiURL()))
-	kubelet := supervisor.Start(ctx, "kubelet", after(images, w.kubelet(ids.kubeletClient, ids.kubeletServing)))
-	proxier := supervisor.Start(ctx, "kube-proxy", after(kubelet, w.kubeProxy(ids.kubeProxy)))
-	defer kubelet.Stop()
-	defer proxier.Stop() // Its rules stay.
-	// With the feature off, the volumes that exist must still mount and unmount.
-	if !w.Settings.GetBuiltins().GetDisableVolumes() || volumes.Exist() {
-		supervisor.Start(ctx, "volumes", w.volumes(ids))
-	}
-	if !w.Settings.GetBuiltins().GetDisableLoadBalancer() {
-		supervisor.Start(ctx, "load-balancer", after(kubelet, withClient(&api, w.announce)))
-	}
-	if err := kubelet.Ready(ctx); err != nil {
+	s.api.Set(ids.agent.RESTConfig(apiURL()))
+	s.kubelet = supervisor.Start(ctx, "kubelet", after(images, w.reading(readByKubelet, s.runKubelet)))
+	s.kubeProxy = supervisor.Start(ctx, "kube-proxy", after(s.kubelet, w.reading(readByKubeProxy, s.runKubeProxy)))
+	supervisor.Start(ctx, "volumes", w.reading(readByVolumes, s.volumes))
+	if err := s.kubelet.Ready(ctx); err != nil {
 		return err
 	}
-	return supervisor.Wait(ctx)
+	err = supervisor.Wait(ctx)
+	if !w.Halting.Get() {
+		// The kubelet must not find the plugin of its volumes gone. kube-proxy's rules stay.
+		stopAll(s.kubeProxy, s.kubelet)
+	}
+	return err
+}
+
+func stopAll(children ...*supervisor.Child) {
+	for _, child := range children {
+		if child != nil {
+			child.Stop()
+		}
+	}
 }
 
 // after returns a service that runs s once its dependency is ready.
@@ -133,6 +147,20 @@ func after(dependency *supervisor.Child, s supervisor.Service) supervisor.Servic
 
 type identities struct {
 	agent, kubeletClient, kubeletServing, kubeProxy credentials.Files
+}
+
+// clients returns one of the worker's agent, and one that acts as its kubelet.
+func (ids identities) clients() (agent, kubelet kubernetes.Interface, err error) {
+	if agent, err = newClient(ids.agent.RESTConfig(apiURL())); err == nil {
+		kubelet, err = newClient(ids.kubeletClient.RESTConfig(apiURL()))
+	}
+	return agent, kubelet, err
+}
+
+func newClient(config *rest.Config) (kubernetes.Interface, error) {
+	config = rest.CopyConfig(config)
+	config.QPS = -1 // the apiserver's flow control is the limit
+	return kubernetes.NewForConfig(config)
 }
 
 // keepIdentities obtains all of the worker's certificates in one place, so that
