@@ -15,7 +15,7 @@ POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 
 # These packages all start at once, and their tests take turns: see metropolis/test/internal/runner.
 STORIES := e2e workloads daytwo faults conformance
 
-.PHONY: build image bundle dist up test test-unit test-cluster test-vm test-long conformance faults bench generate lint promises install clean deps help
+.PHONY: build image bundle dist up test test-unit test-cluster test-vm test-long conformance faults serving bench generate lint promises install clean deps help
 .PHONY: metroctl share programs rootfs kubectl cluster-tools conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -69,6 +69,9 @@ conformance: deps build kubectl conformance-tools ## Run Kubernetes' conformance
 faults: deps build kubectl ## Break a local cluster under traffic for MINUTES=, in the way that SEED= decides
 	build/unit-tests -v -count 1 -timeout 0 ./metropolis/test/faults -run TestFaults \
 		-seed $(or $(SEED),1) -minutes $(or $(MINUTES),5) -evidence "$$PWD/out/faults" $(ARGS)
+
+serving: deps build kubectl ## Break a local cluster FAULTS= times under its users' requests, in the way that SEED= decides
+	build/unit-tests -v -count 1 -timeout 0 ./metropolis/test/serving -seed $(or $(SEED),1) -faults $(or $(FAULTS),30) $(ARGS)
 
 bench: image kubectl ## Measure Metropolis beside its baselines, into out/bench; ARGS= goes to go test
 	@build/install-deps haproxy ovmf qemu-system-x86

@@ -4,6 +4,7 @@ package release
 
 import (
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"strings"
@@ -55,6 +56,7 @@ func TestUpdateFromTheRelease(t *testing.T) {
 	s.UseBuild(oldBuild)
 	step(t, "the release starts a cluster, and stores one of everything", s.store)
 	traffic := s.StartTraffic(t, nodes...)
+	balanced := s.callLoadBalancer(t)
 	s.UseBuild(newBuild)
 	step(t, "the update pauses after one controller", s.pauseAfterOne)
 	step(t, "both programs use the mixed cluster", s.useWithBoth("mixed"))
@@ -63,6 +65,7 @@ func TestUpdateFromTheRelease(t *testing.T) {
 	step(t, "both programs use new controllers with an old worker", s.useWithBoth("rolled-back"))
 	step(t, "the same command finishes the update", s.finish)
 	step(t, "neither the writer nor the Service's client saw an outage", traffic.SawNoOutage)
+	step(t, "a load balancer's address was served throughout", balanced)
 	step(t, "everything stored is whole", s.checkWhole)
 	step(t, "the old metroctl drives the new cluster", s.driveWithOld)
 	step(t, "everything is whole after a power cut too", s.cutPower)
@@ -78,6 +81,28 @@ func versionOf(t *testing.T, build string) string {
 	var release pb.Release
 	must(t, version.Decode(text, &release))
 	return release.GetVersion()
+}
+
+// callLoadBalancer returns the step that ends its calls. Workers of the release hand an address over by Lease, which takes a moment.
+func (s *story) callLoadBalancer(t *testing.T) func(*testing.T) {
+	s.Kubectl(t, "expose deployment web --name outside --type LoadBalancer --port 8080")
+	const field = "jsonpath={.status.loadBalancer.ingress[0].ip}"
+	s.Kubectl(t, "wait service/outside --timeout 2m --for", field)
+	address := s.Kubectl(t, "get service/outside --output", field)
+	calls := cluster.StartLoad(t, func() error {
+		conn, err := net.DialTimeout("tcp", net.JoinHostPort(address, "8080"), 500*time.Millisecond)
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	})
+	return func(t *testing.T) {
+		tally := calls.Finish(t)
+		if t.Logf("%d calls failed, and %d were served, at most %s apart", len(tally.Failures), tally.Successes, tally.LongestGap); tally.LongestGap > 3*time.Second {
+			t.Errorf("that is above 3 s: %v", tally.Failures)
+		}
+		cluster.Equal(t, "the Leases that are left", s.Kubectl(t, "get leases --namespace metropolis-network --output name"), "")
+	}
 }
 
 // checkVersions waits until the first few nodes run the new version, and the rest the old.

@@ -11,7 +11,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/ports"
@@ -111,43 +110,19 @@ func oldClient(address string) func() error {
 // newClient connects as one that has to ask who holds the address.
 func newClient(address string) func() error {
 	return func() error {
-		if _, err := neighbour(address, netlink.NeighDel); err != nil {
+		if err := cluster.ForgetHolder(address); err != nil {
 			return err
 		}
 		return oldClient(address)()
 	}
 }
 
-// neighbour returns the hardware address in the host's ARP entry, if it has one, and passes the entry to f.
-func neighbour(address string, f func(*netlink.Neigh) error) (string, error) {
-	all, err := netlink.NeighList(0, netlink.FAMILY_V4)
-	for _, n := range all {
-		if n.IP.String() == address {
-			return n.HardwareAddr.String(), f(&n)
-		}
-	}
-	return "", err
-}
-
 // holderOf asks the link who holds an address, which must have a Service on port 80.
-func holderOf(t *testing.T, c *cluster.Cluster, address string, among ...string) (holder string, err error) {
+func holderOf(t *testing.T, c *cluster.Cluster, address string, among ...string) (string, error) {
 	if err := newClient(address)(); err != nil {
 		return "", err
 	}
-	answered, err := neighbour(address, func(*netlink.Neigh) error { return nil })
-	for _, name := range among {
-		cluster.Must(t, c.Node(t, name).Init().InNetwork(func() error {
-			link, err := net.InterfaceByName("eth0")
-			if err == nil && link.HardwareAddr.String() == answered {
-				holder = name
-			}
-			return err
-		}))
-	}
-	if holder == "" {
-		return "", errors.Join(fmt.Errorf("%q is none of %q", answered, among), err)
-	}
-	return holder, nil
+	return c.Holder(t, address, among...)
 }
 
 // holderAndOther returns the holder of the local address, and the worker that would take over.
@@ -173,8 +148,7 @@ func lastFailure(t *testing.T, address string, inARow int, forget bool) (last ti
 	t.Helper()
 	for began, good := time.Now(), 0; good < inARow; good++ {
 		if forget {
-			_, err := neighbour(address, netlink.NeighDel)
-			cluster.Must(t, err)
+			cluster.Must(t, cluster.ForgetHolder(address))
 		}
 		attempt := time.Now()
 		ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
