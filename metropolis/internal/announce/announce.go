@@ -44,6 +44,8 @@ type Announcer struct {
 	Addresses *event.Value[*storedv1.Addresses]
 	// LostAPI reports whether the node's Service rules may be going stale.
 	LostAPI func() bool
+	// LostCurators tells a worker that is cut off from one whose neighbours have died.
+	LostCurators func() bool
 	// ClaimsFile lets the next run go on holding what this one held, if this one is killed.
 	ClaimsFile string
 }
@@ -101,8 +103,8 @@ func (r *run) loop(ctx context.Context) error {
 			if !open {
 				return r.wire.failure
 			}
-			if probe := r.wire.open(datagram); probe != nil {
-				r.wire.send(r.election.receive(probe)...)
+			if err := r.receive(ctx, datagram); err != nil {
+				return err
 			}
 		case <-peersChanged:
 			peersChanged, addressesChanged = r.configure()
@@ -122,6 +124,20 @@ func (r *run) configure() (peersChanged, addressesChanged <-chan struct{}) {
 	return peersChanged, addressesChanged
 }
 
+func (r *run) receive(ctx context.Context, datagram []byte) error {
+	probe := r.wire.open(datagram)
+	if probe == nil {
+		return nil
+	}
+	wasCutOff := r.election.cutOff()
+	r.wire.send(r.election.receive(probe)...)
+	// Its Service rules are stale, so it should not answer for a moment longer than it must.
+	if wasCutOff && !r.election.cutOff() {
+		return r.step(ctx)
+	}
+	return nil
+}
+
 func (r *run) step(ctx context.Context) (err error) {
 	e := r.election
 	if e.idle() {
@@ -130,7 +146,7 @@ func (r *run) step(ctx context.Context) (err error) {
 	if e.networks, err = r.links.refresh(); err != nil {
 		return err
 	}
-	e.lostAPI = r.LostAPI()
+	e.lostAPI, e.lostCurators = r.LostAPI(), r.LostCurators()
 	before := e.version
 	probes, announcements := e.step(time.Now())
 	if e.version != before {

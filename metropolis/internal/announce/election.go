@@ -37,9 +37,9 @@ const (
 // An election is one worker's part in agreeing on the holders. It does no I/O and reads no clock.
 type election struct {
 	self worker
-	// These three are for the caller to keep current.
-	networks         []netip.Prefix
-	lostAPI, leaving bool
+	// These are for the caller to keep current.
+	networks                       []netip.Prefix
+	lostAPI, lostCurators, leaving bool
 
 	orders map[netip.Addr]order
 	// besideLeases is set while some worker may hold addresses too, and cannot be heard.
@@ -102,6 +102,16 @@ func (e *election) configure(peers map[string]*pb.Peer, addresses *storedv1.Addr
 func (e *election) holdsAny() bool { return len(e.tenures) > 0 }
 func (e *election) idle() bool     { return len(e.orders) == 0 && !e.holdsAny() }
 
+// cutOff reports whether it hears nobody at all, and so is likelier to be the one with the fault.
+func (e *election) cutOff() bool {
+	for _, n := range e.neighbours {
+		if !n.silent() {
+			return false
+		}
+	}
+	return e.lostCurators && len(e.neighbours) > 0
+}
+
 // answered returns the addresses for which this worker is to answer ARP.
 func (e *election) answered() map[netip.Addr]bool {
 	addresses := map[netip.Addr]bool{}
@@ -115,11 +125,14 @@ func (e *election) answered() map[netip.Addr]bool {
 
 // step is one tick. It returns the probes to send, and the addresses to announce.
 func (e *election) step(now time.Time) (probes []envelope, announcements []netip.Addr) {
-	// After a stall, what it heard is old, and whoever has replaced it should stay.
-	if !e.lastStep.IsZero() && now.Sub(e.lastStep) > silentAfter*tick {
-		clear(e.neighbours)
+	stalled := !e.lastStep.IsZero() && now.Sub(e.lastStep) > silentAfter*tick
+	if stalled {
+		clear(e.neighbours) // What it heard is old.
+	}
+	// Whoever has replaced this worker meanwhile should stay, so its own claims must be the later.
+	if next := uint32(now.Unix()) + 1; stalled || e.cutOff() {
 		for _, t := range e.tenures {
-			t.since, e.changed = uint32(now.Unix())+1, true
+			t.since, e.changed = next, e.changed || t.since != next
 		}
 	}
 	e.ticks, e.lastStep = e.ticks+1, now

@@ -93,6 +93,7 @@ func (s *simulation) run(ticks int) {
 			if w.stopped {
 				continue
 			}
+			w.lostCurators = w.cutOff
 			probes, announcements := w.step(s.now)
 			s.deliver(w, probes)
 			for _, address := range announcements {
@@ -143,14 +144,15 @@ func TestFaultsMoveOnlyTheAddressesOfTheWorkerThatHasThem(t *testing.T) {
 			*fault = true
 			s.run(failover)
 			during := s.holders(when + ", during the fault")
+			s.run(2 * failover)
 			*fault = false
 			s.run(2 * failover)
 			for address, holder := range s.holders(when + ", after the fault") {
 				if before[address] != victim && (during[address] != before[address] || holder != before[address]) {
 					t.Fatalf("%s: %s has left a healthy holder", when, address)
 				}
-				if fault == &victim.stopped && holder != during[address] {
-					t.Fatalf("%s: a worker that was frozen has taken %s back", when, address)
+				if holder != during[address] {
+					t.Fatalf("%s: a worker that was away has taken %s back", when, address)
 				}
 			}
 		}

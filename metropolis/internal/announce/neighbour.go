@@ -43,12 +43,14 @@ func (e *election) want(id string, ticks int) *neighbour {
 	return n
 }
 
-// probeNeighbours forgets those that are no longer wanted. A silent one is asked less often.
+// probeNeighbours forgets those that are no longer wanted. A silent one is asked less often, unless
+// there are few and none answers.
 func (e *election) probeNeighbours() (probes []envelope) {
+	askAll := e.ticks%silentAfter == 0 || e.cutOff() && len(e.neighbours) <= 2*candidates
 	for id, n := range e.neighbours {
 		if n.wanted < e.ticks {
 			delete(e.neighbours, id)
-		} else if !n.silent() || e.ticks%silentAfter == 0 {
+		} else if !n.silent() || askAll {
 			n.missed++
 			probes = append(probes, envelope{id, &storedv1.Probe{From: e.self.id, Nonce: n.nonce, Version: n.version, Holds: e.holdsAny()}})
 		}

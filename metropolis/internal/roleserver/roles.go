@@ -121,6 +121,8 @@ func (r *Roleserver) worker(ctx context.Context, key config.Key) error {
 			Peers:    r.Peers,
 			Backends: &r.Uplink.Backends,
 			Halting:  r.Halting,
+
+			LostCurators: r.Uplink.LostCurators,
 		}
 		return w.Run(ctx)
 	})

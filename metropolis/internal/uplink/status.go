@@ -59,6 +59,11 @@ func (u *Uplink) report(ctx context.Context) error {
 	}
 }
 
+// LostCurators reports whether the last heartbeats have gone unanswered.
+func (u *Uplink) LostCurators() bool {
+	return time.Since(u.answered.Get()) > 2*curator.HeartbeatInterval
+}
+
 func (u *Uplink) heartbeat(ctx context.Context) error {
 	stream, err := u.Curator.Heartbeat(ctx)
 	if err != nil {
@@ -69,6 +74,7 @@ func (u *Uplink) heartbeat(ctx context.Context) error {
 		if _, err := stream.Recv(); err != nil {
 			return err
 		}
+		u.answered.Set(time.Now())
 		supervisor.Healthy(ctx)
 		select {
 		case <-tick:

@@ -62,6 +62,8 @@ type Uplink struct {
 	book         event.Value[*storedv1.AddressBook]
 	// quorumSeen is when a curator last passed a probe, or else when this process started.
 	quorumSeen event.Value[time.Time]
+	// answered is when a heartbeat last was.
+	answered event.Value[time.Time]
 }
 
 // Open loads what the node last heard. Its connection is made on first use, and lasts as long as the process.

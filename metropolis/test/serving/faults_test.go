@@ -1,7 +1,9 @@
 package serving
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -56,10 +58,15 @@ func (r *run) signal(node, program string, signal unix.Signal) cluster.Process {
 
 func (r *run) pick(choices ...string) string { return choices[r.dice.IntN(len(choices))] }
 
-func (r *run) pickWorker() string { return r.pick(append([]string{clientNode}, webNodes...)...) }
+func (r *run) pickWorker() string {
+	return cmp.Or(*victim, r.pick(append([]string{clientNode}, webNodes...)...))
+}
 
 func (r *run) pickHolder() (name string) {
-	address := r.pick(rememberedAddress, askedAddress)
+	if slices.Contains(webNodes, *victim) {
+		return *victim
+	}
+	address := cmp.Or(*victim, r.pick(rememberedAddress, askedAddress))
 	cluster.Eventually(r.t, "the holder of "+address, func() (err error) {
 		name, err = r.Holder(r.t, address, webNodes...)
 		return err

@@ -30,6 +30,7 @@ var (
 	seed   = flag.Uint64("seed", 1, "decides the faults")
 	faults = flag.Int("faults", 30, "how many to inject")
 	only   = flag.String("only", "", "use only the faults whose names match this `regexp`")
+	victim = flag.String("victim", "", "harm only this `worker`, or the holder of this address")
 )
 
 func TestMain(m *testing.M) { runner.Main(m, runner.Ordinary, nil) }

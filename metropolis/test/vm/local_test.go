@@ -5,6 +5,9 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"metropolis.local/metropolis/test/internal/cluster"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func TestLocalDriver(t *testing.T) {
@@ -41,14 +44,26 @@ func TestLocalDriver(t *testing.T) {
 	step(t, "local down leaves nothing", o.DownLeavesNothing)
 }
 
-// TestLocalDriverFillsEtcd has the default disk of 16 GiB, whose state partition is smaller than the default quota.
-func TestLocalDriverFillsEtcd(t *testing.T) {
+// TestLocalDriverUnderStrain has the kernel's WireGuard, and the default disk of 16 GiB, whose state partition
+// is smaller than the default quota.
+func TestLocalDriverUnderStrain(t *testing.T) {
 	o := newOperator(t)
-	step(t, "a machine is a member and a controller", func(t *testing.T) {
+	step(t, "local up runs a pod", func(t *testing.T) {
 		o.Up(t, "--driver qemu")
-		o.Metroctl(t, "node remove role kw node-1")
+		o.runPod(t, "probe", "node-1", "trap exit TERM; sleep 1d & wait")
+	})
+	step(t, "the mesh's link outlives the node process", func(t *testing.T) {
+		const read = "kubectl exec probe -- cat /node/sys/class/net/podnet/ifindex"
+		before := o.awaitOutput(t, read)
+		_, _ = o.TryMetroctl("kubectl exec probe -- pkill -KILL -f ^metropolis-node") // The answer may not get out.
+		o.awaitOutput(t, "node logs node-1 --previous", "crashed")
+		o.AwaitService(t, "node-1", "podnet", "run again", func(s *pb.ServiceStatus) bool { return s.GetState() == "healthy" })
+		cluster.Equal(t, "the link's index", o.awaitOutput(t, read), before)
 	})
 	var objects int
-	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) { objects = o.FillEtcd(t, "node-1") })
+	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) {
+		o.Metroctl(t, "node remove role kw node-1")
+		objects = o.FillEtcd(t, "node-1")
+	})
 	step(t, "a repair defragments it, and deleting objects makes room", func(t *testing.T) { o.EmptyEtcd(t, "node-1", objects) })
 }

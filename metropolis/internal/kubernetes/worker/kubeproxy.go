@@ -3,6 +3,7 @@ package worker
 import (
 	"context"
 	"net/http"
+	"os"
 	"slices"
 	"time"
 
@@ -24,6 +25,11 @@ const (
 func (s *session) runKubeProxy(ctx context.Context, w *Worker) error {
 	if w.Settings.GetBuiltins().GetDisableKubeProxy() {
 		return deleteTables(kubeProxyTable) // Stale rules would shadow its successor's.
+	}
+	// An unanswered SYN is otherwise remembered for two minutes. Its repeats, and any connection that reuses
+	// its port, would go to the same endpoint long after that had been found dead.
+	if err := os.WriteFile("/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_syn_sent", []byte("3"), 0o600); err != nil {
+		return err
 	}
 	kubeconfig, err := s.issued.Get().kubeProxy.Kubeconfig(apiURL())
 	if err != nil {

@@ -56,6 +56,6 @@ func (s *session) loadBalancer(ctx context.Context, w *Worker) error {
 	}
 	return announce.Announcer{
 		NodeID: w.NodeID, Name: w.Name, Address: w.Address, Key: key,
-		Peers: w.Peers, Addresses: &addresses, LostAPI: s.proxy.lostAPI, ClaimsFile: claimsFile,
+		Peers: w.Peers, Addresses: &addresses, LostAPI: s.proxy.lostAPI, LostCurators: w.LostCurators, ClaimsFile: claimsFile,
 	}.Run(ctx)
 }

@@ -43,6 +43,8 @@ type Worker struct {
 	Curator  pb.CuratorClient
 	Backends *event.Value[*pb.Backends]
 	Peers    *event.Value[map[string]*pb.Peer]
+	// LostCurators reports whether the node is out of touch with them just now.
+	LostCurators func() bool
 	// Halting is set when the node is about to go down.
 	Halting *event.Value[bool]
 }
