@@ -84,7 +84,13 @@ func (r *run) startClients() {
 	cluster.Eventually(r.t, "the policy to apply", func() error { return forbidden(pod.Process.Dial, guarded) })
 
 	asking := func(address string) func() error {
-		return func() error { return errors.Join(cluster.ForgetHolder(address), fetch(outside, address)) }
+		var forgetting sync.Mutex
+		return func() error {
+			forgetting.Lock()
+			err := cluster.ForgetHolder(address)
+			forgetting.Unlock()
+			return errors.Join(err, fetch(outside, address))
+		}
 	}
 	r.clients = []*client{
 		{name: "a client that keeps its ARP entry", need: holder, request: func() error { return fetch(outside, rememberedAddress) }},

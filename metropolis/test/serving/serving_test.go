@@ -13,17 +13,21 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
 
+	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/test/internal/cluster"
 	"metropolis.local/metropolis/test/internal/runner"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
 var (
@@ -49,6 +53,7 @@ type run struct {
 	dice    *rand.Rand
 	clients []*client
 	ledger  *ledger
+	news    int // counts the changes that show whether a worker hears the API
 	// allowances are those of the fault at hand.
 	allowances []allowance
 }
@@ -83,9 +88,6 @@ func TestServing(t *testing.T) {
 			longest[key] = max(longest[key], c.judge(t, f.name, r.allowances))
 		}
 		r.ledger.verify(t)
-		if t.Failed() {
-			t.Fatalf("to repeat the faults: make serving SEED=%d FAULTS=%d", *seed, i+1)
-		}
 	}
 }
 
@@ -110,29 +112,35 @@ func (r *run) settle() {
 		}
 		return nil
 	})
-	// The proof that a worker hears the API is a change that gets through.
-	var news, address string
-	cluster.Eventually(r.t, "a write", func() error {
-		service := &corev1.Service{ObjectMeta: metav1.ObjectMeta{GenerateName: "news-"}, Spec: corev1.ServiceSpec{Ports: []corev1.ServicePort{{Port: 80}}}}
-		service, err := api.CoreV1().Services(metav1.NamespaceDefault).Create(r.t.Context(), service, metav1.CreateOptions{})
-		if err == nil {
-			news, address = service.Name, service.Spec.ClusterIP
-		}
-		return err
-	})
-	for _, name := range append([]string{clientNode}, webNodes...) {
-		node := r.Node(r.t, name)
-		cluster.Eventually(r.t, name+" to hear of a new Service", func() error {
-			if !strings.Contains(node.Nft(r.t, "list tables"), "kube-proxy") {
-				return errors.New("kube-proxy has no table")
-			}
-			return cluster.Contains(node.Nft(r.t, "list set ip kube-proxy cluster-ips"), address)
-		})
-	}
-	cluster.Must(r.t, api.CoreV1().Services(metav1.NamespaceDefault).Delete(r.t.Context(), news, metav1.DeleteOptions{}))
+	r.awaitWatches(api)
 	since := time.Now()
 	for _, c := range r.clients {
 		cluster.Eventually(r.t, c.name+" to be served", func() error { return c.steadySince(since) })
+	}
+}
+
+// awaitWatches changes an endpoint, and waits for each worker to hear of it. Kubernetes' clients back
+// off from an API that was away, each watch by itself, and until they return the next fault would be a second one.
+func (r *run) awaitWatches(api kubernetes.Interface) {
+	r.news++
+	address, node := netip.AddrFrom4([4]byte{198, 18, byte(r.news >> 8), byte(r.news)}).String(), fmt.Sprint("news-", r.news)
+	patch := fmt.Appendf(nil, `{"endpoints": [{"addresses": [%q], "nodeName": %q}]}`, address, node)
+	cluster.Eventually(r.t, "a write", func() error {
+		_, err := api.DiscoveryV1().EndpointSlices(metav1.NamespaceDefault).Patch(r.t.Context(), "news", types.MergePatchType, patch, metav1.PatchOptions{})
+		return err
+	})
+	for _, name := range append([]string{clientNode}, webNodes...) {
+		worker := r.Node(r.t, name)
+		cluster.Eventually(r.t, name+" to hear of a new endpoint", func() error {
+			var saved storedv1.Addresses
+			if err := storage.Load(worker.Path(storage.RunDir+"/worker/addresses"), &saved); err != nil {
+				return err
+			}
+			if !slices.ContainsFunc(saved.GetAddresses(), func(a *storedv1.Address) bool { return slices.Contains(a.GetWorkers(), node) }) {
+				return errors.New("its load balancer has not")
+			}
+			return cluster.Contains(worker.Nft(r.t, "list ruleset"), address+"/80")
+		})
 	}
 }
 
@@ -148,6 +156,9 @@ func (r *run) report(injected map[string]int, longest map[string]time.Duration) 
 	}
 	for _, c := range r.clients {
 		fmt.Fprintf(&b, "requests\t%s\t%d\tfailed\t%d\n", c.name, c.judged, c.failed)
+	}
+	if r.t.Failed() {
+		r.t.Logf("to repeat the faults: make serving SEED=%d FAULTS=%d", *seed, *faults)
 	}
 	r.t.Logf("seed %d\n%sacknowledged writes\t%d", *seed, &b, r.ledger.verified)
 }

@@ -50,7 +50,7 @@ func TestLocalDriverUnderStrain(t *testing.T) {
 	o := newOperator(t)
 	step(t, "local up runs a pod", func(t *testing.T) {
 		o.Up(t, "--driver qemu")
-		o.runPod(t, "probe", "node-1", "trap exit TERM; sleep 1d & wait")
+		o.runPod(t, "probe", "node-1", slowToStop)
 	})
 	step(t, "the mesh's link outlives the node process", func(t *testing.T) {
 		const read = "kubectl exec probe -- cat /node/sys/class/net/podnet/ifindex"
@@ -61,9 +61,10 @@ func TestLocalDriverUnderStrain(t *testing.T) {
 		cluster.Equal(t, "the link's index", o.awaitOutput(t, read), before)
 	})
 	var objects int
-	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) {
-		o.Metroctl(t, "node remove role kw node-1")
-		objects = o.FillEtcd(t, "node-1")
-	})
+	step(t, "etcd fills its quota, and not the partition", func(t *testing.T) { objects = o.FillEtcd(t, "node-1") })
 	step(t, "a repair defragments it, and deleting objects makes room", func(t *testing.T) { o.EmptyEtcd(t, "node-1", objects) })
+	step(t, "the power button lets the pod finish", func(t *testing.T) {
+		o.Metroctl(t, "local stop node-1")
+		o.Node(t, "node-1").AwaitConsole(t, podFinished, "going down: power off")
+	})
 }

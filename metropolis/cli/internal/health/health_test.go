@@ -225,7 +225,7 @@ func TestStorage(t *testing.T) {
 		is("the alarm of a former member", func(w world) { w.alarm(9, "NOSPACE") }, "problem etcd : etcd refuses writes => cluster repair"),
 		is("corruption", func(w world) { w.alarm(3, "CORRUPT"); w.alarm(0, "CORRUPT") },
 			"problem etcd n3: etcd refuses writes, since this member's data differs", "problem etcd : etcd refuses writes => cluster recover"),
-		is("larger than its partition allows", func(w world) { w.n(1).etcd().MaxQuotaBytes = 15 << 20 }, "problem etcd n1: its etcd takes 20 MiB, which is 5.0 MiB more => larger disk"),
+		is("larger than its partition allows", func(w world) { w.n(1).etcd().MaxQuotaBytes = 15 << 20 }, "problem etcd n1: its etcd takes 20 MiB, which is 5 MiB more => larger disk"),
 		is("nearly full of data", func(w world) { w.n(1).etcd().UsedBytes = 80 << 20 }, "problem etcd n1: its etcd is nearly full => etcd.quota"),
 		is("nearly full of holes", func(w world) { w.n(1).etcd().SizeBytes = 90 << 20 }, "problem etcd n1: its etcd is nearly full => cluster repair"),
 		is("well filled", func(w world) { w.n(1).etcd().SizeBytes, w.n(1).etcd().UsedBytes = 89<<20, 79<<20 }),

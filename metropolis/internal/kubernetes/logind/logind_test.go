@@ -26,7 +26,11 @@ func connect(t *testing.T) (bus *Bus, signals <-chan bool, release func() error)
 	bus = new(Bus)
 	served := make(chan error)
 	go func() { served <- bus.Serve(t.Context(), l) }()
-	t.Cleanup(func() { <-served })
+	t.Cleanup(func() {
+		if err := <-served; !errors.Is(err, context.Canceled) {
+			t.Errorf("Serve returned %v", err)
+		}
+	})
 	must(t, bus.Shutdown(t.Context())) // Nobody holds it up yet.
 
 	name, value, _ := strings.Cut(Env(socket), "=")

@@ -24,9 +24,11 @@ func neighbour(address string) (*netlink.Neigh, error) {
 }
 
 // ForgetHolder has the host ask who holds an address, as a client that is new to the link would.
+// Two calls for one address must not overlap.
 func ForgetHolder(address string) error {
 	entry, err := neighbour(address)
-	if entry != nil {
+	// To delete an entry that is being asked for would fail the connections that wait for it.
+	if entry != nil && entry.State != netlink.NUD_INCOMPLETE {
 		err = netlink.NeighDel(entry)
 	}
 	if errors.Is(err, unix.ENOENT) {

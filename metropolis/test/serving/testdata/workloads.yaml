@@ -68,3 +68,16 @@ spec:
           ports: [{containerPort: 9090, hostPort: 9090}, {containerPort: 8080, hostPort: 8088}]
           volumeMounts: [{name: data, mountPath: /ledger/data}]
       volumes: [{name: data, persistentVolumeClaim: {claimName: ledger}}]
+---
+# Nothing calls this one. Its endpoint changes, to show whether a worker hears the API.
+apiVersion: v1
+kind: Service
+metadata: {name: news}
+spec: {type: LoadBalancer, loadBalancerIP: 10.147.100.203, externalTrafficPolicy: Local, ports: [{port: 80}]}
+---
+apiVersion: discovery.k8s.io/v1
+kind: EndpointSlice
+metadata: {name: news, labels: {kubernetes.io/service-name: news}}
+addressType: IPv4
+ports: [{port: 80}]
+endpoints: []
