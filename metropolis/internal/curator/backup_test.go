@@ -113,7 +113,8 @@ func TestDefragmentingWaitsForASlowBackup(t *testing.T) {
 	c := newCluster(t)
 	c.giveRecoveryKey()
 	c.first.stopCurator()
-	c.supervise("curator", (&Curator{NodeID: c.first.id, Etcd: c.first.client, Listen: ports.On(c.first.address, ports.Curator), Levers: &Levers{}}).Run)
+	levers := &Levers{MakeRoom: func(context.Context, int64) error { return nil }}
+	c.supervise("curator", (&Curator{NodeID: c.first.id, Etcd: c.first.client, Listen: ports.On(c.first.address, ports.Curator), Levers: levers}).Run)
 	value, repair := make([]byte, 1<<20), &pb.RepairEtcdRequest{}
 	for i := range 24 { // More than gRPC lets a server send ahead.
 		must(rand.Read(value))

@@ -86,6 +86,7 @@ func TestWatchPeers(t *testing.T) {
 	check(t, c.first.report(noNews))
 	check(t, n.report(wireGuard(2)))
 	want := &pb.Peer{NodeId: n.id, Address: n.address, PodCidr: "10.192.1.0/24", WireguardPublicKey: wireGuard(2).GetWireguardPublicKey()}
+	want.Name, want.Announcing = "second", pb.Announcing_ANNOUNCING_NOTHING
 	if got := next(t, stream).GetChanged(); len(got) != 1 || !proto.Equal(got[0], want) {
 		t.Fatalf("got %v, want %v", got, want)
 	}

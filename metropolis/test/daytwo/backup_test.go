@@ -5,9 +5,7 @@ import (
 	"cmp"
 	"crypto/rand"
 	"encoding/json"
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -136,12 +134,13 @@ func (s *backupStory) fetchWithNoQuorum(t *testing.T) {
 
 func (s *backupStory) leave(t *testing.T) {
 	dir := s.Node(t, "node-2").Path("/state/snapshots")
-	_, err := os.Stat(dir)
-	must(t, err)
+	if files, err := os.ReadDir(dir); len(files) == 0 {
+		t.Fatalf("node-2 has no snapshot to erase: %v", err)
+	}
 	s.Metroctl(t, "node remove role cm node-2")
 	cluster.Eventually(t, "node-2 to erase its snapshots", func() error {
-		if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
-			return cmp.Or(err, errors.New("they are there"))
+		if files, err := os.ReadDir(dir); err != nil || len(files) > 0 {
+			return cmp.Or(err, fmt.Errorf("it has %v", files))
 		}
 		return nil
 	})

@@ -18,6 +18,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/kubernetes/endpoints"
 	"metropolis.local/metropolis/internal/kubernetes/mirror"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -93,6 +94,9 @@ func (r *nodeReconciler) correct(ctx context.Context, node *corev1.Node, fresh m
 	patch, remove := fresh.plan(node)
 	if remove {
 		supervisor.Log(ctx).Info("deleting a Node that is no worker", zap.String("name", node.Name))
+		if err := endpoints.RemoveFormer(ctx, r.client, node.Name); err != nil {
+			return err
+		}
 		return r.client.CoreV1().Nodes().Delete(ctx, node.Name, *metav1.NewRVDeletionPrecondition(node.ResourceVersion))
 	}
 	if patch == nil {

@@ -1,5 +1,5 @@
 // Package endpoints takes a node's pods out of their Services sooner than Kubernetes would: those of a
-// node that has died, and those of one that is about to go down.
+// node that has died, is about to go down, or has lost its role.
 //
 // It does so through each pod's Ready condition. A kubelet that turns out to live sets that right again.
 package endpoints

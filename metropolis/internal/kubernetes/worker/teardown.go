@@ -7,10 +7,13 @@ import (
 	"io/fs"
 	"math"
 	"os"
+	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"metropolis.local/metropolis/internal/kubernetes/endpoints"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
 )
@@ -67,6 +70,14 @@ func removePods(ctx context.Context) error {
 			return fmt.Errorf("listing pods: %w", err)
 		}
 		supervisor.Note(ctx, "stopping pods")
+		if slices.ContainsFunc(pods.GetItems(), func(pod *cri.PodSandbox) bool { return pod.GetState() == cri.PodSandboxState_SANDBOX_READY }) {
+			// The worker can no longer ask the API whether they have left their Services.
+			select {
+			case <-time.After(endpoints.RemovalTime):
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		}
 		var removals errgroup.Group
 		for _, pod := range pods.GetItems() {
 			removals.Go(func() error {

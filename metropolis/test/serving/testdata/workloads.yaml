@@ -1,8 +1,8 @@
+# As an ingress controller often is: no drain evicts it, and it stops at once.
 apiVersion: apps/v1
-kind: Deployment
+kind: DaemonSet
 metadata: {name: front}
 spec:
-  replicas: 2
   selector: {matchLabels: {app: front}}
   template:
     metadata: {labels: {app: front}}
@@ -11,14 +11,10 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms: [{matchExpressions: [{key: kubernetes.io/hostname, operator: In, values: [node-3, node-4]}]}]
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution: [{topologyKey: kubernetes.io/hostname, labelSelector: {matchLabels: {app: front}}}]
       containers:
         - name: web
           image: metropolis.local/demo:1
           readinessProbe: {tcpSocket: {port: 8080}, periodSeconds: 1}
-          # An evicted pod must outlast its place in the Services.
-          lifecycle: {preStop: {sleep: {seconds: 3}}}
 ---
 apiVersion: v1
 kind: Service
