@@ -139,7 +139,7 @@ func (r *run) awaitWatches(api kubernetes.Interface) {
 			if !slices.ContainsFunc(saved.GetAddresses(), func(a *storedv1.Address) bool { return slices.Contains(a.GetWorkers(), node) }) {
 				return errors.New("its load balancer has not")
 			}
-			return cluster.Contains(worker.Nft(r.t, "list ruleset"), address+"/80")
+			return cluster.Contains(worker.Nft(r.t, "list ruleset"), address+":80")
 		})
 	}
 }
