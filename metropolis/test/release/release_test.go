@@ -85,7 +85,6 @@ func versionOf(t *testing.T, build string) string {
 
 // callLoadBalancer returns the step that ends its calls. Workers of the release hand an address over by Lease, which takes a moment.
 func (s *story) callLoadBalancer(t *testing.T) func(*testing.T) {
-	s.Kubectl(t, "expose deployment web --name outside --type LoadBalancer --port 8080")
 	const field = "jsonpath={.status.loadBalancer.ingress[0].ip}"
 	s.Kubectl(t, "wait service/outside --timeout 2m --for", field)
 	address := s.Kubectl(t, "get service/outside --output", field)

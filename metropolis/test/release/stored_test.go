@@ -48,6 +48,7 @@ func (s *story) store(t *testing.T) {
 	s.Up(t, "--nodes 4 --controllers 3 --config "+cluster.File(t, "cluster.yaml", clusterFile))
 	s.checkVersions(t, 0)
 	s.RunReplicatedService(t)
+	s.Kubectl(t, "expose deployment web --name outside --type LoadBalancer --port 8080")
 
 	s.Metroctl(t, "node label node-4 rack=b")
 	s.word = rand.Text()
