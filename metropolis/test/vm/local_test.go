@@ -55,7 +55,7 @@ func TestLocalDriverUnderStrain(t *testing.T) {
 	step(t, "the mesh's link outlives the node process", func(t *testing.T) {
 		const read = "kubectl exec probe -- cat /node/sys/class/net/podnet/ifindex"
 		before := o.awaitOutput(t, read)
-		_, _ = o.TryMetroctl("kubectl exec probe -- pkill -KILL -f ^metropolis-node") // The answer may not get out.
+		_, _ = o.TryMetroctl("kubectl exec probe -- killall -KILL metropolis-node") // The answer may not get out.
 		o.awaitOutput(t, "node logs node-1 --previous", "crashed")
 		o.AwaitService(t, "node-1", "podnet", "run again", func(s *pb.ServiceStatus) bool { return s.GetState() == "healthy" })
 		cluster.Equal(t, "the link's index", o.awaitOutput(t, read), before)
