@@ -66,7 +66,7 @@ linters:
         - name: unreachable-code
         - name: var-declaration
 
-    # Imports run downward: cmd, node, roleserver, services, ground, pkg.
+    # Imports run downward: node and cli, control, kubernetes, system, network, the ground, pkg.
     depguard:
       rules:
         libraries:
@@ -74,41 +74,51 @@ linters:
           deny:
             - {pkg: metropolis.local/metropolis, desc: pkg knows nothing of Metropolis}
             - {pkg: metropolis.local/proto, desc: pkg knows nothing of Metropolis}
-        ground:
-          files: ["**/metropolis/internal/{access,config,identity,pki,ports,rpc,storage,ticket,version}/**"]
-          list-mode: lax
+        kubernetes:
+          files: ["**/metropolis/internal/kubernetes/**"]
           deny:
-            - {pkg: metropolis.local/metropolis/internal, desc: ground packages import no service}
-          allow:
-            - metropolis.local/metropolis/internal/access
-            - metropolis.local/metropolis/internal/config
-            - metropolis.local/metropolis/internal/identity
-            - metropolis.local/metropolis/internal/pki
-            - metropolis.local/metropolis/internal/ports
-            - metropolis.local/metropolis/internal/rpc
-            - metropolis.local/metropolis/internal/storage
-            - metropolis.local/metropolis/internal/ticket
-            - metropolis.local/metropolis/internal/version
-        node:
+            - {pkg: metropolis.local/metropolis/internal/control, desc: imports run downward}
+        system:
+          files: ["**/metropolis/internal/system/**"]
+          deny:
+            - {pkg: metropolis.local/metropolis/internal/control, desc: imports run downward}
+            - {pkg: metropolis.local/metropolis/internal/kubernetes, desc: imports run downward}
+        network:
+          files: ["**/metropolis/internal/network/**"]
+          deny:
+            - {pkg: metropolis.local/metropolis/internal/control, desc: imports run downward}
+            - {pkg: metropolis.local/metropolis/internal/kubernetes, desc: imports run downward}
+            - {pkg: metropolis.local/metropolis/internal/system, desc: imports run downward}
+        ground:
+          files: ["**/metropolis/internal/{config,metrics,ports,storage,trust,version}/**"]
+          deny:
+            - {pkg: metropolis.local/metropolis/internal/control, desc: imports run downward}
+            - {pkg: metropolis.local/metropolis/internal/kubernetes, desc: imports run downward}
+            - {pkg: metropolis.local/metropolis/internal/system, desc: imports run downward}
+            - {pkg: metropolis.local/metropolis/internal/network, desc: imports run downward}
+        wings:
           files: ["**/metropolis/internal/**"]
           deny:
             - {pkg: metropolis.local/metropolis/node, desc: imports run downward}
             - {pkg: metropolis.local/metropolis/cli$, desc: imports run downward}
-            - {pkg: metropolis.local/metropolis/internal/roleserver, desc: only the node starts the roleserver}
         controller:
-          files: [$all, "!**/internal/roleserver/**", "!**/internal/kubernetes/controller/**"]
+          files: [$all, "!**/node/internal/roleserver/**", "!**/internal/kubernetes/controller/**"]
           deny:
             - {pkg: metropolis.local/metropolis/internal/kubernetes/controller, desc: only the roleserver starts a role}
         worker:
-          files: [$all, "!**/internal/roleserver/**", "!**/internal/kubernetes/worker/**"]
+          files: [$all, "!**/node/internal/roleserver/**", "!**/internal/kubernetes/worker/**"]
           deny:
             - {pkg: metropolis.local/metropolis/internal/kubernetes/worker, desc: only the roleserver starts a role}
+        curator:
+          files: [$all, "!**/internal/control/**"]
+          deny:
+            - {pkg: metropolis.local/metropolis/internal/control/curator, desc: reach the curator through its API}
         etcd:
-          files: [$all, "!**/internal/{consensus,curator,pki}/**", "!**/cmd/metropolis/*.go"]
+          files: [$all, "!**/internal/control/**", "!**/internal/trust/pki/**", "!**/cmd/metropolis/*.go"]
           deny:
             - {pkg: go.etcd.io, desc: reach the cluster's state through the curator's API}
         etcd-server:
-          files: ["**/internal/{curator,pki}/**", "!$test"]
+          files: ["**/internal/{control/curator,trust/pki}/**", "!$test"]
           deny:
             - {pkg: go.etcd.io/etcd/server, desc: etcd runs as a process of its own}
         kubernetes-programs:

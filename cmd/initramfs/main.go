@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"metropolis.local/internal/devices"
+	"metropolis.local/pkg/devices"
 )
 
 const newRoot = "/newroot"

@@ -10,7 +10,7 @@ import (
 
 	"github.com/diskfs/go-diskfs/partition/gpt"
 
-	"metropolis.local/internal/devices"
+	"metropolis.local/pkg/devices"
 )
 
 const (

@@ -21,8 +21,8 @@ import (
 	scheduler "k8s.io/kubernetes/cmd/kube-scheduler/app"
 	kubelet "k8s.io/kubernetes/cmd/kubelet/app"
 
-	"metropolis.local/internal/pace"
 	"metropolis.local/metropolis/node"
+	"metropolis.local/pkg/pace"
 )
 
 func main() {

@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
 
-	"metropolis.local/metropolis/internal/backup"
-	"metropolis.local/metropolis/internal/install"
+	"metropolis.local/metropolis/internal/control/backup"
+	"metropolis.local/metropolis/internal/system/install"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

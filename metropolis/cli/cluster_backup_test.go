@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/backup"
+	"metropolis.local/metropolis/internal/control/backup"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

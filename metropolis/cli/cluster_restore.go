@@ -16,7 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/backup"
+	"metropolis.local/metropolis/internal/control/backup"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )

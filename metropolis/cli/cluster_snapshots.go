@@ -16,8 +16,8 @@ import (
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
-	"metropolis.local/metropolis/internal/backup"
-	"metropolis.local/metropolis/internal/install"
+	"metropolis.local/metropolis/internal/control/backup"
+	"metropolis.local/metropolis/internal/system/install"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"metropolis.local/metropolis/internal/bundle"
+	"metropolis.local/metropolis/internal/system/bundle"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/trust/ticket"
 )
 
 // saveContext stores a context and makes it the current one.

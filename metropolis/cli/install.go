@@ -13,9 +13,9 @@ import (
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/disk"
-	"metropolis.local/metropolis/internal/install"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/system/disk"
+	"metropolis.local/metropolis/internal/system/install"
+	"metropolis.local/metropolis/internal/trust/ticket"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 

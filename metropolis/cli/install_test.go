@@ -11,8 +11,8 @@ import (
 	"testing"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/disk"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/system/disk"
+	"metropolis.local/metropolis/internal/trust/ticket"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )

@@ -10,8 +10,8 @@ import (
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
-	"metropolis.local/metropolis/internal/access"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/trust/access"
+	"metropolis.local/metropolis/internal/trust/ticket"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

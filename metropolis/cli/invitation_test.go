@@ -6,7 +6,7 @@ import (
 	"testing"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/trust/ticket"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 

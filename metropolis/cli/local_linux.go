@@ -16,7 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/local"
+	"metropolis.local/metropolis/internal/system/local"
 )
 
 const (

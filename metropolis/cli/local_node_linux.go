@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/local"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/system/local"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )

@@ -8,7 +8,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/local"
+	"metropolis.local/metropolis/internal/system/local"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

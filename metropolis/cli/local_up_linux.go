@@ -18,7 +18,7 @@ import (
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/local"
+	"metropolis.local/metropolis/internal/system/local"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )

@@ -5,7 +5,7 @@ import (
 	"os"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/internal/backup"
+	"metropolis.local/metropolis/internal/control/backup"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"metropolis.local/metropolis/client"
-	"metropolis.local/metropolis/internal/access"
+	"metropolis.local/metropolis/internal/trust/access"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

@@ -12,8 +12,8 @@ import (
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
-	"metropolis.local/metropolis/internal/access"
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/access"
+	"metropolis.local/metropolis/internal/trust/identity"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

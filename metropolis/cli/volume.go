@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"metropolis.local/metropolis/internal/install"
+	"metropolis.local/metropolis/internal/system/install"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

@@ -7,12 +7,12 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"metropolis.local/metropolis/internal/enrol"
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/machine"
-	"metropolis.local/metropolis/internal/mgmt"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/version"
+	"metropolis.local/metropolis/node/internal/enrol"
+	"metropolis.local/metropolis/node/internal/mgmt"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 

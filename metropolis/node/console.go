@@ -5,9 +5,9 @@ import (
 	"context"
 	"os"
 
-	"metropolis.local/metropolis/internal/machine"
-	"metropolis.local/metropolis/internal/machine/summary"
+	"metropolis.local/metropolis/internal/system/machine"
 	"metropolis.local/metropolis/internal/version"
+	"metropolis.local/metropolis/node/internal/summary"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )

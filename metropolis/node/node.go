@@ -31,20 +31,20 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"metropolis.local/metropolis/internal/bundle"
-	"metropolis.local/metropolis/internal/consensus"
-	"metropolis.local/metropolis/internal/enrol"
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/machine"
+	"metropolis.local/metropolis/internal/control/consensus"
+	"metropolis.local/metropolis/internal/control/snapshots"
 	"metropolis.local/metropolis/internal/metrics"
-	"metropolis.local/metropolis/internal/mgmt"
-	"metropolis.local/metropolis/internal/podnet"
-	"metropolis.local/metropolis/internal/rebuild"
-	"metropolis.local/metropolis/internal/roleserver"
-	"metropolis.local/metropolis/internal/snapshots"
+	"metropolis.local/metropolis/internal/network/mesh"
 	"metropolis.local/metropolis/internal/storage"
-	"metropolis.local/metropolis/internal/update"
-	"metropolis.local/metropolis/internal/uplink"
+	"metropolis.local/metropolis/internal/system/bundle"
+	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/node/internal/enrol"
+	"metropolis.local/metropolis/node/internal/mgmt"
+	"metropolis.local/metropolis/node/internal/rebuild"
+	"metropolis.local/metropolis/node/internal/roleserver"
+	"metropolis.local/metropolis/node/internal/update"
+	"metropolis.local/metropolis/node/internal/uplink"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -85,7 +85,7 @@ type node struct {
 	gauge       consensus.Gauge
 	rebuilder   *rebuild.Server
 	updater     *update.Updater
-	peers       *podnet.Directory
+	peers       *mesh.Directory
 
 	// The console and power start first, and learn of these when they come.
 	enrolled event.Value[*uplink.Uplink]
@@ -130,7 +130,7 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, seat, func(ctx context.Context, _ uint64) error { return n.gauge.Run(ctx) }))
 	supervisor.Start(ctx, "metrics", n.metrics)
 	supervisor.Start(ctx, "status", n.uplink.Report)
-	n.peers = &podnet.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
+	n.peers = &mesh.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
 	if err := supervisor.Start(ctx, "peers", n.uplink.UntilDeleted(n.peers.Run)).Ready(ctx); err != nil {
 		return err
 	}

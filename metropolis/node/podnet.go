@@ -5,7 +5,7 @@ import (
 	"errors"
 	"net/netip"
 
-	"metropolis.local/metropolis/internal/podnet"
+	"metropolis.local/metropolis/internal/network/mesh"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
@@ -25,7 +25,7 @@ func (n *node) podnet(ctx context.Context, r ranges) error {
 	return n.afterEachLeap(func(ctx context.Context) error {
 		leaps := n.machine.Leaps.Get()
 		err := n.uplink.AtEachAddress(ctx, func(ctx context.Context, address netip.Addr) error {
-			mesh := &podnet.Mesh{
+			m := &mesh.Mesh{
 				NodeID:      n.credentials.ID(),
 				NodeKey:     n.credentials.Key,
 				Address:     address,
@@ -33,10 +33,10 @@ func (n *node) podnet(ctx context.Context, r ranges) error {
 				ClusterCIDR: r.cluster,
 				Peers:       &n.peers.Peers,
 			}
-			return mesh.Run(ctx)
+			return m.Run(ctx)
 		})
 		if n.machine.Leaps.Get() != leaps || n.uplink.Assignment.Get().GetDeleted() {
-			return errors.Join(err, podnet.Reset())
+			return errors.Join(err, mesh.Reset())
 		}
 		return err
 	})(ctx)

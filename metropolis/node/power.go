@@ -6,8 +6,8 @@ import (
 
 	"go.uber.org/zap"
 
-	"metropolis.local/metropolis/internal/machine"
-	"metropolis.local/metropolis/internal/roleserver"
+	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/node/internal/roleserver"
 	"metropolis.local/pkg/supervisor"
 )
 

@@ -7,11 +7,11 @@ import (
 	"k8s.io/apiserver/pkg/server"
 	"metropolis.local/metropolis/internal/kubernetes/apiserver"
 
-	"metropolis.local/metropolis/internal/consensus"
+	"metropolis.local/metropolis/internal/control/consensus"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/volumes"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
-	"metropolis.local/metropolis/internal/kubernetes/volumes"
-	"metropolis.local/metropolis/internal/machine"
-	"metropolis.local/metropolis/internal/rebuild"
+	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/node/internal/rebuild"
 )
 
 // PrepareProcess must come first in every program on a node, Kubernetes' own included.

@@ -6,7 +6,7 @@ import (
 	"os"
 	"syscall"
 
-	"metropolis.local/metropolis/internal/rebuild"
+	"metropolis.local/metropolis/node/internal/rebuild"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )

@@ -9,8 +9,8 @@ import (
 
 	"github.com/goccy/go-yaml"
 
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/ticket"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 

@@ -3,7 +3,7 @@ package config
 import (
 	"fmt"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 const maxUpdateKeys = 32

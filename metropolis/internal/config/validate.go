@@ -46,7 +46,7 @@ func at(key string, err error) error {
 
 // Validate returns the first reason why a cluster could not run with s.
 func Validate(s *pb.ClusterSettings) error {
-	pods, podErr := checkRange(s.GetNetwork().GetPodCidr(), 8, 24, "each node takes a /24 of it")
+	pods, podErr := checkRange(s.GetNetwork().GetPodCidr(), 8, podRangeBits, "each node takes a /24 of it")
 	services, serviceErr := checkRange(s.GetNetwork().GetServiceCidr(), 12, 28, "DNS takes its tenth address")
 	return cmp.Or(
 		at("name", checkName(s.GetName())),

@@ -24,10 +24,10 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/status"
 
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/internal/rpc"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )

@@ -19,8 +19,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/pki"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/pki"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"

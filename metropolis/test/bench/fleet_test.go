@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/client"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/trust/ticket"
 	"metropolis.local/metropolis/test/internal/cluster"
 	"metropolis.local/metropolis/test/internal/figures"
 	pb "metropolis.local/proto/metropolis/v1"

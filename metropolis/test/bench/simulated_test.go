@@ -12,11 +12,9 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/mem"
 
-	"metropolis.local/metropolis/internal/curator"
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/internal/rpc"
-	"metropolis.local/metropolis/internal/uplink"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
 	"metropolis.local/metropolis/test/internal/cluster"
 	"metropolis.local/pkg/event"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -135,7 +133,7 @@ func (s *simulated) watchPeers(ctx context.Context) error {
 
 func (s *simulated) heartbeat(ctx context.Context) error {
 	stream, err := s.curator.Heartbeat(ctx)
-	for tick := time.Tick(curator.HeartbeatInterval); err == nil; <-tick {
+	for tick := time.Tick(rpc.HeartbeatInterval); err == nil; <-tick {
 		_ = stream.Send(&pb.HeartbeatRequest{}) // If that failed, Recv says why.
 		_, err = stream.Recv()
 	}
@@ -149,8 +147,8 @@ func (s *simulated) probe(ctx context.Context) error {
 		return err
 	}
 	defer conn.Close()
-	check := curator.NewCheck(conn)
-	for tick := time.Tick(uplink.ProbeInterval); err == nil; <-tick {
+	check := rpc.NewCuratorCheck(conn)
+	for tick := time.Tick(rpc.CuratorCheckInterval); err == nil; <-tick {
 		err = check(ctx)
 	}
 	return err

@@ -17,10 +17,10 @@ import (
 	"k8s.io/client-go/util/keyutil"
 
 	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/local"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/system/local"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/test/internal/cluster"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )

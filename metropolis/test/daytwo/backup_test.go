@@ -12,7 +12,7 @@ import (
 	"slices"
 	"testing"
 
-	"metropolis.local/metropolis/internal/backup"
+	"metropolis.local/metropolis/internal/control/backup"
 	"metropolis.local/metropolis/test/internal/cluster"
 )
 

@@ -10,10 +10,10 @@ import (
 	"slices"
 	"testing"
 
-	"metropolis.local/metropolis/internal/backup"
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/control/backup"
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )

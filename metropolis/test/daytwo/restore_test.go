@@ -15,7 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"metropolis.local/metropolis/internal/backup"
+	"metropolis.local/metropolis/internal/control/backup"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )

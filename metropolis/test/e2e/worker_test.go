@@ -5,8 +5,8 @@ import (
 	"strings"
 	"testing"
 
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/test/internal/cluster"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"

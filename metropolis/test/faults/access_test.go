@@ -18,11 +18,11 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/pki"
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/internal/rpc"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/pki"
+	"metropolis.local/metropolis/internal/trust/rpc"
+	"metropolis.local/metropolis/internal/trust/ticket"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )

@@ -8,9 +8,9 @@ import (
 
 	"google.golang.org/grpc"
 
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/rpc"
-	"metropolis.local/metropolis/internal/ticket"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
+	"metropolis.local/metropolis/internal/trust/ticket"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )

@@ -16,9 +16,9 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"metropolis.local/metropolis/client"
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/internal/rpc"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
 	"metropolis.local/metropolis/test/internal/cluster"
 	"metropolis.local/metropolis/test/internal/history"
 	pb "metropolis.local/proto/metropolis/v1"

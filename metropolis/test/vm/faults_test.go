@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"metropolis.local/metropolis/internal/disk"
+	"metropolis.local/metropolis/internal/system/disk"
 	"metropolis.local/metropolis/test/internal/cluster"
 )
 

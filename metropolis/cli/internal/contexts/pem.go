@@ -6,7 +6,7 @@ import (
 	"encoding/pem"
 	"fmt"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 // newKey returns a new key, and the text of its file.

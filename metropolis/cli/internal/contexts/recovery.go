@@ -10,7 +10,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"metropolis.local/metropolis/internal/backup"
+	"metropolis.local/metropolis/internal/control/backup"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 

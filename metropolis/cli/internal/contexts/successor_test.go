@@ -6,8 +6,8 @@ import (
 	"os"
 	"testing"
 
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/pki"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/pki"
 )
 
 func TestAContextIsOfOneClusterAtEachStepOfASuccession(t *testing.T) {

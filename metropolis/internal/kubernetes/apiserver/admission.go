@@ -8,7 +8,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apiserver/pkg/admission"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 // Exempt returns an admission chain that leaves out the controllers' writes on which traffic depends: the

@@ -8,7 +8,7 @@ import (
 	"net/http/httptest"
 	"testing"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 func TestWhoMayWriteWhileEtcdMayRevert(t *testing.T) {

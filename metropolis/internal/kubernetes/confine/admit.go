@@ -14,7 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes/scheme"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 // Admit says why an operator may not create or update an object as a request has it.

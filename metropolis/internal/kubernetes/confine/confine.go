@@ -18,7 +18,7 @@ import (
 	authorizationv1 "k8s.io/api/authorization/v1"
 	"k8s.io/client-go/kubernetes"
 
-	"metropolis.local/metropolis/internal/kubernetes/mirror"
+	"metropolis.local/metropolis/internal/kubernetes/informercache"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )
@@ -33,9 +33,9 @@ type Warden struct {
 
 // Run is the service that follows the objects on which the judgements depend.
 func (w *Warden) Run(ctx context.Context, client kubernetes.Interface) error {
-	var mirrors mirror.Group
-	defer mirrors.Close()
-	s, err := newSurvey(ctx, &mirrors, client)
+	var caches informercache.Group
+	defer caches.Close()
+	s, err := newSurvey(ctx, &caches, client)
 	if err != nil {
 		return err
 	}

@@ -15,7 +15,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/component-helpers/storage/volume"
 
-	"metropolis.local/metropolis/internal/kubernetes/mirror"
+	"metropolis.local/metropolis/internal/kubernetes/informercache"
 )
 
 const (
@@ -27,7 +27,7 @@ const (
 	noNamespace = ""
 )
 
-// A survey mirrors whatever can make a namespace stronger than an operator. Its indexes hold only
+// A survey caches whatever can make a namespace stronger than an operator. Its indexes hold only
 // those objects, so a judgement costs the same however many others there are.
 type survey struct {
 	standard standard
@@ -39,7 +39,7 @@ type survey struct {
 	roleBindings, clusterRoleBindings cache.Indexer
 }
 
-func newSurvey(ctx context.Context, mirrors *mirror.Group, client kubernetes.Interface) (*survey, error) {
+func newSurvey(ctx context.Context, caches *informercache.Group, client kubernetes.Interface) (*survey, error) {
 	standard, err := newStandard()
 	if err != nil {
 		return nil, err
@@ -49,7 +49,7 @@ func newSurvey(ctx context.Context, mirrors *mirror.Group, client kubernetes.Int
 			err = informer.AddIndexers(cache.Indexers{byNamespace: func(object any) ([]string, error) { return closes(object), nil }})
 		}
 		if err == nil {
-			_, err = mirror.Follow(ctx, mirrors, informer, trim)
+			_, err = informercache.Follow(ctx, caches, informer, trim)
 		}
 		return informer.GetIndexer()
 	}

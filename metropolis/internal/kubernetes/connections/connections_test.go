@@ -13,7 +13,7 @@ import (
 	"slices"
 	"testing"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 func must[T any](value T, err error) T {

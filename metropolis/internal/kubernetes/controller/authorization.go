@@ -11,8 +11,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
 
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 // authorize judges a caller by its groups. Kubernetes checks no revocation list,

@@ -6,7 +6,7 @@ import (
 	authorizationv1 "k8s.io/api/authorization/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 func TestWorkersWatchOnlyTheirOwnVolumes(t *testing.T) {

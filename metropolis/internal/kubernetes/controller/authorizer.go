@@ -19,10 +19,10 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/tools/clientcmd/api"
 
-	"metropolis.local/metropolis/internal/access"
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/confine"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/access"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )

@@ -21,7 +21,7 @@ import (
 	"k8s.io/apiserver/plugin/pkg/authorizer/webhook"
 	"k8s.io/apiserver/plugin/pkg/authorizer/webhook/metrics"
 
-	"metropolis.local/metropolis/internal/access"
+	"metropolis.local/metropolis/internal/trust/access"
 	"metropolis.local/pkg/event"
 	pb "metropolis.local/proto/metropolis/v1"
 )

@@ -17,7 +17,7 @@ import (
 	flowcontrol "k8s.io/client-go/applyconfigurations/flowcontrol/v1"
 	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )

@@ -11,8 +11,8 @@ import (
 
 	kubeversion "k8s.io/component-base/version"
 
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"

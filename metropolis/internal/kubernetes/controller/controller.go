@@ -19,12 +19,12 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"metropolis.local/metropolis/internal/access"
 	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/floating"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/volumes"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
-	"metropolis.local/metropolis/internal/kubernetes/volumes"
+	"metropolis.local/metropolis/internal/network/floating"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/access"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"

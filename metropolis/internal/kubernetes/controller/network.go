@@ -9,10 +9,10 @@ import (
 	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
 
 	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/kubernetes/loadbalancer"
-	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/loadbalancer"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/netpolicy"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )

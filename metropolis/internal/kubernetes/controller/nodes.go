@@ -17,9 +17,9 @@ import (
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/endpoints"
-	"metropolis.local/metropolis/internal/kubernetes/mirror"
+	"metropolis.local/metropolis/internal/kubernetes/informercache"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -43,9 +43,9 @@ type nodeReconciler struct {
 }
 
 func (r *nodeReconciler) run(ctx context.Context) error {
-	var group mirror.Group
+	var group informercache.Group
 	defer group.Close()
-	nodes, err := mirror.Follow(ctx, &group, coreinformers.NewNodeInformer(r.client, 0, nil), func(n *corev1.Node) { n.Status = corev1.NodeStatus{} })
+	nodes, err := informercache.Follow(ctx, &group, coreinformers.NewNodeInformer(r.client, 0, nil), func(n *corev1.Node) { n.Status = corev1.NodeStatus{} })
 	if err != nil {
 		return err
 	}
@@ -81,7 +81,7 @@ func (r *nodeReconciler) reconcile(ctx context.Context, nodes []*corev1.Node) er
 	}
 	var failures []error
 	for _, node := range suspects {
-		if err := r.correct(ctx, node, fresh); !mirror.Settled(err) {
+		if err := r.correct(ctx, node, fresh); !informercache.Settled(err) {
 			failures = append(failures, fmt.Errorf("correcting Node %s: %w", node.Name, err))
 		}
 	}

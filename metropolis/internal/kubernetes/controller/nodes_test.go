@@ -15,7 +15,7 @@ import (
 	"metropolis.local/metropolis/internal/kubernetes/fakeapi"
 	pb "metropolis.local/proto/metropolis/v1"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 // A nodeTest is a running reconciler, in a synctest bubble.

@@ -4,9 +4,9 @@ import (
 	"context"
 	"slices"
 
-	"metropolis.local/metropolis/internal/access"
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/connections"
+	"metropolis.local/metropolis/internal/trust/access"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )

@@ -9,9 +9,9 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
 
-	"metropolis.local/metropolis/internal/access"
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/confine"
+	"metropolis.local/metropolis/internal/trust/access"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -38,7 +38,7 @@ func (a *authorizer) checkUser(ctx context.Context, review authorizationv1.Subje
 	return a.warden.Authorize(ctx, review.ResourceAttributes)
 }
 
-// confineOperators runs the warden only while there is an operator, since it mirrors every pod.
+// confineOperators runs the warden only while there is an operator, since it caches every pod.
 func (a *authorizer) confineOperators(agent *agent) supervisor.Service {
 	anyOperator := func(users access.Users) (struct{}, bool) {
 		for _, user := range users {

@@ -17,9 +17,9 @@ import (
 	"strings"
 	"time"
 
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )

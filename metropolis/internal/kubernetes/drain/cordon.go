@@ -11,7 +11,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/util/retry"
 
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 // annotation marks a cordon as ours.

@@ -16,7 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/utils/ptr"
 
-	"metropolis.local/metropolis/internal/kubernetes/mirror"
+	"metropolis.local/metropolis/internal/kubernetes/informercache"
 )
 
 const (
@@ -49,9 +49,9 @@ func (d Departure) Begin(ctx context.Context) error {
 	if err != nil || len(pods) == 0 {
 		return err
 	}
-	var group mirror.Group
+	var group informercache.Group
 	defer group.Close()
-	all, err := mirror.Follow[*discoveryv1.EndpointSlice](ctx, &group, discoveryinformers.NewEndpointSliceInformer(d.Reader, metav1.NamespaceAll, 0, nil), nil)
+	all, err := informercache.Follow[*discoveryv1.EndpointSlice](ctx, &group, discoveryinformers.NewEndpointSliceInformer(d.Reader, metav1.NamespaceAll, 0, nil), nil)
 	if err != nil {
 		return err
 	}

@@ -19,7 +19,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/utils/ptr"
 
-	"metropolis.local/metropolis/internal/kubernetes/mirror"
+	"metropolis.local/metropolis/internal/kubernetes/informercache"
 )
 
 // callsAtOnce has a full node done in a few round trips.
@@ -31,7 +31,7 @@ func eachPod(pods []corev1.Pod, f func(*corev1.Pod) error) error {
 	calls.SetLimit(callsAtOnce)
 	for _, pod := range pods {
 		calls.Go(func() error {
-			if err := f(&pod); !mirror.Settled(err) {
+			if err := f(&pod); !informercache.Settled(err) {
 				return fmt.Errorf("pod %s/%s: %w", pod.Namespace, pod.Name, err)
 			}
 			return nil

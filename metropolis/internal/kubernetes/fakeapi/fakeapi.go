@@ -1,7 +1,7 @@
 // Package fakeapi gives tests client-go's fake clientset, with watches that share no object.
 //
-// The fake's own send what changed between a list and its watch without copying it. Package mirror
-// trims each object in place, as a real client allows, and so would race with the fake's store.
+// The fake's own send what changed between a list and its watch without copying it. Package
+// informercache trims each object in place, as a real client allows, and so would race with the fake's store.
 package fakeapi
 
 import (

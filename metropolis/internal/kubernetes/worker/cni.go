@@ -7,7 +7,7 @@ import (
 	"net/netip"
 	"os"
 
-	"metropolis.local/metropolis/internal/podnet"
+	"metropolis.local/metropolis/internal/network/mesh"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
 )
@@ -58,7 +58,7 @@ func (w *Worker) gateway() netip.Addr {
 	if w.Settings.GetBuiltins().GetDisablePodNetwork() {
 		return w.Address
 	}
-	return podnet.Gateway(w.PodCIDR)
+	return mesh.Gateway(w.PodCIDR)
 }
 
 // keepCNI has new pods follow the MTU of the node's link.
@@ -67,7 +67,7 @@ func (w *Worker) keepCNI(ctx context.Context) error {
 		// Other pod networks bring their own configuration, but expect a node that forwards.
 		return os.WriteFile("/proc/sys/net/ipv4/ip_forward", []byte("1"), 0o600)
 	}
-	return podnet.AtEachMTU(ctx, w.Address, func(ctx context.Context, mtu int) error {
+	return mesh.AtEachMTU(ctx, w.Address, func(ctx context.Context, mtu int) error {
 		if err := w.configureCNI(mtu); err != nil {
 			return err
 		}

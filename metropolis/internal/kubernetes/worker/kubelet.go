@@ -9,11 +9,11 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1 "k8s.io/kubelet/config/v1beta1"
 
-	"metropolis.local/metropolis/internal/identity"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/logind"
-	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/supervisor"
 )
 

@@ -10,9 +10,9 @@ import (
 	"github.com/google/nftables"
 	"k8s.io/apimachinery/pkg/util/wait"
 
-	"metropolis.local/metropolis/internal/machine"
 	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/system/machine"
 	"metropolis.local/pkg/supervisor"
 )
 

@@ -6,11 +6,11 @@ import (
 
 	"k8s.io/client-go/kubernetes"
 
-	"metropolis.local/metropolis/internal/announce"
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/kubernetes/loadbalancer"
-	"metropolis.local/metropolis/internal/podnet"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/loadbalancer"
+	"metropolis.local/metropolis/internal/network/announce"
+	"metropolis.local/metropolis/internal/network/mesh"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -27,7 +27,7 @@ func (s *session) loadBalancer(ctx context.Context, w *Worker) error {
 	if w.Settings.GetBuiltins().GetDisableLoadBalancer() {
 		return errors.Join(storage.Erase(addressesFile), storage.Erase(claimsFile))
 	}
-	key, err := podnet.PrivateKey(w.NodeKey)
+	key, err := mesh.PrivateKey(w.NodeKey)
 	if err != nil {
 		return err
 	}

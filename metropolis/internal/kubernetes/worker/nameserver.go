@@ -8,7 +8,7 @@ import (
 	"k8s.io/client-go/rest"
 
 	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/kubernetes/dns"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/dns"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"

@@ -10,8 +10,8 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/netpolicy"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )

@@ -7,7 +7,7 @@ import (
 
 	"github.com/vishvananda/netlink"
 
-	"metropolis.local/metropolis/internal/netdump"
+	"metropolis.local/metropolis/internal/network/netdump"
 )
 
 // routeProtocol marks the worker's route, so that a teardown finds it without the settings.

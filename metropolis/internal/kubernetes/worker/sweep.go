@@ -17,10 +17,10 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"metropolis.local/metropolis/internal/kubernetes/builtin/netpolicy"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/volumes"
 	"metropolis.local/metropolis/internal/kubernetes/kill"
-	"metropolis.local/metropolis/internal/kubernetes/netpolicy"
-	"metropolis.local/metropolis/internal/kubernetes/volumes"
-	"metropolis.local/metropolis/internal/netdump"
+	"metropolis.local/metropolis/internal/network/netdump"
 )
 
 const (

@@ -3,7 +3,7 @@ package worker
 import (
 	"context"
 
-	"metropolis.local/metropolis/internal/kubernetes/volumes"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/volumes"
 )
 
 // volumes writes as the kubelet, which Kubernetes confines to its own Node.

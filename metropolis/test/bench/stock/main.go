@@ -17,7 +17,7 @@ import (
 
 	containerd "github.com/containerd/containerd/v2/client"
 
-	"metropolis.local/metropolis/internal/machine"
+	"metropolis.local/metropolis/internal/system/machine"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 )

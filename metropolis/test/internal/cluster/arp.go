@@ -9,7 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"metropolis.local/metropolis/internal/netdump"
+	"metropolis.local/metropolis/internal/network/netdump"
 )
 
 // neighbour returns the host's ARP entry for an address, or nil.

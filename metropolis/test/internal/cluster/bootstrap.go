@@ -9,8 +9,8 @@ import (
 	"path/filepath"
 	"testing"
 
-	"metropolis.local/metropolis/internal/backup"
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/control/backup"
+	"metropolis.local/metropolis/internal/trust/identity"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 

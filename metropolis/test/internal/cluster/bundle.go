@@ -7,8 +7,8 @@ import (
 	"path/filepath"
 	"testing"
 
-	"metropolis.local/metropolis/internal/bundle"
-	"metropolis.local/metropolis/internal/identity"
+	"metropolis.local/metropolis/internal/system/bundle"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/version"
 	pb "metropolis.local/proto/metropolis/v1"
 )

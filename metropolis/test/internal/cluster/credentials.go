@@ -7,8 +7,8 @@ import (
 	"os"
 	"testing"
 
-	"metropolis.local/metropolis/internal/identity"
-	"metropolis.local/metropolis/internal/pki"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/pki"
 )
 
 // Owner reads the credentials that `local up` made.

@@ -11,7 +11,7 @@ import (
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
 
-	"metropolis.local/metropolis/internal/netdump"
+	"metropolis.local/metropolis/internal/network/netdump"
 )
 
 // Each of these holds a local cluster's ID.

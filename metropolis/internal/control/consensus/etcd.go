@@ -1,0 +1,136 @@
+package consensus
+
+import (
+	"context"
+	"crypto/x509"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"metropolis.local/metropolis/internal/control/curator"
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	peerPairFile = runDir + "/peer.pem"
+	peerCAFile   = runDir + "/peer-ca.pem"
+)
+
+// runEtcd is the service that runs etcd. It is healthy once the member votes: a learner refuses
+// writes and watches, so nothing can use it before.
+func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, raisedQuota int64) error {
+	var membership storedv1.Membership
+	if err := storage.Load(membershipFile, &membership); err != nil {
+		return err
+	}
+	if err := m.vet(ctx, &membership); err != nil {
+		return err
+	}
+	quota, err := m.fitQuota(&membership, raisedQuota)
+	if err != nil {
+		return err
+	}
+	bootstrap, err := m.bootstrapFlags(ctx, &membership)
+	if err != nil {
+		return err
+	}
+	if err := m.writePeerFiles(&membership); err != nil {
+		return err
+	}
+	return supervisor.Process{
+		Path:  "/proc/self/exe",
+		Args:  append(m.etcdArgs(quota), bootstrap...),
+		Env:   []string{}, // It takes flags from its environment too.
+		Parse: m.parseEtcd(ctx),
+		Dir:   runDir,
+		Ready: func(ctx context.Context) error {
+			status, err := client.Status(ctx, Endpoint)
+			if err == nil && status.IsLearner {
+				return errors.New("it is still a learner")
+			}
+			return err
+		},
+	}.Run(ctx)
+}
+
+func (m *Member) etcdArgs(quota int64) []string {
+	return []string{
+		"etcd",
+		"--name=" + m.Credentials.ID(),
+		"--data-dir=" + dataDir(m.ID),
+		"--quota-backend-bytes=" + strconv.FormatInt(quota, 10),
+		"--listen-client-urls=" + Endpoint,
+		"--advertise-client-urls=" + Endpoint,
+		"--enable-grpc-gateway=false",
+		"--listen-metrics-urls=unix://" + metricsSocket,
+
+		"--listen-peer-urls=https://" + ports.On("0.0.0.0", ports.EtcdPeer),
+		"--initial-advertise-peer-urls=" + curator.PeerURL(m.Credentials.ID()),
+		"--peer-cert-file=" + peerPairFile,
+		"--peer-key-file=" + peerPairFile,
+		"--peer-trusted-ca-file=" + peerCAFile,
+		"--peer-client-cert-auth",
+		// etcd would otherwise refuse a peer that calls from a new address. The CA is still checked.
+		"--peer-skip-client-san-verification",
+		"--tls-min-version=TLS1.3",
+
+		// With etcd's one, a learner that never catches up would keep out every other.
+		"--max-learners=" + strconv.Itoa(curator.MaxMembers),
+		// The quota does not count the log. By default that keeps 10,000 entries, each of up to 1.5 MiB, and 5 files more.
+		"--snapshot-count=500",
+		"--max-wals=2",
+		// The apiserver compacts sooner, but a cluster need not have one.
+		"--auto-compaction-retention=15m",
+		// Each compaction hashes all the data anyway. With this, the leader compares the results.
+		"--feature-gates=CompactHashCheck=true",
+	}
+}
+
+// bootstrapFlags tells etcd how to begin if it has no log yet.
+func (m *Member) bootstrapFlags(ctx context.Context, membership *storedv1.Membership) ([]string, error) {
+	self := m.Credentials.ID()
+	if membership.GetFounder() || hasLog(dataDir(m.ID)) {
+		return []string{"--initial-cluster=" + self + "=" + curator.PeerURL(self), "--initial-cluster-token=" + clusterToken}, nil
+	}
+
+	backends, err := m.Backends.Await(ctx, func(b *pb.Backends) bool {
+		return slices.ContainsFunc(b.GetMembers(), func(member *pb.Backend) bool { return member.GetNodeId() == self })
+	})
+	if err != nil {
+		return nil, err
+	}
+	var peers []string
+	for _, member := range backends.GetMembers() {
+		peers = append(peers, member.GetNodeId()+"="+curator.PeerURL(member.GetNodeId()))
+	}
+	return []string{"--initial-cluster=" + strings.Join(peers, ","), "--initial-cluster-state=existing"}, nil
+}
+
+func hasLog(dir string) bool {
+	logs, _ := filepath.Glob(filepath.Join(dir, "member/wal/*.wal")) // The pattern is well-formed.
+	return len(logs) > 0
+}
+
+func (m *Member) writePeerFiles(membership *storedv1.Membership) error {
+	key, err := x509.MarshalPKCS8PrivateKey(m.Credentials.Key)
+	if err != nil {
+		return fmt.Errorf("encode the node's key: %w", err)
+	}
+	encode := func(kind string, der []byte) []byte { return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}) }
+	return errors.Join(
+		os.MkdirAll(runDir, 0o700),
+		storage.WriteDerived(peerPairFile, append(encode("CERTIFICATE", membership.GetCertificate()), encode("PRIVATE KEY", key)...)),
+		storage.WriteDerived(peerCAFile, encode("CERTIFICATE", membership.GetAuthority())),
+	)
+}

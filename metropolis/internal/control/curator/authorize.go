@@ -1,0 +1,67 @@
+package curator
+
+import (
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// authorize checks that the caller's key still counts, and a user's role. It syncs the cache to do
+// so, and thereby for the handler too.
+func (s *server) authorize(ctx context.Context, caller identity.Caller, need pb.Permission) error {
+	if err := s.store.sync(ctx); err != nil {
+		return err
+	}
+	return read(s.store, func(r *records) error {
+		switch {
+		case caller.Kind == identity.User:
+			return s.store.admitted.Get().Check(caller, need)
+		case !isEnrolled(r.nodes[caller.ID]):
+			return r.refusal(caller.ID)
+		case caller.Kind == identity.Curator && r.nodes[caller.ID].GetSeat() == nil:
+			return status.Errorf(codes.PermissionDenied, "%s is no longer a ConsensusMember", caller.ID)
+		}
+		return nil
+	})
+}
+
+// refusal is the error for a node that has no record. Only a tombstone makes it final: a node acts
+// on that by erasing its etcd data.
+func (r *records) refusal(id string) error {
+	if r.tombstones[id] == nil {
+		return status.Errorf(codes.PermissionDenied, "the cluster has no record of node %s", id)
+	}
+	refused, err := status.New(codes.PermissionDenied, "this node was deleted from the cluster: wipe it to enrol it again").WithDetails(&pb.NodeDeleted{})
+	if err != nil {
+		return status.Error(codes.Internal, err.Error())
+	}
+	return refused.Err()
+}
+
+// callingNode returns the record of the node that made a call, or nil if it has just been deleted.
+func (s *server) callingNode(ctx context.Context) *pb.Node {
+	return s.store.node(rpc.CallerOf(ctx).ID)
+}
+
+// asNode runs a stream's handler with a context that also ends when the calling node is deleted.
+func (s *server) asNode(ctx context.Context, handle func(context.Context, *nodeView) error) error {
+	id := rpc.CallerOf(ctx).ID
+	refusal := func(r *records) error { return r.refusal(id) }
+	view := read(s.store, func(*records) *nodeView { return s.store.nodes[id] })
+	if view == nil {
+		return read(s.store, refusal)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(view.exists, cancel)()
+	err := handle(ctx, view)
+	if view.exists.Err() != nil {
+		return read(s.store, refusal)
+	}
+	return err
+}

@@ -1,0 +1,57 @@
+package curator
+
+import (
+	"context"
+	"errors"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"metropolis.local/metropolis/internal/trust/pki"
+	"metropolis.local/metropolis/internal/trust/rpc"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+func (s *server) IssuePeerCertificate(ctx context.Context, _ *pb.IssuePeerCertificateRequest) (*pb.IssuePeerCertificateResponse, error) {
+	node := s.callingNode(ctx)
+	if node.GetSeat() == nil {
+		return nil, status.Error(codes.PermissionDenied, "this node has no seat in etcd")
+	}
+	certificate, err := s.clusterPKI.IssueEtcdPeer(node.GetPublicKey())
+	if err != nil {
+		return nil, status.Error(codes.Internal, err.Error())
+	}
+	return &pb.IssuePeerCertificateResponse{Certificate: certificate, Authority: s.clusterPKI.EtcdPeer.Certificate.Raw}, nil
+}
+
+func (s *server) IssueKubernetesCertificate(ctx context.Context, request *pb.IssueKubernetesCertificateRequest) (*pb.IssueKubernetesCertificateResponse, error) {
+	certificate, err := s.kubernetesPKI.IssueForNode(s.callingNode(ctx), s.callersSettings(ctx), request)
+	if errors.Is(err, pki.ErrRoleNotHeld) {
+		return nil, status.Error(codes.PermissionDenied, err.Error())
+	} else if err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	return &pb.IssueKubernetesCertificateResponse{Certificate: certificate, Authorities: s.kubernetesPKI.Authorities()}, nil
+}
+
+func (s *server) GetKubernetesKeys(ctx context.Context, _ *pb.GetKubernetesKeysRequest) (*pb.GetKubernetesKeysResponse, error) {
+	if s.callingNode(ctx).GetRoles().GetKubernetesController() == nil {
+		return nil, status.Error(codes.PermissionDenied, "this node is not a KubernetesController")
+	}
+	return s.kubernetesPKI.ControllerKeys(), nil
+}
+
+func (s *server) IssueKubernetesCredential(ctx context.Context, request *pb.IssueKubernetesCredentialRequest) (*pb.IssueKubernetesCredentialResponse, error) {
+	certificate, err := s.kubernetesPKI.IssueForUser(s.store.admitted.Get()[rpc.CallerOf(ctx).ID], s.callersSettings(ctx), request.GetPublicKey())
+	if err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	return &pb.IssueKubernetesCredentialResponse{Certificate: certificate, Authority: s.kubernetesPKI.Authorities().GetIdentity()}, nil
+}
+
+func (s *server) callersSettings(ctx context.Context) *pb.ClusterSettings {
+	return read(s.store, func(r *records) *pb.ClusterSettings {
+		_, settings := r.served(rpc.CallerOf(ctx).ID)
+		return settings
+	})
+}

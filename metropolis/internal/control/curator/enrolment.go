@@ -1,0 +1,155 @@
+package curator
+
+import (
+	"cmp"
+	"context"
+	"net/netip"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	// maxWaiting bounds what a leaked ticket can make the cluster store.
+	maxWaiting = 5000
+)
+
+func (s *server) ClaimCluster(context.Context, *pb.ClaimClusterRequest) (*pb.ClaimClusterResponse, error) {
+	return read(s.store, func(r *records) *pb.ClaimClusterResponse { return r.cluster.GetClaim() }), nil
+}
+
+// Register takes the caller as far as it can go: to NEW with a ticket, and from APPROVED to UP.
+func (s *server) Register(ctx context.Context, request *pb.RegisterRequest) (*pb.RegisterResponse, error) {
+	publicKey := rpc.CallerOf(ctx).PublicKey
+	if _, err := identity.ParsePublicKey(publicKey); err != nil {
+		return nil, status.Errorf(codes.Unauthenticated, "prove the node's key with a TLS client certificate: %v", err)
+	}
+	id := identity.NodeID(publicKey)
+	report := &pb.NodeStatus{ExternalAddress: request.GetAddress(), Version: request.GetVersion()}
+	if err := cmp.Or(identity.CheckNodeName(request.GetName(), id), checkStatus(report)); err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+
+	var node, before *pb.Node
+	advance := func(r *records, b *batch) error {
+		before = r.nodes[id]
+		if r.tombstones[id] != nil {
+			return r.refusal(id)
+		}
+		if node = proto.CloneOf(r.nodes[id]); node == nil {
+			node = &pb.Node{Id: id, Name: request.GetName(), PublicKey: publicKey, State: pb.NodeState_NODE_STATE_NEW}
+			if err := r.admit(b, node, request); err != nil {
+				return err
+			}
+		}
+		if node.GetState() == pb.NodeState_NODE_STATE_APPROVED {
+			node.State = pb.NodeState_NODE_STATE_UP
+		}
+		if !proto.Equal(node, r.nodes[id]) {
+			b.put(nodeKey+id, node)
+			b.put(statusKey+id, report)
+		}
+		return nil
+	}
+	if err := s.store.edit(ctx, advance); err != nil {
+		return nil, err
+	}
+	if node.GetState() != before.GetState() {
+		news := "it waits for approval"
+		if isEnrolled(node) {
+			news = "it has joined the cluster"
+		}
+		s.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_MEMBERSHIP, NodeId: id, Message: news + ", from " + request.GetAddress()})
+	}
+	if !isEnrolled(node) {
+		return &pb.RegisterResponse{}, nil
+	}
+	certificate, err := s.clusterPKI.IssueNode(publicKey)
+	return &pb.RegisterResponse{Certificate: certificate}, err
+}
+
+// admit redeems a ticket for a node that the cluster has not seen before.
+func (r *records) admit(b *batch, node *pb.Node, request *pb.RegisterRequest) error {
+	ticket, err := r.redeem(b, request.GetTicketSecret())
+	if err != nil {
+		return err
+	}
+	address := netip.MustParseAddr(request.GetAddress())
+	if err := config.CheckNodeNetwork(r.cluster.GetSettings(), netip.PrefixFrom(address, address.BitLen())); err != nil {
+		return status.Error(codes.FailedPrecondition, err.Error())
+	}
+	waiting := 0
+	for _, other := range r.nodes {
+		if other.GetName() == node.GetName() {
+			return status.Errorf(codes.AlreadyExists,
+				"the name %s belongs to node %s: delete that node, or give this one another name", node.GetName(), other.GetId())
+		}
+		if other.GetState() == pb.NodeState_NODE_STATE_NEW {
+			waiting++
+		}
+	}
+	node.Roles = ticket.GetRoles()
+	if ticket.GetAutoApprove() {
+		return r.approve(node)
+	}
+	if waiting >= maxWaiting {
+		return status.Errorf(codes.ResourceExhausted, "%d nodes are waiting for approval, which is the limit", waiting)
+	}
+	return nil
+}
+
+func (s *server) ApproveNode(ctx context.Context, request *pb.ApproveNodeRequest) (*pb.ApproveNodeResponse, error) {
+	var response pb.ApproveNodeResponse
+	return &response, s.store.edit(ctx, func(r *records, b *batch) error {
+		node, err := r.selected(request.GetNode())
+		if err != nil {
+			return err
+		}
+		if node.GetState() == pb.NodeState_NODE_STATE_NEW {
+			if err := r.approve(node); err != nil {
+				return err
+			}
+			b.put(nodeKey+node.GetId(), node)
+		}
+		response.Node = r.describe(node)
+		return nil
+	})
+}
+
+// approve moves a NEW node on, and gives it the lowest free pod range.
+func (r *records) approve(node *pb.Node) error {
+	if node.GetRoles().GetConsensusMember() != nil {
+		if err := r.checkRoomForMember(); err != nil {
+			return err
+		}
+	}
+	podRange, err := r.freePodRange()
+	if err == nil {
+		node.State, node.PodCidr = pb.NodeState_NODE_STATE_APPROVED, podRange
+	}
+	return err
+}
+
+func (r *records) freePodRange() (string, error) {
+	taken := make(map[string]bool, len(r.nodes))
+	for _, other := range r.nodes {
+		taken[other.GetPodCidr()] = true
+	}
+	settings := r.cluster.GetSettings()
+	for n := 0; ; n++ {
+		podRange, ok := config.PodRange(settings, n)
+		if !ok {
+			return "", status.Errorf(codes.ResourceExhausted,
+				"the pod range %s has room for %d nodes, and is full: delete a node first", settings.GetNetwork().GetPodCidr(), n)
+		}
+		if !taken[podRange.String()] {
+			return podRange.String(), nil
+		}
+	}
+}

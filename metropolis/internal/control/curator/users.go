@@ -1,0 +1,192 @@
+package curator
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"metropolis.local/metropolis/internal/trust/access"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
+	"metropolis.local/metropolis/internal/trust/ticket"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	defaultInvitationLifetime = 24 * time.Hour
+	// maxUsers counts invitations too. Every node keeps a copy of the users.
+	maxUsers = 1000
+)
+
+func (s *server) InviteUser(ctx context.Context, request *pb.InviteUserRequest) (*pb.InviteUserResponse, error) {
+	name, role, lifetime := request.GetName(), request.GetRole(), defaultInvitationLifetime
+	if request.GetLifetime() != nil {
+		lifetime = request.GetLifetime().AsDuration()
+	}
+	switch err := access.CheckName(name); {
+	case err != nil:
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	case role < pb.UserRole_USER_ROLE_VIEWER || role > pb.UserRole_USER_ROLE_ADMIN:
+		return nil, status.Error(codes.InvalidArgument, "a user's role must be admin, operator or viewer")
+	case lifetime <= 0:
+		return nil, status.Errorf(codes.InvalidArgument, "an invitation's lifetime must be positive, not %v", lifetime)
+	}
+
+	secret := []byte(rand.Text())
+	secretHash := sha256.Sum256(secret)
+	invitation := &pb.Invitation{Name: name, Role: role, Expires: timestamppb.New(time.Now().Add(lifetime))}
+	content := s.ticketText(secret)
+	content.ClusterName = s.callersSettings(ctx).GetName()
+	text, err := ticket.FormatInvitation(content)
+	if err != nil {
+		return nil, status.Error(codes.Internal, err.Error())
+	}
+	return &pb.InviteUserResponse{Invitation: invitation, Text: text}, s.store.edit(ctx, func(r *records, b *batch) error {
+		if err := r.checkNameFree(name); err != nil {
+			return err
+		}
+		for other, old := range r.invitations {
+			if other != name && hasExpired(old.GetInvitation()) && len(b.ops) < maxSwept {
+				b.delete(invitationKey + other)
+			}
+		}
+		if r.invitations[name] == nil && len(r.users)+len(r.invitations)-len(b.ops) >= maxUsers {
+			return status.Errorf(codes.ResourceExhausted, "the cluster has %d users and invitations, which is the limit: revoke some", maxUsers)
+		}
+		b.put(invitationKey+name, &storedv1.Invitation{
+			Invitation: invitation, SecretHash: secretHash[:], InviterKeyId: rpc.CallerOf(ctx).ID,
+		})
+		return nil
+	})
+}
+
+func (r *records) checkNameFree(name string) error {
+	if r.admitted().Has(name) {
+		return status.Errorf(codes.AlreadyExists, "%s is a user already: for another role or key, run `metroctl user revoke %[1]s` first", name)
+	}
+	return nil
+}
+
+func (s *server) AcceptInvitation(ctx context.Context, request *pb.AcceptInvitationRequest) (*pb.AcceptInvitationResponse, error) {
+	publicKey := rpc.CallerOf(ctx).PublicKey
+	if _, err := identity.ParsePublicKey(publicKey); err != nil {
+		return nil, status.Errorf(codes.Unauthenticated, "prove the user's key with a TLS client certificate: %v", err)
+	}
+	id, secretHash := identity.KeyID(publicKey), sha256.Sum256(request.GetSecret())
+	var user *storedv1.User
+	var repeated bool
+	err := s.store.edit(ctx, func(r *records, b *batch) error {
+		user = r.users[id]
+		if repeated = bytes.Equal(user.GetInvitationHash(), secretHash[:]); repeated {
+			return nil
+		}
+		invitation, err := r.invitationWith(secretHash[:])
+		if err != nil {
+			return err
+		}
+		// To replace its record could take away the last admin.
+		if user != nil {
+			return status.Errorf(codes.AlreadyExists, "this key is %s's: accept the invitation with a new one", user.GetName())
+		}
+		user = &storedv1.User{Name: invitation.GetName(), Role: invitation.GetRole(), InvitationHash: secretHash[:]}
+		b.delete(invitationKey + user.GetName())
+		b.put(userKey+id, user)
+		return r.checkNameFree(user.GetName())
+	})
+	if err != nil {
+		return nil, err
+	}
+	if !repeated {
+		s.recordEvent(ctx, &pb.Event{
+			Kind: pb.EventKind_EVENT_KIND_CHANGE, User: user.GetName(), Message: "AcceptInvitation role=" + access.RoleName(user.GetRole()),
+		})
+	}
+	certificate, err := s.clusterPKI.IssueUser(user.GetName(), publicKey)
+	return &pb.AcceptInvitationResponse{User: describeUser(id, user), Certificate: certificate, Authority: s.credentials.Authority.Raw}, err
+}
+
+// invitationWith compares hashes, so its timing tells nothing of a secret.
+func (r *records) invitationWith(secretHash []byte) (*pb.Invitation, error) {
+	for _, stored := range r.invitations {
+		if bytes.Equal(stored.GetSecretHash(), secretHash) && r.stands(stored) {
+			return stored.GetInvitation(), nil
+		}
+	}
+	return nil, status.Error(codes.PermissionDenied, "this invitation was used, replaced or revoked, or has expired: ask an admin for a new one")
+}
+
+// stands reports whether an invitation can be accepted. It ends with the admin who made it, who
+// could otherwise come back through it.
+func (r *records) stands(stored *storedv1.Invitation) bool {
+	return !hasExpired(stored.GetInvitation()) && r.users[stored.GetInviterKeyId()].GetRole() == pb.UserRole_USER_ROLE_ADMIN
+}
+
+func (s *server) ListUsers(context.Context, *pb.ListUsersRequest) (*pb.ListUsersResponse, error) {
+	response := read(s.store, func(r *records) *pb.ListUsersResponse {
+		var response pb.ListUsersResponse
+		for _, user := range r.admitted() {
+			response.Users = append(response.Users, user)
+		}
+		for _, stored := range r.invitations {
+			if r.stands(stored) {
+				response.Invitations = append(response.Invitations, stored.GetInvitation())
+			}
+		}
+		return &response
+	})
+	slices.SortFunc(response.Users, func(a, b *pb.User) int { return cmp.Compare(a.GetName(), b.GetName()) })
+	slices.SortFunc(response.Invitations, func(a, b *pb.Invitation) int { return cmp.Compare(a.GetName(), b.GetName()) })
+	return response, nil
+}
+
+func (s *server) RevokeUser(ctx context.Context, request *pb.RevokeUserRequest) (*pb.RevokeUserResponse, error) {
+	name := request.GetName()
+	if err := access.CheckName(name); err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	return &pb.RevokeUserResponse{}, s.store.edit(ctx, func(r *records, b *batch) error {
+		adminLeft := false
+		for id, user := range r.users {
+			if user.GetName() == name {
+				b.delete(userKey + id)
+			} else if user.GetRole() == pb.UserRole_USER_ROLE_ADMIN {
+				adminLeft = true
+			}
+		}
+		if !adminLeft {
+			return status.Errorf(codes.FailedPrecondition, "%s is the last admin: add another, and let them import their invitation first", name)
+		}
+		if r.invitations[name] != nil {
+			b.delete(invitationKey + name)
+		}
+		// The tombstone only tells a name that was revoked before from one that is mistyped.
+		if len(b.ops) > 0 {
+			b.put(revokedKey+name, &storedv1.Tombstone{Name: name})
+		} else if r.revoked[name] == nil {
+			return status.Errorf(codes.NotFound, "the cluster has no user %s: see `metroctl user list`", name)
+		}
+		return nil
+	})
+}
+
+// admitted returns a copy of the users.
+func (r *records) admitted() access.Users {
+	users := make(access.Users, len(r.users))
+	for id, user := range r.users {
+		users[id] = describeUser(id, user)
+	}
+	return users
+}
+
+func describeUser(id string, user *storedv1.User) *pb.User {
+	return &pb.User{Name: user.GetName(), Role: user.GetRole(), KeyId: id}
+}

@@ -1,0 +1,101 @@
+package mesh
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.zx2c4.com/wireguard/wgctrl/wgtypes"
+
+	"metropolis.local/metropolis/internal/ports"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// keepalive makes WireGuard shake hands with a peer as soon as it is added.
+// Without it, the peers of a restarted node would go on sending in their old
+// sessions, and be ignored, for 15 s.
+const keepalive = 25 * time.Second
+
+// maxKeptAlive is the size of mesh past which a session waits for its first packet. Otherwise each
+// node would for ever shake hands with thousands that it never talks to.
+const maxKeptAlive = 500
+
+// peer is another node's end of the mesh.
+type peer struct {
+	key     wgtypes.Key
+	address netip.Addr
+	podCIDR netip.Prefix
+}
+
+// parsePeers lets a bad record cost only its own node its place.
+func (m *Mesh) parsePeers(log *zap.Logger, records map[string]*pb.Peer, ownKey wgtypes.Key) map[wgtypes.Key]peer {
+	peers := make(map[wgtypes.Key]peer, len(records))
+	for _, id := range slices.Sorted(maps.Keys(records)) {
+		if id == m.NodeID {
+			continue
+		}
+		p, err := m.parsePeer(records[id])
+		if _, taken := peers[p.key]; err == nil && (taken || p.key == ownKey) {
+			err = errors.New("another has its key")
+		}
+		if err != nil {
+			log.Warn("leaving a node out of the mesh", zap.String("node", id), zap.Error(err))
+			continue
+		}
+		peers[p.key] = p
+	}
+	return peers
+}
+
+func (m *Mesh) parsePeer(record *pb.Peer) (peer, error) {
+	key, err := wgtypes.NewKey(record.GetWireguardPublicKey())
+	if err != nil {
+		return peer{}, err
+	}
+	address, err := netip.ParseAddr(record.GetAddress())
+	if err != nil || !address.Is4() || m.ClusterCIDR.Contains(address) {
+		return peer{}, fmt.Errorf("its address %q is not an IPv4 address outside %s", record.GetAddress(), m.ClusterCIDR)
+	}
+	podCIDR, err := netip.ParsePrefix(record.GetPodCidr())
+	if err != nil || !within(podCIDR, m.ClusterCIDR) {
+		return peer{}, fmt.Errorf("its pod range %q is not a range within %s", record.GetPodCidr(), m.ClusterCIDR)
+	}
+	if podCIDR.Overlaps(m.PodCIDR) {
+		return peer{}, fmt.Errorf("its pod range %s overlaps this node's, %s", podCIDR, m.PodCIDR)
+	}
+	return peer{key, address, podCIDR}, nil
+}
+
+// changes returns the least that turns one set of peers into another, so that
+// sessions and routes which can stay are never interrupted.
+func changes(from, to map[wgtypes.Key]peer) []wgtypes.PeerConfig {
+	var configs []wgtypes.PeerConfig
+	for key := range from {
+		if _, stays := to[key]; !stays {
+			configs = append(configs, wgtypes.PeerConfig{PublicKey: key, Remove: true})
+		}
+	}
+	for key, p := range to {
+		old, known := from[key]
+		if p == old {
+			continue
+		}
+		config := wgtypes.PeerConfig{PublicKey: key}
+		if !known && len(to) <= maxKeptAlive {
+			config.PersistentKeepaliveInterval = new(keepalive)
+		}
+		if p.address != old.address {
+			config.Endpoint = net.UDPAddrFromAddrPort(netip.AddrPortFrom(p.address, ports.WireGuard))
+		}
+		if p.podCIDR != old.podCIDR {
+			config.ReplaceAllowedIPs, config.AllowedIPs = true, []net.IPNet{*ipNet(p.podCIDR)}
+		}
+		configs = append(configs, config)
+	}
+	return configs
+}

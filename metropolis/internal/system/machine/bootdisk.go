@@ -1,0 +1,203 @@
+package machine
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/system/disk"
+	"metropolis.local/pkg/devices"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+)
+
+// installQuiet is how long no disk must have appeared before an installer takes them for all.
+const installQuiet = 10 * time.Second
+
+// errInstalled ends an installer's boot when it has done its work.
+var errInstalled = errors.New("installed: the machine now powers off; remove the installer, and start it again")
+
+// bootDisk is the disk that the root is mounted from.
+type bootDisk struct {
+	*disk.Disk
+	file  *os.File
+	block devices.Block
+	label *storedv1.Label
+}
+
+func bootBlock() (none devices.Block, err error) {
+	var root unix.Stat_t
+	if err := unix.Stat("/", &root); err != nil {
+		return none, err
+	}
+	partition, err := os.Readlink(fmt.Sprintf("/sys/dev/block/%d:%d", unix.Major(root.Dev), unix.Minor(root.Dev)))
+	if err != nil {
+		return none, fmt.Errorf("finding the root's disk: %w", err)
+	}
+	blocks := devices.Blocks()
+	i := slices.IndexFunc(blocks, func(b devices.Block) bool { return b.Name == filepath.Base(filepath.Dir(partition)) })
+	if i < 0 {
+		return none, fmt.Errorf("the root, %s, is no partition of a disk", filepath.Base(partition))
+	}
+	return blocks[i], nil
+}
+
+func openBootDisk() (*bootDisk, error) {
+	block, err := bootBlock()
+	if err != nil {
+		return nil, err
+	}
+	b, access := &bootDisk{block: block}, os.O_RDWR
+	if b.block.ReadOnly { // it can still be an installer
+		access = os.O_RDONLY
+	}
+	if b.file, err = os.OpenFile(b.block.Path(), access, 0); err != nil {
+		return nil, err
+	}
+	if b.Disk, err = disk.Open(b.file); err == nil {
+		b.label, err = b.ReadLabel()
+	}
+	if err != nil {
+		return nil, errors.Join(err, b.file.Close())
+	}
+	return b, nil
+}
+
+func (b *bootDisk) setStage(stage storedv1.Label_Stage) error {
+	b.label.Stage = stage
+	return b.WriteLabel(b.label)
+}
+
+// erase does what a reset asked for.
+func (b *bootDisk) erase() error {
+	if err := b.Erase(); err != nil {
+		return err
+	}
+	return b.setStage(storedv1.Label_STAGE_UNSPECIFIED)
+}
+
+// mountDisk mounts /state and /var. The label says when to format them, and
+// moves on only after each step, so a step that a power cut ends is repeated.
+func (m *metal) mountDisk() error {
+	if m.disk.block.ReadOnly {
+		return fmt.Errorf("%s is read-only", m.disk.block.Path())
+	}
+	if m.disk.label.GetStage() == storedv1.Label_STAGE_RESET {
+		m.say("erasing the node")
+		if err := m.disk.erase(); err != nil {
+			return err
+		}
+	}
+	var err error
+	switch stage := m.disk.label.GetStage(); stage {
+	case storedv1.Label_STAGE_UNSPECIFIED:
+		err = m.claim()
+	case storedv1.Label_STAGE_CLAIMED:
+		err = errors.Join(m.disk.Mend(), m.check(disk.State), m.check(disk.Data))
+	default:
+		err = fmt.Errorf("a newer release wrote this disk: its stage is %d", stage)
+	}
+	if err != nil {
+		return err
+	}
+	partitions := m.disk.block.Partitions()
+	return apply(
+		mount{partitions[disk.State], storage.StateDir, "ext4", inert | unix.MS_NOATIME, "errors=remount-ro"},
+		mount{partitions[disk.Data], "/var", "ext4", unix.MS_NOATIME, "errors=remount-ro"},
+	)
+}
+
+func (m *metal) claim() error {
+	m.say("claiming %s", m.disk.block.Path())
+	if err := m.disk.Claim(); err != nil {
+		return err
+	}
+	if err := m.disk.Announce(); err != nil {
+		return err
+	}
+	if err := errors.Join(m.format(disk.State), m.format(disk.Data)); err != nil {
+		return err
+	}
+	return m.disk.setStage(storedv1.Label_STAGE_CLAIMED)
+}
+
+func (m *metal) format(number int) error {
+	device := m.disk.block.Partitions()[number]
+	if out, err := exec.Command("mke2fs", "-q", "-F", "-t", "ext4", "-m", "1", device).CombinedOutput(); err != nil {
+		return fmt.Errorf("formatting %s: %w: %s", device, err, out)
+	}
+	return nil
+}
+
+// check replays the journal after a crash, and repairs what that leaves. What
+// cannot be repaired is left as it is, unless someone has zeroed it.
+func (m *metal) check(number int) error {
+	device, known := m.disk.block.Partitions()[number]
+	if !known {
+		return fmt.Errorf("%s has lost its partition %d", m.disk.block.Path(), number)
+	}
+	if blank, err := m.disk.Blank(number); err != nil {
+		return err
+	} else if blank {
+		m.say("%s is blank: formatting it", device)
+		return m.format(number)
+	}
+	out, err := e2fsck("-p", device)
+	if err != nil {
+		m.say("repairing %s: %s", device, printable(out))
+		out, err = e2fsck("-fy", device)
+	}
+	if err != nil {
+		return fmt.Errorf("%s is damaged beyond repair: %w: %s", device, err, out)
+	}
+	m.say("checked %s", printable(out))
+	return nil
+}
+
+// e2fsck returns the end of what it printed.
+func e2fsck(mode, device string) (string, error) {
+	cmd := exec.Command("e2fsck", mode, device)
+	out, err := cmd.CombinedOutput()
+	if cmd.ProcessState.ExitCode() == 1 { // it found errors, and corrected them
+		err = nil
+	}
+	return string(bytes.TrimSpace(out[max(0, len(out)-600):])), err
+}
+
+// install copies this disk to the one that selector picks.
+func (m *metal) install(selector string) error {
+	parsed, err := disk.ParseSelector(selector)
+	if err != nil {
+		return err
+	}
+	var drives []disk.Drive
+	for _, b := range devices.Blocks() {
+		if b.Name != m.disk.block.Name && !b.ReadOnly {
+			drives = append(drives, disk.Drive{Name: b.Name, Model: b.Model, Serial: b.Serial, WWID: b.WWID, Size: b.Size})
+		}
+	}
+	drive, err := parsed.Pick(drives)
+	if err != nil {
+		return err
+	}
+	target, err := os.OpenFile("/dev/"+drive.Name, os.O_RDWR|os.O_EXCL, 0)
+	if err != nil {
+		return err
+	}
+	defer target.Close()
+	if size, err := unix.IoctlGetInt(int(target.Fd()), unix.BLKSSZGET); err != nil || size != disk.SectorSize {
+		return errors.Join(fmt.Errorf("%s has sectors of %d bytes, and the image needs %d", target.Name(), size, disk.SectorSize), err)
+	}
+	m.say("the selector picks %s", printable(drive.String()))
+	if err := m.disk.InstallTo(target); err != nil {
+		return err
+	}
+	return errInstalled
+}

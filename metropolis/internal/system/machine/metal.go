@@ -1,0 +1,188 @@
+package machine
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"metropolis.local/pkg/devices"
+)
+
+// retryBoot is how often a machine that failed to boot says why, and tries again if it can.
+const retryBoot = time.Minute
+
+// initialPIDNamespace is the inode number that the kernel gives its own.
+const initialPIDNamespace = 0xEFFFFFFC
+
+// OnMetal reports whether this node has a kernel to itself, on hardware or in
+// a virtual machine. It is false in namespaces, and anywhere outside a node.
+func OnMetal() bool {
+	namespace, _ := os.Readlink("/proc/self/ns/pid") // empty on error
+	return namespace == fmt.Sprintf("pid:[%d]", initialPIDNamespace) && checkRoot() == nil
+}
+
+// metal is PID 1 of a kernel.
+type metal struct {
+	*pid1
+	watchdog watchdog
+	disk     *bootDisk // nil until it is found
+}
+
+// runMetal never returns, since the kernel panics if PID 1 exits.
+func runMetal(p *pid1) {
+	m := &metal{pid1: p}
+	m.console = openConsoles()
+	// These would end a Go program. Children would inherit their being ignored.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGQUIT, unix.SIGABRT, unix.SIGPIPE)
+	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_CAD_OFF) // Ctrl-Alt-Del is now SIGINT
+
+	asked, down := make(chan os.Signal, 1), make(chan struct{})
+	signal.Notify(asked, unix.SIGTERM, unix.SIGINT)
+	go func() {
+		defer close(down)
+		m.live()
+		m.shutDown()
+	}()
+	<-asked
+	action := requestedPower()
+	// Nothing that hangs, on a disk or on the console, can hold up this goroutine.
+	select {
+	case <-down:
+	case <-time.After(stopTimeout + unmountTimeout + eraseTimeout):
+	}
+	m.cutPower(action)
+}
+
+// live runs the node until the machine is asked to go down.
+func (m *metal) live() {
+	if err := m.boot(); errors.Is(err, errInstalled) {
+		m.say("%v", err)
+		m.pause(10 * time.Second) // to be read
+		_ = requestPower(PowerOff)
+		return
+	} else if err != nil {
+		m.giveUpTrial(err.Error())
+		for stopped := false; !stopped; stopped = m.pause(retryBoot) {
+			m.say("%s%s", BootFailedPrefix, printable(err.Error()))
+		}
+		return
+	}
+	// Each round looks for parameters again, so an operator can attach some.
+	for {
+		if err := m.takeParameters(); err != nil {
+			m.say("%s%s", BootFailedPrefix, printable(err.Error()))
+			m.giveUpTrial(err.Error())
+		} else if m.supervise() != exitBootFailed {
+			return
+		}
+		if stopped := m.pause(retryBoot); stopped {
+			return
+		}
+	}
+}
+
+// boot makes ready all that the node process expects.
+func (m *metal) boot() error {
+	for _, step := range []func() error{mountMetal, m.noteSlot, makeDevices, mountCgroupV2, reserve, tuneKernel} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	monitor, err := devices.NewMonitor()
+	if err != nil {
+		return err
+	}
+	monitor.Load()
+	go m.watchdog.run(m.say)
+
+	if m.disk, err = openBootDisk(); err != nil {
+		return err
+	}
+	if install := m.disk.label.GetParameters().GetInstall(); install != nil {
+		monitor.Settle(installQuiet)
+		return m.install(install.GetDisk())
+	}
+	if err := m.mountDisk(); err != nil {
+		return err
+	}
+	if !enrolled() {
+		monitor.Settle(volumeQuiet)
+	}
+	go func() {
+		for {
+			monitor.Next(time.Hour)
+		}
+	}()
+	return finishMounts()
+}
+
+// mountMetal adds to the /dev, /proc and /sys that the initramfs left.
+func mountMetal() error {
+	// Opening it loads the driver of loop devices, which volumes need.
+	if err := unix.Mknod("/dev/loop-control", unix.S_IFCHR|0o600, int(unix.Mkdev(10, 237))); err != nil {
+		return fmt.Errorf("making /dev/loop-control: %w", err)
+	}
+	return apply(append(memoryMounts(),
+		mount{"tracefs", "/sys/kernel/tracing", "tracefs", inert, ""},
+		mount{"bpf", "/sys/fs/bpf", "bpf", inert, "mode=700"},
+	)...)
+}
+
+// tuneKernel sets what belongs to no namespace. The kubelet sets a few more.
+func tuneKernel() error {
+	for name, value := range map[string]string{
+		"self/oom_score_adj":                "-999", // the node's services inherit it, and pods do not
+		"sys/fs/inotify/max_user_instances": "8192",
+		"sys/fs/inotify/max_user_watches":   "1048576",
+		"sys/fs/protected_hardlinks":        "1",
+		"sys/fs/protected_symlinks":         "1",
+		"sys/kernel/kptr_restrict":          "1",
+		"sys/kernel/panic_on_oops":          "1",
+		"sys/kernel/pid_max":                "4194304",
+		"sys/kernel/sysrq":                  "0",
+		"sys/vm/max_map_count":              "1048576",
+	} {
+		if err := os.WriteFile("/proc/"+name, []byte(value), 0); err != nil {
+			return err
+		}
+	}
+	if err := syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 20, Max: 1 << 20}); err != nil {
+		return fmt.Errorf("raising the limit on open files: %w", err)
+	}
+	return nil
+}
+
+// openConsoles returns all of the kernel's consoles, where /dev/console is only one.
+func openConsoles() io.Writer {
+	active, _ := os.ReadFile("/sys/class/tty/console/active")
+	var consoles []io.Writer
+	for name := range strings.FieldsSeq(string(active)) {
+		fd, err := unix.Open("/dev/"+name, unix.O_WRONLY|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
+		if err != nil {
+			continue
+		}
+		// Keys do nothing: Ctrl-S would otherwise stop whoever writes.
+		if t, err := unix.IoctlGetTermios(fd, unix.TCGETS); err == nil {
+			t.Iflag &^= unix.IXON
+			t.Lflag &^= unix.ECHO | unix.ISIG
+			_ = unix.IoctlSetTermios(fd, unix.TCSETS, t)
+		}
+		consoles = append(consoles, lossy{os.NewFile(uintptr(fd), name)})
+	}
+	return io.MultiWriter(consoles...)
+}
+
+// lossy hides a console's errors, so that an absent serial port does not blank the screen.
+type lossy struct{ io.Writer }
+
+func (l lossy) Write(p []byte) (int, error) {
+	_, _ = l.Writer.Write(p)
+	return len(p), nil
+}

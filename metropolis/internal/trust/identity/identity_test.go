@@ -1,0 +1,87 @@
+package identity_test
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/rand"
+	"crypto/x509"
+	"reflect"
+	"strings"
+	"testing"
+
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/pki"
+)
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+func newCluster() *pki.Cluster { return must(pki.OpenCluster(must(pki.NewCluster()))) }
+
+// Every record and certificate holds an ID, so its derivation can never change.
+func TestNodeIDIsStable(t *testing.T) {
+	if got := identity.NodeID([]byte("abc")); got != "metropolis-ba7816bf8f01cfea414140de5dae2223" || !identity.IsNodeID(got) {
+		t.Errorf("got %s", got)
+	}
+}
+
+func TestNodeNames(t *testing.T) {
+	own, other := identity.NodeID([]byte("own")), identity.NodeID([]byte("other"))
+	for name, valid := range map[string]bool{
+		"a": true, "node-1": true, own: true, strings.Repeat("a", 63): true,
+		"": false, "Node": false, "-a": false, "a-": false, "a.b": false, "a\n": false, "a b": false,
+		"localhost": false, other: false, strings.Repeat("a", 64): false,
+	} {
+		if err := identity.CheckNodeName(name, own); (err == nil) != valid {
+			t.Errorf("%q: got %v", name, err)
+		}
+	}
+}
+
+func TestOnlyP256KeysCount(t *testing.T) {
+	larger := must(ecdsa.GenerateKey(elliptic.P384(), rand.Reader))
+	for _, der := range [][]byte{nil, []byte("junk"), must(x509.MarshalPKIXPublicKey(larger.Public()))} {
+		if _, err := identity.ParsePublicKey(der); err == nil {
+			t.Errorf("%x was accepted", der)
+		}
+	}
+}
+
+func TestIdentify(t *testing.T) {
+	cluster, key := newCluster(), must(identity.NewKey())
+	public := must(x509.MarshalPKIXPublicKey(key.Public()))
+	id, curator := identity.NodeID(public), must(cluster.NewCurator("its-node")).Certificate
+	for name, test := range map[string]struct {
+		certificate []byte
+		want        identity.Caller
+	}{
+		"node":            {must(cluster.IssueNode(public)), identity.Caller{Kind: identity.Node, ID: id}},
+		"user":            {must(cluster.IssueUser("ann", public)), identity.Caller{Kind: identity.User, ID: identity.KeyID(public), Name: "ann"}},
+		"curator":         {curator.Raw, identity.Caller{Kind: identity.Curator, ID: "its-node"}},
+		"self-signed":     {certificate: must(pki.SelfSign(key))},
+		"etcd peer":       {certificate: must(cluster.IssueEtcdPeer(public))},
+		"another cluster": {certificate: must(newCluster().IssueUser(identity.Owner, public))},
+		"the CA itself":   {certificate: cluster.Root.Certificate.Raw},
+	} {
+		leaf := must(x509.ParseCertificate(test.certificate))
+		test.want.PublicKey = leaf.RawSubjectPublicKeyInfo
+		if got := identity.Identify([]*x509.Certificate{leaf}, cluster.Root.Certificate); !reflect.DeepEqual(got, test.want) {
+			t.Errorf("%s: got %+v, want %+v", name, got, test.want)
+		}
+	}
+}
+
+func TestCredentialsMustFitTogether(t *testing.T) {
+	cluster := newCluster()
+	c := must(cluster.NewCurator("node"))
+	if _, err := identity.NewCredentials(must(identity.NewKey()), c.Certificate.Raw, c.Authority.Raw); err == nil {
+		t.Error("another key was accepted")
+	}
+	if _, err := identity.NewCredentials(c.Key, c.Certificate.Raw, newCluster().Root.Certificate.Raw); err == nil {
+		t.Error("another CA was accepted")
+	}
+}

@@ -1,0 +1,57 @@
+package mgmt
+
+import (
+	"context"
+	"io"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"metropolis.local/metropolis/internal/trust/rpc"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// Images is a running worker's store of container images. Its methods are those of NodeManagement.
+type Images interface {
+	Load(ctx context.Context, archive io.Reader, name string) ([]string, error)
+	List(context.Context) ([]*pb.Image, error)
+	Remove(ctx context.Context, names []string, dryRun bool) ([]string, error)
+}
+
+func (m *management) checkWorker() error {
+	if m.node.Status().GetNode().GetStatus().GetRunning().GetKubernetesWorker() == nil {
+		return status.Error(codes.FailedPrecondition, "this node does not run KubernetesWorker, so it serves no images")
+	}
+	return nil
+}
+
+func (m *management) ListImages(ctx context.Context, _ *pb.ListImagesRequest) (*pb.ListImagesResponse, error) {
+	if err := m.checkWorker(); err != nil {
+		return nil, err
+	}
+	images, err := m.node.Images.List(ctx)
+	return &pb.ListImagesResponse{Images: images}, err
+}
+
+func (m *management) RemoveImages(ctx context.Context, req *pb.RemoveImagesRequest) (*pb.RemoveImagesResponse, error) {
+	if err := m.checkWorker(); err != nil {
+		return nil, err
+	}
+	names, err := m.node.Images.Remove(ctx, req.GetNames(), req.GetDryRun())
+	return &pb.RemoveImagesResponse{Names: names}, err
+}
+
+func (m *management) LoadImage(stream pb.NodeManagement_LoadImageServer) error {
+	if err := m.checkWorker(); err != nil {
+		return err
+	}
+	first, err := stream.Recv()
+	if err != nil {
+		return err
+	}
+	names, err := m.node.Images.Load(stream.Context(), rpc.DataReader(first.GetData(), stream.Recv), first.GetName())
+	if err != nil {
+		return err
+	}
+	return stream.SendAndClose(&pb.LoadImageResponse{Names: names})
+}

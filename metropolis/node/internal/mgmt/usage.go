@@ -1,0 +1,19 @@
+package mgmt
+
+import (
+	"context"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"metropolis.local/metropolis/internal/system/machine"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+func (*management) GetUsage(context.Context, *pb.GetUsageRequest) (*pb.GetUsageResponse, error) {
+	usage, err := machine.Usage()
+	if err != nil {
+		return nil, status.Errorf(codes.Internal, "reading the machine's usage: %v", err)
+	}
+	return usage, nil
+}

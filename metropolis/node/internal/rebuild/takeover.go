@@ -1,0 +1,82 @@
+package rebuild
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/rpc"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+const (
+	// searchTimeout bounds the whole search. A node that it does not get to protects itself.
+	searchTimeout = 5 * time.Second
+	searchWidth   = 512
+)
+
+// checkTakeOver refuses to restore a cluster that still serves, unless the caller has named it.
+func (s *Server) checkTakeOver(ctx context.Context, rebuilt *storedv1.Rebuilt, named string) error {
+	switch name := rebuilt.GetWatched().GetSettings().GetName(); named {
+	case "":
+		credentials, err := identity.NewCredentials(s.Credentials.Key, rebuilt.GetCertificate(), rebuilt.GetSummary().GetAuthority())
+		if err != nil {
+			return err
+		}
+		if address := findQuorum(ctx, credentials, rebuilt.GetOldAddresses()); address != "" {
+			return status.Errorf(codes.FailedPrecondition, "the cluster %s still has its quorum, at %s: rehearse out of its reach, "+
+				"or undo all that it has stored since the backup with --take-over %[1]s", name, address)
+		}
+		return ctx.Err() // A search that was cut short looks like one that found nothing.
+	case name:
+		return nil
+	default:
+		return status.Errorf(codes.InvalidArgument, "the backup is of the cluster %s, and not of %.80q", name, named)
+	}
+}
+
+// findQuorum returns the address of a curator that serves, or nothing. The members may have changed
+// since the backup, so it asks each node where they are now.
+func findQuorum(ctx context.Context, credentials *identity.Credentials, nodes []string) (found string) {
+	ctx, cancel := context.WithTimeout(ctx, searchTimeout)
+	defer cancel()
+	var checked sync.Map // by address
+	var first sync.Once
+	var checks sync.WaitGroup
+	check := func(address string) {
+		if _, repeated := checked.LoadOrStore(address, nil); repeated {
+			return
+		}
+		checks.Go(func() {
+			serves := func(conn *grpc.ClientConn) error { return rpc.NewCuratorCheck(conn)(ctx) }
+			if rpc.Call(ports.On(address, ports.Curator), credentials.ClientTLS(identity.CuratorName), serves) == nil {
+				first.Do(func() { found = address })
+				cancel()
+			}
+		})
+	}
+	var asking errgroup.Group
+	asking.SetLimit(searchWidth)
+	for _, address := range nodes {
+		asking.Go(func() error {
+			return rpc.Call(ports.On(address, ports.Management), credentials.ClientTLS(identity.AnyNodeName), func(conn *grpc.ClientConn) error {
+				reply, err := pb.NewNodeManagementClient(conn).UpdateAddresses(ctx, &pb.UpdateAddressesRequest{})
+				for _, member := range reply.GetBackends().GetMembers() {
+					check(member.GetAddress())
+				}
+				return err
+			})
+		})
+	}
+	_ = asking.Wait() // After a disaster most nodes are silent.
+	checks.Wait()
+	return found
+}

@@ -1,0 +1,139 @@
+package roleserver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net/netip"
+
+	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/control/consensus"
+	"metropolis.local/metropolis/internal/kubernetes/controller"
+	"metropolis.local/metropolis/internal/kubernetes/worker"
+	"metropolis.local/metropolis/node/internal/uplink"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// seatKey is the consensus role's key. A member ID of zero is no seat.
+type seatKey struct {
+	memberID uint64
+	epoch    uint64
+	quota    int64
+	// awaited is set while the node has the role but no seat, as between a damaged one and the next.
+	awaited bool
+}
+
+func consensusWish(a *storedv1.Assignment) (seatKey, bool) {
+	key := seatKey{memberID: a.GetWatched().GetNode().GetSeat().GetMemberId(), quota: a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}
+	key.epoch = a.GetWatched().GetPosition().GetEpoch()
+	if uplink.Confirmed(a) {
+		key.awaited = key.memberID == 0 && a.GetWatched().GetNode().GetRoles().GetConsensusMember() != nil
+		return key, true
+	}
+	// Until a curator speaks, etcd's data is believed over the assignment, and none is erased.
+	key.memberID = cmp.Or(consensus.SavedSeat(), key.memberID)
+	return key, key.memberID != 0
+}
+
+func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
+	if key.awaited {
+		return consensus.Erase(ctx, key.epoch)
+	}
+	if key.memberID == 0 {
+		return errors.Join(consensus.Erase(ctx, key.epoch), consensus.EraseAside())
+	}
+	member := &consensus.Member{
+		ID:          key.memberID,
+		Epoch:       key.epoch,
+		Credentials: r.Credentials,
+		QuotaBytes:  key.quota,
+		Curator:     r.Uplink.Curator,
+		Backends:    &r.Uplink.Backends,
+	}
+	// etcd would go on writing to its peers over connections from the old address, which lead nowhere.
+	return r.Uplink.AtEachAddress(ctx, func(ctx context.Context, _ netip.Addr) error { return member.Run(ctx) })
+}
+
+// controllerWish holds only once the node votes, since an apiserver cannot use a learner.
+func controllerWish(a *storedv1.Assignment) (config.Key, bool) {
+	node := a.GetWatched().GetNode()
+	key := config.Part(controller.Foundation).Of(a.GetWatched().GetSettings())
+	return key, node.GetRoles().GetKubernetesController() != nil && node.GetSeat() != nil && !node.GetSeat().GetLearner()
+}
+
+func (r *Roleserver) controller(ctx context.Context, key config.Key) error {
+	watched := r.watched()
+	settings, err := key.Settings()
+	if err != nil {
+		return err
+	}
+	return r.Uplink.AtEachAddress(ctx, func(ctx context.Context, address netip.Addr) error {
+		c := &controller.Controller{
+			NodeID:       r.Credentials.ID(),
+			Name:         watched.GetNode().GetName(),
+			Address:      address,
+			Settings:     settings,
+			Latest:       followSettings(ctx, &r.Uplink.Assignment, keyed(controllerWish, key)),
+			Curator:      r.Uplink.Curator,
+			Users:        &r.Uplink.Users,
+			EtcdEndpoint: consensus.Endpoint,
+		}
+		return c.Run(ctx)
+	})
+}
+
+// workerWish is the worker role's key: the settings that it is built on, or none, to clear it away. Pods
+// are left alone until the node knows which.
+func workerWish(a *storedv1.Assignment) (key config.Key, known bool) {
+	if a.GetWatched().GetNode().GetRoles().GetKubernetesWorker() == nil {
+		return "", a.GetWatched() != nil
+	}
+	return config.Part(worker.Foundation).Of(a.GetWatched().GetSettings()), true
+}
+
+func (r *Roleserver) worker(ctx context.Context, key config.Key) error {
+	if key == "" {
+		if !worker.Remains() {
+			return nil
+		}
+		return worker.Teardown(ctx)
+	}
+	watched := r.watched()
+	settings, err := key.Settings()
+	if err != nil {
+		return err
+	}
+	podCIDR, err := netip.ParsePrefix(watched.GetNode().GetPodCidr())
+	if err != nil {
+		return err
+	}
+	return r.Uplink.AtEachAddress(ctx, func(ctx context.Context, address netip.Addr) error {
+		w := &worker.Worker{
+			NodeID:   r.Credentials.ID(),
+			Name:     watched.GetNode().GetName(),
+			Address:  address,
+			PodCIDR:  podCIDR,
+			NodeKey:  r.Credentials.Key,
+			Settings: settings,
+			Latest:   followSettings(ctx, &r.Uplink.Assignment, keyed(workerWish, key)),
+			Curator:  r.Uplink.Curator,
+			Peers:    r.Peers,
+			Backends: &r.Uplink.Backends,
+			Halting:  r.Halting,
+
+			LostCurators: r.Uplink.LostCurators,
+		}
+		return w.Run(ctx)
+	})
+}
+
+func (r *Roleserver) watched() *pb.WatchNodeResponse { return r.Uplink.Assignment.Get().GetWatched() }
+
+// keyed returns whether an assignment still calls for a role with this key.
+func keyed(wish func(*storedv1.Assignment) (config.Key, bool), key config.Key) func(*storedv1.Assignment) bool {
+	return func(a *storedv1.Assignment) bool {
+		now, run := wish(a)
+		return run && now == key
+	}
+}
