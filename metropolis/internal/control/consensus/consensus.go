@@ -22,7 +22,9 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 
+	"metropolis.local/metropolis/internal/control/consensus/maintenance"
 	"metropolis.local/metropolis/internal/control/curator"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/control/snapshots"
 	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/ports"
@@ -103,8 +105,8 @@ func (m *Member) serve(ctx context.Context) error {
 	}
 
 	c := &curator.Curator{NodeID: m.Credentials.ID(), Etcd: client, Listen: ports.On("", ports.Curator)}
-	c.Levers = &curator.Levers{
-		MaxQuota: MaxQuota(), RaiseQuota: m.raisedQuota.Set, MakeRoom: MakeRoom, Condemn: func(why string) { m.condemn(ctx, why) },
+	c.Maintenance = &maintenance.Hooks{
+		MaxQuota: MaxQuota(), RaiseQuota: m.raisedQuota.Set, MakeRoom: MakeRoom, MarkCorrupt: func(why string) { m.condemn(ctx, why) },
 	}
 	c.Snapshots, c.Bundles = snapshots.Store{Dir: snapshots.Dir}, bundle.Store{Dir: bundle.Dir}
 	if err := supervisor.Start(ctx, "curator", c.Run).Ready(ctx); err != nil {
@@ -119,7 +121,7 @@ func (m *Member) serve(ctx context.Context) error {
 func settle(ctx context.Context, client *clientv3.Client) error {
 	var founding storedv1.Founding
 	if err := storage.Load(foundingFile, &founding); err == nil {
-		if err := curator.Found(ctx, client, &founding); err != nil {
+		if err := store.Bootstrap(ctx, client, &founding); err != nil {
 			return err
 		}
 		if err := storage.Erase(foundingFile); err != nil {

@@ -14,7 +14,7 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"metropolis.local/metropolis/internal/control/curator"
+	"metropolis.local/metropolis/internal/control/curator/membership"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
@@ -30,22 +30,22 @@ const (
 // runEtcd is the service that runs etcd. It is healthy once the member votes: a learner refuses
 // writes and watches, so nothing can use it before.
 func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, raisedQuota int64) error {
-	var membership storedv1.Membership
-	if err := storage.Load(membershipFile, &membership); err != nil {
+	var saved storedv1.Membership
+	if err := storage.Load(membershipFile, &saved); err != nil {
 		return err
 	}
-	if err := m.vet(ctx, &membership); err != nil {
+	if err := m.vet(ctx, &saved); err != nil {
 		return err
 	}
-	quota, err := m.fitQuota(&membership, raisedQuota)
+	quota, err := m.fitQuota(&saved, raisedQuota)
 	if err != nil {
 		return err
 	}
-	bootstrap, err := m.bootstrapFlags(ctx, &membership)
+	bootstrap, err := m.bootstrapFlags(ctx, &saved)
 	if err != nil {
 		return err
 	}
-	if err := m.writePeerFiles(&membership); err != nil {
+	if err := m.writePeerFiles(&saved); err != nil {
 		return err
 	}
 	return supervisor.Process{
@@ -76,7 +76,7 @@ func (m *Member) etcdArgs(quota int64) []string {
 		"--listen-metrics-urls=unix://" + metricsSocket,
 
 		"--listen-peer-urls=https://" + ports.On("0.0.0.0", ports.EtcdPeer),
-		"--initial-advertise-peer-urls=" + curator.PeerURL(m.Credentials.ID()),
+		"--initial-advertise-peer-urls=" + membership.PeerURL(m.Credentials.ID()),
 		"--peer-cert-file=" + peerPairFile,
 		"--peer-key-file=" + peerPairFile,
 		"--peer-trusted-ca-file=" + peerCAFile,
@@ -86,7 +86,7 @@ func (m *Member) etcdArgs(quota int64) []string {
 		"--tls-min-version=TLS1.3",
 
 		// With etcd's one, a learner that never catches up would keep out every other.
-		"--max-learners=" + strconv.Itoa(curator.MaxMembers),
+		"--max-learners=" + strconv.Itoa(membership.MaxMembers),
 		// The quota does not count the log. By default that keeps 10,000 entries, each of up to 1.5 MiB, and 5 files more.
 		"--snapshot-count=500",
 		"--max-wals=2",
@@ -98,10 +98,10 @@ func (m *Member) etcdArgs(quota int64) []string {
 }
 
 // bootstrapFlags tells etcd how to begin if it has no log yet.
-func (m *Member) bootstrapFlags(ctx context.Context, membership *storedv1.Membership) ([]string, error) {
+func (m *Member) bootstrapFlags(ctx context.Context, saved *storedv1.Membership) ([]string, error) {
 	self := m.Credentials.ID()
-	if membership.GetFounder() || hasLog(dataDir(m.ID)) {
-		return []string{"--initial-cluster=" + self + "=" + curator.PeerURL(self), "--initial-cluster-token=" + clusterToken}, nil
+	if saved.GetFounder() || hasLog(dataDir(m.ID)) {
+		return []string{"--initial-cluster=" + self + "=" + membership.PeerURL(self), "--initial-cluster-token=" + clusterToken}, nil
 	}
 
 	backends, err := m.Backends.Await(ctx, func(b *pb.Backends) bool {
@@ -112,7 +112,7 @@ func (m *Member) bootstrapFlags(ctx context.Context, membership *storedv1.Member
 	}
 	var peers []string
 	for _, member := range backends.GetMembers() {
-		peers = append(peers, member.GetNodeId()+"="+curator.PeerURL(member.GetNodeId()))
+		peers = append(peers, member.GetNodeId()+"="+membership.PeerURL(member.GetNodeId()))
 	}
 	return []string{"--initial-cluster=" + strings.Join(peers, ","), "--initial-cluster-state=existing"}, nil
 }
@@ -122,7 +122,7 @@ func hasLog(dir string) bool {
 	return len(logs) > 0
 }
 
-func (m *Member) writePeerFiles(membership *storedv1.Membership) error {
+func (m *Member) writePeerFiles(saved *storedv1.Membership) error {
 	key, err := x509.MarshalPKCS8PrivateKey(m.Credentials.Key)
 	if err != nil {
 		return fmt.Errorf("encode the node's key: %w", err)
@@ -130,7 +130,7 @@ func (m *Member) writePeerFiles(membership *storedv1.Membership) error {
 	encode := func(kind string, der []byte) []byte { return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}) }
 	return errors.Join(
 		os.MkdirAll(runDir, 0o700),
-		storage.WriteDerived(peerPairFile, append(encode("CERTIFICATE", membership.GetCertificate()), encode("PRIVATE KEY", key)...)),
-		storage.WriteDerived(peerCAFile, encode("CERTIFICATE", membership.GetAuthority())),
+		storage.WriteDerived(peerPairFile, append(encode("CERTIFICATE", saved.GetCertificate()), encode("PRIVATE KEY", key)...)),
+		storage.WriteDerived(peerCAFile, encode("CERTIFICATE", saved.GetAuthority())),
 	)
 }

@@ -21,6 +21,7 @@ import (
 	"go.uber.org/zap"
 
 	"metropolis.local/metropolis/internal/control/curator"
+	"metropolis.local/metropolis/internal/control/curator/membership"
 	"metropolis.local/metropolis/internal/storage"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
@@ -55,8 +56,8 @@ func Rebuild(ctx context.Context, source, output string, order *storedv1.Rebuild
 		SkipHashCheck:  !order.GetFromSnapshot(),
 		OutputDataDir:  output,
 		Name:           self,
-		PeerURLs:       []string{curator.PeerURL(self)},
-		InitialCluster: self + "=" + curator.PeerURL(self),
+		PeerURLs:       []string{membership.PeerURL(self)},
+		InitialCluster: self + "=" + membership.PeerURL(self),
 		// It gives the cluster and the seat IDs that no earlier one had.
 		InitialClusterToken: rand.Text(),
 		RevisionBump:        uint64(max(int64(order.GetLeastEpoch())*revisionsPerEpoch-found.Revision, revisionsPerEpoch)),
@@ -66,7 +67,7 @@ func Rebuild(ctx context.Context, source, output string, order *storedv1.Rebuild
 		return nil, fmt.Errorf("restore the database: %w", err)
 	}
 	err = withEtcd(ctx, offline(output, self, log), func(client *clientv3.Client, memberID uint64) (err error) {
-		if rebuilt, err = curator.Refound(ctx, client, order, memberID); err != nil || !order.GetFromSnapshot() {
+		if rebuilt, err = curator.BeginEpoch(ctx, client, order, memberID); err != nil || !order.GetFromSnapshot() {
 			return err
 		}
 		rebuilt.Summary.LostClaims, err = restoreVolumes(ctx, client, rebuilt.GetSummary().GetReplaced().GetId())
@@ -155,15 +156,15 @@ func DatabaseSize(dir string) int64 {
 }
 
 // Adopt makes what Rebuild wrote to dir the data of this node's only seat. It can be repeated.
-func Adopt(ctx context.Context, dir string, membership *storedv1.Membership) error {
-	seat := dataDir(membership.GetMemberId())
+func Adopt(ctx context.Context, dir string, saved *storedv1.Membership) error {
+	seat := dataDir(saved.GetMemberId())
 	if _, err := os.Stat(seat); errors.Is(err, fs.ErrNotExist) {
 		if err := errors.Join(os.MkdirAll(dataRoot, 0o700), os.Rename(dir, seat)); err != nil {
 			return err
 		}
 	}
-	if err := errors.Join(storage.Erase(foundingFile), storage.Save(membershipFile, membership)); err != nil {
+	if err := errors.Join(storage.Erase(foundingFile), storage.Save(membershipFile, saved)); err != nil {
 		return err
 	}
-	return clearSeats(ctx, membership.GetMemberId(), true)
+	return clearSeats(ctx, saved.GetMemberId(), true)
 }

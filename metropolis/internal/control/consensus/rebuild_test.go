@@ -25,7 +25,7 @@ import (
 	"k8s.io/client-go/kubernetes/scheme"
 
 	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/control/curator"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/kubernetes/localpv"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/pki"
@@ -65,7 +65,7 @@ func newDoomed(t *testing.T) *doomed {
 	<-d.etcd.Server.ReadyNotify()
 	d.Client = v3client.New(d.etcd.Server)
 	t.Cleanup(func() { _ = d.Close() })
-	succeed(t, curator.Found(t.Context(), d, &storedv1.Founding{
+	succeed(t, store.Bootstrap(t.Context(), d, &storedv1.Founding{
 		Pki: authorities, Cluster: &storedv1.Cluster{Settings: config.Default()}, Node: d.node, OwnerPublicKey: public,
 	}))
 	return d

@@ -14,7 +14,7 @@ import (
 	"go.etcd.io/etcd/client/pkg/v3/types"
 	etcdmembership "go.etcd.io/etcd/server/v3/etcdserver/api/membership"
 
-	"metropolis.local/metropolis/internal/control/curator"
+	"metropolis.local/metropolis/internal/control/curator/membership"
 	"metropolis.local/metropolis/internal/control/snapshots"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/trust/pki"
@@ -41,7 +41,7 @@ func dataDir(memberID uint64) string {
 // Found prepares this node's disk to start a new cluster. It gives founding's node the first seat.
 func Found(founding *storedv1.Founding, authorities *pki.Cluster) error {
 	node := founding.GetNode()
-	peerURL, err := url.Parse(curator.PeerURL(node.GetId()))
+	peerURL, err := url.Parse(membership.PeerURL(node.GetId()))
 	if err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -14,16 +15,16 @@ import (
 // authorize checks that the caller's key still counts, and a user's role. It syncs the cache to do
 // so, and thereby for the handler too.
 func (s *server) authorize(ctx context.Context, caller identity.Caller, need pb.Permission) error {
-	if err := s.store.sync(ctx); err != nil {
+	if err := s.store.Sync(ctx); err != nil {
 		return err
 	}
-	return read(s.store, func(r *records) error {
+	return store.Read(s.store, func(r *store.Records) error {
 		switch {
 		case caller.Kind == identity.User:
-			return s.store.admitted.Get().Check(caller, need)
-		case !isEnrolled(r.nodes[caller.ID]):
-			return r.refusal(caller.ID)
-		case caller.Kind == identity.Curator && r.nodes[caller.ID].GetSeat() == nil:
+			return s.store.Admitted.Get().Check(caller, need)
+		case !store.IsEnrolled(r.Nodes[caller.ID]):
+			return refusal(r, caller.ID)
+		case caller.Kind == identity.Curator && r.Nodes[caller.ID].GetSeat() == nil:
 			return status.Errorf(codes.PermissionDenied, "%s is no longer a ConsensusMember", caller.ID)
 		}
 		return nil
@@ -32,8 +33,8 @@ func (s *server) authorize(ctx context.Context, caller identity.Caller, need pb.
 
 // refusal is the error for a node that has no record. Only a tombstone makes it final: a node acts
 // on that by erasing its etcd data.
-func (r *records) refusal(id string) error {
-	if r.tombstones[id] == nil {
+func refusal(r *store.Records, id string) error {
+	if r.Tombstones[id] == nil {
 		return status.Errorf(codes.PermissionDenied, "the cluster has no record of node %s", id)
 	}
 	refused, err := status.New(codes.PermissionDenied, "this node was deleted from the cluster: wipe it to enrol it again").WithDetails(&pb.NodeDeleted{})
@@ -45,23 +46,23 @@ func (r *records) refusal(id string) error {
 
 // callingNode returns the record of the node that made a call, or nil if it has just been deleted.
 func (s *server) callingNode(ctx context.Context) *pb.Node {
-	return s.store.node(rpc.CallerOf(ctx).ID)
+	return s.store.Node(rpc.CallerOf(ctx).ID)
 }
 
 // asNode runs a stream's handler with a context that also ends when the calling node is deleted.
-func (s *server) asNode(ctx context.Context, handle func(context.Context, *nodeView) error) error {
+func (s *server) asNode(ctx context.Context, handle func(context.Context, *store.NodeView) error) error {
 	id := rpc.CallerOf(ctx).ID
-	refusal := func(r *records) error { return r.refusal(id) }
-	view := read(s.store, func(*records) *nodeView { return s.store.nodes[id] })
+	refuse := func(r *store.Records) error { return refusal(r, id) }
+	view := s.store.NodeView(id)
 	if view == nil {
-		return read(s.store, refusal)
+		return store.Read(s.store, refuse)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(view.exists, cancel)()
+	defer context.AfterFunc(view.Exists, cancel)()
 	err := handle(ctx, view)
-	if view.exists.Err() != nil {
-		return read(s.store, refusal)
+	if view.Exists.Err() != nil {
+		return store.Read(s.store, refuse)
 	}
 	return err
 }

@@ -13,8 +13,11 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"metropolis.local/metropolis/internal/control/backup"
+	"metropolis.local/metropolis/internal/control/consensus/maintenance"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/control/snapshots"
 	"metropolis.local/metropolis/internal/version"
+	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -39,7 +42,7 @@ func (s *server) TakeBackup(_ *pb.TakeBackupRequest, stream pb.Management_TakeBa
 	case errors.Is(err, errNoRecoveryKey):
 		return status.Error(codes.FailedPrecondition, err.Error())
 	}
-	return etcdError(err)
+	return store.EtcdError(err)
 }
 
 type backupSender struct {
@@ -57,11 +60,11 @@ func (b backupSender) Write(p []byte) (int, error) {
 
 // WriteBackup writes a backup of an etcd beside which no curator runs.
 func WriteBackup(ctx context.Context, etcd *clientv3.Client, w io.Writer) (_ *pb.Backup, err error) {
-	s := (&Curator{Etcd: etcd}).newServer(ctx)
-	if s.clusterPKI, err = loadPKI(ctx, etcd); err != nil {
+	s := &server{etcd: etcd, store: store.New(etcd, supervisor.Log(ctx)), maintenance: &maintenance.Maintainer{}}
+	if s.clusterPKI, err = store.LoadPKI(ctx, etcd); err != nil {
 		return nil, err
 	}
-	if _, err := s.store.load(ctx); err != nil {
+	if _, err := s.store.Load(ctx); err != nil {
 		return nil, err
 	}
 	return s.writeBackup(ctx, w)
@@ -69,12 +72,12 @@ func WriteBackup(ctx context.Context, etcd *clientv3.Client, w io.Writer) (_ *pb
 
 // writeBackup encrypts a snapshot of this member's etcd, which is one transaction's view of it.
 func (s *server) writeBackup(ctx context.Context, w io.Writer) (*pb.Backup, error) {
-	// A snapshot asks no other member. This read waits until the local one has every acknowledged write.
-	got, err := s.etcd.Get(ctx, changedKey)
+	// A snapshot asks no other member, so the local one must catch up first.
+	revision, err := s.store.EtcdRevision(ctx)
 	if err != nil {
 		return nil, err
 	}
-	cluster := read(s.store, func(r *records) *storedv1.Cluster { return r.cluster })
+	cluster := store.Read(s.store, func(r *store.Records) *storedv1.Cluster { return r.Cluster })
 	recipient, err := backup.ParseRecipient(cluster.GetRecovery().GetRecipient())
 	if err != nil {
 		return nil, errNoRecoveryKey
@@ -83,14 +86,13 @@ func (s *server) writeBackup(ctx context.Context, w io.Writer) (*pb.Backup, erro
 		ClusterName: cluster.GetSettings().GetName(),
 		Authority:   s.clusterPKI.Root.Certificate.Raw,
 		Epoch:       cluster.GetEpoch(),
-		Revision:    got.Header.Revision,
+		Revision:    revision,
 		Time:        timestamppb.Now(),
 		Version:     version.String(),
 	}
-	s.upkeep.copying.RLock()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	context.AfterFunc(ctx, s.upkeep.copying.RUnlock) // That ends the snapshot, even if w is stuck.
+	s.maintenance.HoldOff(ctx) // The end of ctx ends the snapshot too, even if w is stuck.
 	taken, err := s.etcd.SnapshotWithVersion(ctx)
 	if err != nil {
 		return nil, err
@@ -121,10 +123,10 @@ type snapshotPlan struct {
 
 // snapshotPlan is a key for supervisor.While, over the revision of the records.
 func (s *server) snapshotPlan(int64) (snapshotPlan, bool) {
-	plan := read(s.store, func(r *records) snapshotPlan {
-		_, settings := r.served(s.nodeID)
-		wish := settings.GetSnapshots()
-		return snapshotPlan{wish.GetInterval().AsDuration(), wish.GetKeep(), r.cluster.GetRecovery().GetRecipient(), r.cluster.GetEpoch()}
+	plan := store.Read(s.store, func(r *store.Records) snapshotPlan {
+		_, settings := r.ServedSettings(s.nodeID)
+		desired := settings.GetSnapshots()
+		return snapshotPlan{desired.GetInterval().AsDuration(), desired.GetKeep(), r.Cluster.GetRecovery().GetRecipient(), r.Cluster.GetEpoch()}
 	})
 	return plan, plan.recipient != "" && s.snapshots.Dir != ""
 }
@@ -143,7 +145,7 @@ func (s *server) keepSnapshots(ctx context.Context, plan snapshotPlan) error {
 		Take:     s.writeBackup,
 		Requests: s.snapshotRequests,
 		DatabaseBytes: func(ctx context.Context) (int64, error) {
-			member, err := s.raftStatus(ctx)
+			member, err := s.store.RaftStatus(ctx)
 			if err != nil {
 				return 0, err
 			}
@@ -151,4 +153,12 @@ func (s *server) keepSnapshots(ctx context.Context, plan snapshotPlan) error {
 		},
 	}
 	return schedule.Run(ctx)
+}
+
+// takeSnapshot takes one now, unless the settings keep none.
+func (s *server) takeSnapshot(ctx context.Context) error {
+	if plan, on := s.snapshotPlan(0); !on || plan.keep == 0 {
+		return nil
+	}
+	return s.snapshotRequests.Take(ctx)
 }

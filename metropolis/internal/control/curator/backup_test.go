@@ -18,6 +18,8 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"metropolis.local/metropolis/internal/control/backup"
+	"metropolis.local/metropolis/internal/control/consensus/maintenance"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/control/snapshots"
 	"metropolis.local/metropolis/internal/ports"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -27,16 +29,16 @@ import (
 // giveRecoveryKey does what a bootstrap would have.
 func (c *cluster) giveRecoveryKey() *backup.Key {
 	key := must(backup.NewKey())
-	check(c.t, storeOn(c).edit(c.ctx, func(r *records, b *batch) error {
-		b.put(clusterKey, &storedv1.Cluster{Format: format, Epoch: 1, Settings: r.cluster.GetSettings(), Recovery: must(key.Recovery())})
+	check(c.t, storeOn(c).Edit(c.ctx, func(r *store.Records, b *store.Batch) error {
+		b.PutCluster(&storedv1.Cluster{Format: 1, Epoch: 1, Settings: r.Cluster.GetSettings(), Recovery: must(key.Recovery())})
 		return nil
 	}))
 	return key
 }
 
-func storeOn(c *cluster) *store {
-	s := newStore(c.first.client)
-	c.supervise("store", s.follow)
+func storeOn(c *cluster) *store.Store {
+	s := store.New(c.first.client, zap.NewNop())
+	c.supervise("store", s.Follow)
 	return s
 }
 
@@ -102,8 +104,8 @@ func TestSnapshotsFollowTheSettings(t *testing.T) {
 	defer f.Close()
 	inspectBackup(t, f, key)
 
-	check(t, storeOn(c).edit(c.ctx, func(r *records, b *batch) error {
-		b.put(clusterKey, &storedv1.Cluster{Format: format, Epoch: 1, Recovery: r.cluster.GetRecovery()})
+	check(t, storeOn(c).Edit(c.ctx, func(r *store.Records, b *store.Batch) error {
+		b.PutCluster(&storedv1.Cluster{Format: 1, Epoch: 1, Recovery: r.Cluster.GetRecovery()})
 		return nil
 	}))
 	await(t, "none is kept", func() bool { return len(must(kept.List())) == 0 })
@@ -113,8 +115,8 @@ func TestDefragmentingWaitsForASlowBackup(t *testing.T) {
 	c := newCluster(t)
 	c.giveRecoveryKey()
 	c.first.stopCurator()
-	levers := &Levers{MakeRoom: func(context.Context, int64) error { return nil }}
-	c.supervise("curator", (&Curator{NodeID: c.first.id, Etcd: c.first.client, Listen: ports.On(c.first.address, ports.Curator), Levers: levers}).Run)
+	hooks := &maintenance.Hooks{MakeRoom: func(context.Context, int64) error { return nil }}
+	c.supervise("curator", (&Curator{NodeID: c.first.id, Etcd: c.first.client, Listen: ports.On(c.first.address, ports.Curator), Maintenance: hooks}).Run)
 	value, repair := make([]byte, 1<<20), &pb.RepairEtcdRequest{}
 	for i := range 24 { // More than gRPC lets a server send ahead.
 		must(rand.Read(value))

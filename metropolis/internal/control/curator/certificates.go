@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/pki"
 	"metropolis.local/metropolis/internal/trust/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -15,7 +16,7 @@ import (
 func (s *server) IssuePeerCertificate(ctx context.Context, _ *pb.IssuePeerCertificateRequest) (*pb.IssuePeerCertificateResponse, error) {
 	node := s.callingNode(ctx)
 	if node.GetSeat() == nil {
-		return nil, status.Error(codes.PermissionDenied, "this node has no seat in etcd")
+		return nil, status.Error(codes.PermissionDenied, "this node is not a member of etcd")
 	}
 	certificate, err := s.clusterPKI.IssueEtcdPeer(node.GetPublicKey())
 	if err != nil {
@@ -42,7 +43,7 @@ func (s *server) GetKubernetesKeys(ctx context.Context, _ *pb.GetKubernetesKeysR
 }
 
 func (s *server) IssueKubernetesCredential(ctx context.Context, request *pb.IssueKubernetesCredentialRequest) (*pb.IssueKubernetesCredentialResponse, error) {
-	certificate, err := s.kubernetesPKI.IssueForUser(s.store.admitted.Get()[rpc.CallerOf(ctx).ID], s.callersSettings(ctx), request.GetPublicKey())
+	certificate, err := s.kubernetesPKI.IssueForUser(s.store.Admitted.Get()[rpc.CallerOf(ctx).ID], s.callersSettings(ctx), request.GetPublicKey())
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
@@ -50,8 +51,8 @@ func (s *server) IssueKubernetesCredential(ctx context.Context, request *pb.Issu
 }
 
 func (s *server) callersSettings(ctx context.Context) *pb.ClusterSettings {
-	return read(s.store, func(r *records) *pb.ClusterSettings {
-		_, settings := r.served(rpc.CallerOf(ctx).ID)
+	return store.Read(s.store, func(r *store.Records) *pb.ClusterSettings {
+		_, settings := r.ServedSettings(rpc.CallerOf(ctx).ID)
 		return settings
 	})
 }

@@ -11,6 +11,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/control/consensus/maintenance"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/pki"
@@ -44,7 +46,7 @@ type node struct {
 	c           *cluster
 	name        string
 	credentials *identity.Credentials
-	levers      *Levers
+	hooks       *maintenance.Hooks
 }
 
 // newCluster founds a cluster of one node, and makes the test a parallel one.
@@ -66,7 +68,7 @@ func newCluster(t *testing.T, adjust ...func(*pb.ClusterSettings)) *cluster {
 	c.first, c.front = n, n
 	n.startEtcd(nil)
 	podRange, _ := config.PodRange(settings, 0)
-	check(t, Found(ctx, n.client, &storedv1.Founding{
+	check(t, store.Bootstrap(ctx, n.client, &storedv1.Founding{
 		Pki:            stored,
 		Cluster:        &storedv1.Cluster{Settings: settings, Claim: &pb.ClaimClusterResponse{Authority: c.owner.Authority.Raw}},
 		OwnerPublicKey: owner.publicKey,

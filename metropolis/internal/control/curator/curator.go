@@ -9,9 +9,13 @@
 // does, it brings its cache up to the latest write, so no caller sees the past. One elected leader
 // does the work that must be serial. Reads, heartbeats, certificates and etcd's upkeep need no leader
 // and no write.
+//
+// This package has the handlers, with the rules of enrolment and users. The records are in store,
+// and the rest of the work in liveness, membership and operations.
 package curator
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -20,6 +24,12 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
+	"metropolis.local/metropolis/internal/control/consensus/maintenance"
+	"metropolis.local/metropolis/internal/control/curator/kubeclient"
+	"metropolis.local/metropolis/internal/control/curator/liveness"
+	"metropolis.local/metropolis/internal/control/curator/membership"
+	"metropolis.local/metropolis/internal/control/curator/operations"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/control/snapshots"
 	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/storage"
@@ -39,8 +49,8 @@ type Curator struct {
 	Etcd *clientv3.Client
 	// Listen is the address to serve on. Other curators are sought on ports.Curator.
 	Listen string
-	// Levers, if not nil, make the curator look after its member's database and etcd's alarms.
-	Levers *Levers
+	// Maintenance, if not nil, makes the curator look after its member's database and etcd's alarms.
+	Maintenance *maintenance.Hooks
 	// Snapshots is where scheduled backups go. With no directory, none is taken.
 	Snapshots snapshots.Store
 	// Bundles is where this node keeps the bundle of an update.
@@ -53,13 +63,17 @@ type server struct {
 	pb.UnimplementedEnrolmentServer
 	pb.UnimplementedManagementServer
 
-	nodeID        string
-	etcd          *clientv3.Client
-	store         *store
-	heartbeats    *heartbeats
-	upkeep        upkeep
-	eventLog      *zap.Logger
-	storingEvent  chan struct{} // held while an event is stored
+	nodeID string
+	etcd   *clientv3.Client
+	log    *zap.Logger
+
+	store       *store.Store
+	liveness    *liveness.Tracker
+	membership  *membership.Manager
+	operations  *operations.Engine
+	maintenance *maintenance.Maintainer
+	kubernetes  *kubeclient.Dialer
+
 	clusterPKI    *pki.Cluster
 	kubernetesPKI *pki.Kubernetes
 	credentials   *identity.Credentials
@@ -76,40 +90,31 @@ func (c *Curator) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := supervisor.Start(ctx, "cache", s.store.follow).Ready(ctx); err != nil {
+	if err := supervisor.Start(ctx, "cache", s.store.Follow).Ready(ctx); err != nil {
 		return err
 	}
 	supervisor.Note(ctx, "")
 	metrics.Offer(ctx, s.measure)
 
 	api := supervisor.Start(ctx, "api", func(ctx context.Context) error { return s.serve(ctx, c.Listen) })
-	supervisor.Start(ctx, "heartbeats", s.gatherHeartbeats)
-	supervisor.Start(ctx, "snapshots", supervisor.While(&s.store.revision, s.snapshotPlan, s.keepSnapshots))
-	supervisor.Start(ctx, "handover", supervisor.While(&s.store.backends, s.when(false), s.handOver))
-	supervisor.Start(ctx, "leader", supervisor.While(&s.store.backends, s.when(true), s.lead))
+	supervisor.Start(ctx, "heartbeats", s.liveness.Gather)
+	supervisor.Start(ctx, "snapshots", supervisor.While(&s.store.Revision, s.snapshotPlan, s.keepSnapshots))
+	supervisor.Start(ctx, "handover", supervisor.While(&s.store.Backends, s.when(false), s.membership.HandOver))
+	supervisor.Start(ctx, "leader", supervisor.While(&s.store.Backends, s.when(true), s.lead))
 	if err := api.Ready(ctx); err != nil {
 		return err
 	}
-	if c.Levers != nil {
-		supervisor.Start(ctx, "upkeep", supervisor.While(&s.store.backends, s.when(true), s.keepUp(c.Levers)))
+	if c.Maintenance != nil {
+		supervisor.Start(ctx, "upkeep", supervisor.While(&s.store.Backends, s.when(true), s.maintenance.Run))
 	}
 	return supervisor.Wait(ctx)
 }
 
-func (c *Curator) newServer(ctx context.Context) *server {
-	s := &server{nodeID: c.NodeID, etcd: c.Etcd, store: newStore(c.Etcd), heartbeats: newHeartbeats(), snapshots: c.Snapshots}
-	s.bundles, s.snapshotRequests = c.Bundles, make(snapshots.Requests)
-	if c.Levers != nil {
-		s.upkeep.maxQuota = c.Levers.MaxQuota
-	}
-	s.eventLog, s.storingEvent = supervisor.Log(ctx), make(chan struct{}, 1)
-	return s
-}
-
 func (c *Curator) open(ctx context.Context) (*server, error) {
-	s := c.newServer(ctx)
+	s := &server{nodeID: c.NodeID, etcd: c.Etcd, log: supervisor.Log(ctx), bundles: c.Bundles}
+	s.snapshots, s.snapshotRequests = c.Snapshots, make(snapshots.Requests)
 	var err error
-	if s.clusterPKI, err = loadPKI(ctx, c.Etcd); err != nil {
+	if s.clusterPKI, err = store.LoadPKI(ctx, c.Etcd); err != nil {
 		return nil, err
 	}
 	if s.kubernetesPKI, err = pki.EnsureKubernetes(ctx, c.Etcd); err != nil {
@@ -118,6 +123,12 @@ func (c *Curator) open(ctx context.Context) (*server, error) {
 	if s.credentials, err = s.clusterPKI.NewCurator(c.NodeID); err != nil {
 		return nil, fmt.Errorf("certify this curator: %w", err)
 	}
+	s.store = store.New(c.Etcd, s.log)
+	s.liveness = liveness.NewTracker(c.NodeID, s.store, s.credentials)
+	s.kubernetes = &kubeclient.Dialer{Store: s.store, PKI: s.kubernetesPKI, LastHeard: s.liveness.LastHeard}
+	s.membership = membership.NewManager(c.NodeID, c.Etcd, s.store, s.liveness)
+	s.operations = operations.NewEngine(s.store, s.liveness, s.kubernetes, s.takeSnapshot)
+	s.maintenance = maintenance.New(c.NodeID, c.Etcd, s.store, s.liveness, s.membership, *cmp.Or(c.Maintenance, &maintenance.Hooks{}))
 	return s, nil
 }
 
@@ -126,7 +137,7 @@ func (s *server) serve(ctx context.Context, address string) error {
 	if err != nil {
 		return err
 	}
-	options := append(s.recorder().Options(), access.EndRevoked(&s.store.admitted), countCalls(ctx), holdChanges(storage.EtcdMayRevert))
+	options := append(s.recorder().Options(), access.EndRevoked(&s.store.Admitted), countCalls(ctx), holdChanges(storage.EtcdMayRevert))
 	api := rpc.NewServer(s.credentials, s.authorize, supervisor.Log(ctx), options...)
 	pb.RegisterCuratorServer(api, s)
 	pb.RegisterEnrolmentServer(api, s)
@@ -140,6 +151,6 @@ func (s *server) serve(ctx context.Context, address string) error {
 // while it is not.
 func (s *server) when(inUse bool) func(*pb.Backends) (struct{}, bool) {
 	return func(backends *pb.Backends) (struct{}, bool) {
-		return struct{}{}, backendOf(backends, s.nodeID).GetCurator() == inUse
+		return struct{}{}, store.BackendOf(backends, s.nodeID).GetCurator() == inUse
 	}
 }

@@ -10,6 +10,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/control/curator/membership"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -21,7 +23,7 @@ const (
 )
 
 func (s *server) ClaimCluster(context.Context, *pb.ClaimClusterRequest) (*pb.ClaimClusterResponse, error) {
-	return read(s.store, func(r *records) *pb.ClaimClusterResponse { return r.cluster.GetClaim() }), nil
+	return store.Read(s.store, func(r *store.Records) *pb.ClaimClusterResponse { return r.Cluster.GetClaim() }), nil
 }
 
 // Register takes the caller as far as it can go: to NEW with a ticket, and from APPROVED to UP.
@@ -37,37 +39,37 @@ func (s *server) Register(ctx context.Context, request *pb.RegisterRequest) (*pb
 	}
 
 	var node, before *pb.Node
-	advance := func(r *records, b *batch) error {
-		before = r.nodes[id]
-		if r.tombstones[id] != nil {
-			return r.refusal(id)
+	advance := func(r *store.Records, b *store.Batch) error {
+		before = r.Nodes[id]
+		if r.Tombstones[id] != nil {
+			return refusal(r, id)
 		}
-		if node = proto.CloneOf(r.nodes[id]); node == nil {
+		if node = proto.CloneOf(r.Nodes[id]); node == nil {
 			node = &pb.Node{Id: id, Name: request.GetName(), PublicKey: publicKey, State: pb.NodeState_NODE_STATE_NEW}
-			if err := r.admit(b, node, request); err != nil {
+			if err := admit(r, b, node, request); err != nil {
 				return err
 			}
 		}
 		if node.GetState() == pb.NodeState_NODE_STATE_APPROVED {
 			node.State = pb.NodeState_NODE_STATE_UP
 		}
-		if !proto.Equal(node, r.nodes[id]) {
-			b.put(nodeKey+id, node)
-			b.put(statusKey+id, report)
+		if !proto.Equal(node, r.Nodes[id]) {
+			b.PutNode(node)
+			b.PutStatus(id, report)
 		}
 		return nil
 	}
-	if err := s.store.edit(ctx, advance); err != nil {
+	if err := s.store.Edit(ctx, advance); err != nil {
 		return nil, err
 	}
 	if node.GetState() != before.GetState() {
 		news := "it waits for approval"
-		if isEnrolled(node) {
+		if store.IsEnrolled(node) {
 			news = "it has joined the cluster"
 		}
-		s.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_MEMBERSHIP, NodeId: id, Message: news + ", from " + request.GetAddress()})
+		s.store.RecordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_MEMBERSHIP, NodeId: id, Message: news + ", from " + request.GetAddress()})
 	}
-	if !isEnrolled(node) {
+	if !store.IsEnrolled(node) {
 		return &pb.RegisterResponse{}, nil
 	}
 	certificate, err := s.clusterPKI.IssueNode(publicKey)
@@ -75,17 +77,17 @@ func (s *server) Register(ctx context.Context, request *pb.RegisterRequest) (*pb
 }
 
 // admit redeems a ticket for a node that the cluster has not seen before.
-func (r *records) admit(b *batch, node *pb.Node, request *pb.RegisterRequest) error {
-	ticket, err := r.redeem(b, request.GetTicketSecret())
+func admit(r *store.Records, b *store.Batch, node *pb.Node, request *pb.RegisterRequest) error {
+	ticket, err := redeem(r, b, request.GetTicketSecret())
 	if err != nil {
 		return err
 	}
 	address := netip.MustParseAddr(request.GetAddress())
-	if err := config.CheckNodeNetwork(r.cluster.GetSettings(), netip.PrefixFrom(address, address.BitLen())); err != nil {
+	if err := config.CheckNodeNetwork(r.Cluster.GetSettings(), netip.PrefixFrom(address, address.BitLen())); err != nil {
 		return status.Error(codes.FailedPrecondition, err.Error())
 	}
 	waiting := 0
-	for _, other := range r.nodes {
+	for _, other := range r.Nodes {
 		if other.GetName() == node.GetName() {
 			return status.Errorf(codes.AlreadyExists,
 				"the name %s belongs to node %s: delete that node, or give this one another name", node.GetName(), other.GetId())
@@ -96,7 +98,7 @@ func (r *records) admit(b *batch, node *pb.Node, request *pb.RegisterRequest) er
 	}
 	node.Roles = ticket.GetRoles()
 	if ticket.GetAutoApprove() {
-		return r.approve(node)
+		return approve(r, node)
 	}
 	if waiting >= maxWaiting {
 		return status.Errorf(codes.ResourceExhausted, "%d nodes are waiting for approval, which is the limit", waiting)
@@ -106,42 +108,42 @@ func (r *records) admit(b *batch, node *pb.Node, request *pb.RegisterRequest) er
 
 func (s *server) ApproveNode(ctx context.Context, request *pb.ApproveNodeRequest) (*pb.ApproveNodeResponse, error) {
 	var response pb.ApproveNodeResponse
-	return &response, s.store.edit(ctx, func(r *records, b *batch) error {
-		node, err := r.selected(request.GetNode())
+	return &response, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		node, err := r.Select(request.GetNode())
 		if err != nil {
 			return err
 		}
 		if node.GetState() == pb.NodeState_NODE_STATE_NEW {
-			if err := r.approve(node); err != nil {
+			if err := approve(r, node); err != nil {
 				return err
 			}
-			b.put(nodeKey+node.GetId(), node)
+			b.PutNode(node)
 		}
-		response.Node = r.describe(node)
+		response.Node = r.Describe(node)
 		return nil
 	})
 }
 
 // approve moves a NEW node on, and gives it the lowest free pod range.
-func (r *records) approve(node *pb.Node) error {
+func approve(r *store.Records, node *pb.Node) error {
 	if node.GetRoles().GetConsensusMember() != nil {
-		if err := r.checkRoomForMember(); err != nil {
+		if err := membership.CheckRoomForMember(r); err != nil {
 			return err
 		}
 	}
-	podRange, err := r.freePodRange()
+	podRange, err := freePodRange(r)
 	if err == nil {
 		node.State, node.PodCidr = pb.NodeState_NODE_STATE_APPROVED, podRange
 	}
 	return err
 }
 
-func (r *records) freePodRange() (string, error) {
-	taken := make(map[string]bool, len(r.nodes))
-	for _, other := range r.nodes {
+func freePodRange(r *store.Records) (string, error) {
+	taken := make(map[string]bool, len(r.Nodes))
+	for _, other := range r.Nodes {
 		taken[other.GetPodCidr()] = true
 	}
-	settings := r.cluster.GetSettings()
+	settings := r.Cluster.GetSettings()
 	for n := 0; ; n++ {
 		podRange, ok := config.PodRange(settings, n)
 		if !ok {

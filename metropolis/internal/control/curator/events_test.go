@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -59,7 +60,7 @@ func TestChangesAreRecorded(t *testing.T) {
 	check(t, errorOf(c.manage().DeleteNode(c.ctx, &pb.DeleteNodeRequest{Node: n.selector(), DryRun: true})))
 	refused(t, n.change("+kc"), codes.FailedPrecondition, "no ConsensusMember")
 
-	check(t, errorOf(n.curator().RecordEvent(c.ctx, &pb.RecordEventRequest{User: "olga", Message: strings.Repeat("é", maxEventMessage)})))
+	check(t, errorOf(n.curator().RecordEvent(c.ctx, &pb.RecordEventRequest{User: "olga", Message: strings.Repeat("é", store.MaxEventMessage)})))
 	check(t, n.delete())
 	c.awaitEvents(pb.EventKind_EVENT_KIND_CHANGE,
 		"owner/: CreateTicket max_uses=1 id="+id, "owner/worker: ApproveNode", "owner/: InviteUser name=olga role=operator",
@@ -87,11 +88,11 @@ func TestHealthIsRecordedOnceAcrossLeaders(t *testing.T) {
 func TestEventsAreBoundedByKind(t *testing.T) {
 	c := newCluster(t)
 	check(t, c.first.label("rack", "a"))
-	for i := range eventsPerKind + 5 {
+	for i := range store.EventsPerKind + 5 {
 		check(t, errorOf(c.first.curator().RecordEvent(c.ctx, &pb.RecordEventRequest{User: "ann", Message: fmt.Sprint(i)})))
 	}
 	got := c.events(pb.EventKind_EVENT_KIND_NODE)
-	if len(got) != eventsPerKind || got[0] != "ann/first: 5" || got[eventsPerKind-1] != "ann/first: 1004" {
+	if len(got) != store.EventsPerKind || got[0] != "ann/first: 5" || got[store.EventsPerKind-1] != "ann/first: 1004" {
 		t.Errorf("got %d events, from %q to %q", len(got), got[0], got[len(got)-1])
 	}
 	c.awaitEvents(pb.EventKind_EVENT_KIND_CHANGE, "owner/first: UpdateNodeLabels set=rack:a")
@@ -125,7 +126,7 @@ func (h hangUp) Send(*pb.GetEventsResponse) error {
 func TestAFollowerThatHangsUpLeavesNoStreamOpen(t *testing.T) {
 	c := newCluster(t)
 	c.awaitEvents(pb.EventKind_EVENT_KIND_ELECTION, "/first: its curator is the leader")
-	s := (&Curator{Etcd: c.first.client}).newServer(c.ctx)
+	s := &server{store: c.loaded()}
 	pprof.Do(c.ctx, pprof.Labels("follower", "gone"), func(ctx context.Context) {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -21,8 +22,8 @@ func (s *server) UpdateNodeLabels(ctx context.Context, request *pb.UpdateNodeLab
 		}
 	}
 	var response pb.UpdateNodeLabelsResponse
-	return &response, s.store.edit(ctx, func(r *records, b *batch) error {
-		node, err := r.selected(request.GetNode())
+	return &response, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		node, err := r.Select(request.GetNode())
 		if err != nil {
 			return err
 		}
@@ -37,9 +38,9 @@ func (s *server) UpdateNodeLabels(ctx context.Context, request *pb.UpdateNodeLab
 		}
 		if !maps.Equal(labels, node.GetLabels()) {
 			node.Labels = labels
-			b.put(nodeKey+node.GetId(), node)
+			b.PutNode(node)
 		}
-		response.Node = r.describe(node)
+		response.Node = r.Describe(node)
 		return nil
 	})
 }

@@ -103,3 +103,12 @@ func await(t *testing.T, what string, done func() bool) {
 		}
 	}
 }
+
+// These are part of the stored format, so the tests spell them out.
+const (
+	leaderKey  = "/curator/leader"
+	clusterKey = "/curator/records/cluster"
+	nodeKey    = "/curator/records/nodes/"
+	statusKey  = "/curator/records/statuses/"
+	ticketKey  = "/curator/records/tickets/"
+)

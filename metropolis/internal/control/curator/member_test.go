@@ -18,6 +18,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
+	"metropolis.local/metropolis/internal/control/curator/membership"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -54,10 +55,10 @@ func (n *node) startEtcd(members []*pb.Backend) {
 	endpoint := "unix://" + dir + "/client.sock"
 
 	config := embed.NewConfig()
-	config.Name, config.Dir, config.UnsafeNoFsync, config.MaxLearners = n.id, filepath.Join(dir, "data"), true, MaxMembers
+	config.Name, config.Dir, config.UnsafeNoFsync, config.MaxLearners = n.id, filepath.Join(dir, "data"), true, membership.MaxMembers
 	config.ZapLoggerBuilder, config.EnableGRPCGateway = embed.NewZapLoggerBuilder(zap.NewNop()), false
 	config.ListenClientUrls, config.AdvertiseClientUrls = urls(endpoint), urls(endpoint)
-	config.ListenPeerUrls, config.AdvertisePeerUrls = urls("https://"+ports.On(n.address, ports.EtcdPeer)), urls(PeerURL(n.id))
+	config.ListenPeerUrls, config.AdvertisePeerUrls = urls("https://"+ports.On(n.address, ports.EtcdPeer)), urls(membership.PeerURL(n.id))
 	config.PeerTLSInfo = transport.TLSInfo{
 		CertFile:       file("peer.pem", "CERTIFICATE", must(n.c.pki.IssueEtcdPeer(n.publicKey))),
 		KeyFile:        file("key.pem", "PRIVATE KEY", must(x509.MarshalPKCS8PrivateKey(n.key))),
@@ -66,11 +67,11 @@ func (n *node) startEtcd(members []*pb.Backend) {
 	}
 	config.QuotaBackendBytes, config.CompactHashCheckTime = n.c.quota, time.Second
 	check(t, config.ServerFeatureGate.(featuregate.MutableFeatureGate).Set("CompactHashCheck=true"))
-	config.InitialCluster = n.id + "=" + PeerURL(n.id)
+	config.InitialCluster = n.id + "=" + membership.PeerURL(n.id)
 	if members != nil {
 		var peers []string
 		for _, m := range members {
-			peers = append(peers, m.GetNodeId()+"="+PeerURL(m.GetNodeId()))
+			peers = append(peers, m.GetNodeId()+"="+membership.PeerURL(m.GetNodeId()))
 		}
 		config.InitialCluster, config.ClusterState = strings.Join(peers, ","), embed.ClusterStateFlagExisting
 	}
@@ -94,7 +95,7 @@ func (n *node) startEtcd(members []*pb.Backend) {
 
 func (n *node) startCurator() {
 	n.c.t.Helper()
-	curator := &Curator{NodeID: n.id, Etcd: n.client, Listen: ports.On(n.address, ports.Curator), Levers: n.levers}
+	curator := &Curator{NodeID: n.id, Etcd: n.client, Listen: ports.On(n.address, ports.Curator), Maintenance: n.hooks}
 	n.tree, n.stopCurator = n.c.supervise(n.name, curator.Run)
 }
 

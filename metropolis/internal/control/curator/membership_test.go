@@ -10,6 +10,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/codes"
 
+	"metropolis.local/metropolis/internal/control/curator/membership"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -103,7 +105,7 @@ func TestNextLeaderResumesEachStep(t *testing.T) {
 	n := c.enrol("second", "")
 	dieAfter("add", func() error {
 		check(t, n.change("+cm"))
-		return errorOf(etcd.MemberAddAsLearner(c.ctx, []string{PeerURL(n.id)}))
+		return errorOf(etcd.MemberAddAsLearner(c.ctx, []string{membership.PeerURL(n.id)}))
 	})
 	n.startLearner()
 
@@ -126,7 +128,7 @@ func TestNextLeaderResumesEachStep(t *testing.T) {
 func TestOrphanLearnerIsRemoved(t *testing.T) {
 	c := newCluster(t)
 	resume := c.depose()
-	check(t, errorOf(c.first.client.MemberAddAsLearner(c.ctx, []string{PeerURL(newMachine().id)})))
+	check(t, errorOf(c.first.client.MemberAddAsLearner(c.ctx, []string{membership.PeerURL(newMachine().id)})))
 	resume()
 	await(t, "the orphan is gone", func() bool { return len(c.first.etcd.Server.Cluster().Members()) == 1 })
 }
@@ -160,28 +162,34 @@ func TestDeposedLeaderCannotWrite(t *testing.T) {
 	c.first.stopCurator()
 	etcd := c.first.client
 	s := must((&Curator{NodeID: c.first.id, Etcd: etcd}).open(c.ctx))
-	c.supervise("cache", s.store.follow)
-	elect := func() (*membership, clientv3.LeaseID) {
+	c.supervise("cache", s.store.Follow)
+	elect := func() (*membership.Reconciler, clientv3.LeaseID) {
 		lease := must(etcd.Grant(c.ctx, int64(hung.Seconds()))).ID
-		return &membership{server: s, term: must(campaign(c.ctx, etcd, c.first.id, lease))}, lease
+		return s.membership.Reconciler(must(s.store.Campaign(c.ctx, c.first.id, lease))), lease
 	}
 	seats := map[string]*pb.Seat{c.first.id: {MemberId: c.first.memberID()}, n.id: {MemberId: 1, Learner: true}}
 	seated := func() bool {
-		check(t, s.store.sync(c.ctx))
-		return read(s.store, func(r *records) bool { return r.nodes[n.id].GetSeat() != nil })
+		check(t, s.store.Sync(c.ctx))
+		return store.Read(s.store, func(r *store.Records) bool { return r.Nodes[n.id].GetSeat() != nil })
 	}
 
 	deposed, lease := elect()
-	s.resign(c.ctx, lease)
+	s.store.Resign(c.ctx, lease)
 	successor, _ := elect() // The same node, so only the term tells them apart.
-	if err := deposed.recordSeats(c.ctx, seats); !errors.Is(err, errDeposed) || seated() {
+	if err := deposed.Record(c.ctx, seats); !errors.Is(err, store.ErrDeposed) || seated() {
 		t.Errorf("a deposed leader's write returned %v; stored: %v", err, seated())
 	}
-	err := deposed.take(c.ctx, step{action: addLearner, nodeID: n.id}, nil)
-	if members := c.first.etcd.Server.Cluster().Members(); !errors.Is(err, errDeposed) || len(members) != 1 {
+	check(t, s.store.Edit(c.ctx, func(r *store.Records, b *store.Batch) error {
+		node := must(r.Select(n.selector()))
+		node.Roles = roles("cm")
+		b.PutNode(node)
+		return nil
+	}))
+	_, err := deposed.Round(c.ctx)
+	if members := c.first.etcd.Server.Cluster().Members(); !errors.Is(err, store.ErrDeposed) || len(members) != 1 {
 		t.Errorf("a deposed leader's change of members returned %v, and left %d", err, len(members))
 	}
-	if err := successor.recordSeats(c.ctx, seats); err != nil || !seated() {
+	if err := successor.Record(c.ctx, seats); err != nil || !seated() {
 		t.Errorf("the leader's write returned %v; stored: %v", err, seated())
 	}
 }

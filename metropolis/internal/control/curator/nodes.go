@@ -10,6 +10,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"metropolis.local/metropolis/internal/control/consensus/maintenance"
+	"metropolis.local/metropolis/internal/control/curator/membership"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -28,17 +31,17 @@ func (s *server) GetNodes(request *pb.GetNodesRequest, stream grpc.ServerStreami
 
 // describeNodes returns every node with its status and health, sorted by name.
 func (s *server) describeNodes() []*pb.Node {
-	nodes := read(s.store, func(r *records) []*pb.Node {
-		nodes := slices.Collect(maps.Values(r.nodes))
+	nodes := store.Read(s.store, func(r *store.Records) []*pb.Node {
+		nodes := slices.Collect(maps.Values(r.Nodes))
 		for i, node := range nodes {
-			nodes[i] = r.describe(node)
+			nodes[i] = r.Describe(node)
 		}
 		return nodes
 	})
 	for _, node := range nodes {
 		node.Health = pb.Health_HEALTH_UNKNOWN
-		if isEnrolled(node) {
-			node.Health, node.HeartbeatAge = s.heartbeats.health(node.GetId())
+		if store.IsEnrolled(node) {
+			node.Health, node.HeartbeatAge = s.liveness.HealthAndAge(node.GetId())
 		}
 	}
 	slices.SortFunc(nodes, func(a, b *pb.Node) int { return cmp.Compare(a.GetName(), b.GetName()) })
@@ -46,48 +49,48 @@ func (s *server) describeNodes() []*pb.Node {
 }
 
 func (s *server) DeleteNode(ctx context.Context, request *pb.DeleteNodeRequest) (*pb.DeleteNodeResponse, error) {
-	id, err := selectedID(request.GetNode())
+	id, err := store.SelectedID(request.GetNode())
 	if err != nil {
 		return nil, err
 	}
-	alive := s.callRoll(ctx)
-	return &pb.DeleteNodeResponse{}, s.store.edit(ctx, func(r *records, b *batch) error {
-		if r.tombstones[id] != nil || r.nodes[id].GetState() == pb.NodeState_NODE_STATE_LEAVING {
+	alive := s.liveness.ProbeMembers(ctx)
+	return &pb.DeleteNodeResponse{}, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		if r.Tombstones[id] != nil || r.Nodes[id].GetState() == pb.NodeState_NODE_STATE_LEAVING {
 			return nil
 		}
-		node, err := r.selected(request.GetNode())
+		node, err := r.Select(request.GetNode())
 		if err != nil {
 			return err
 		}
-		if err := r.checkDeparture(node, alive); err != nil || request.GetDryRun() {
+		if err := membership.CheckDeparture(r, node, alive); err != nil || request.GetDryRun() {
 			return err
 		}
 		if node.GetSeat() == nil {
-			bury(b, node)
+			b.DeleteNode(node)
 			return nil
 		}
 		// Its etcd must run on until its removal has committed, and that may need its vote.
 		node.State, node.Roles = pb.NodeState_NODE_STATE_LEAVING, &pb.Roles{}
-		b.put(nodeKey+id, node)
+		b.PutNode(node)
 		return nil
 	})
 }
 
 func (s *server) GetCluster(ctx context.Context, _ *pb.GetClusterRequest) (*pb.GetClusterResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, etcdTimeout)
+	ctx, cancel := context.WithTimeout(ctx, store.EtcdTimeout)
 	defer cancel()
-	alive := s.callRoll(ctx)
-	leader, err := s.leaderID(ctx)
+	alive := s.liveness.ProbeMembers(ctx)
+	leader, err := s.store.LeaderID(ctx)
 	if err != nil {
-		return nil, etcdError(err)
+		return nil, store.EtcdError(err)
 	}
-	raft, err := s.raftStatus(ctx)
+	raft, err := s.store.RaftStatus(ctx)
 	if err != nil {
-		return nil, etcdError(err)
+		return nil, store.EtcdError(err)
 	}
 
-	response := read(s.store, s.describeSettings)
-	response.Backends, response.LeaderId, response.WriteBlock = s.currentBackends(), leader, writeBlock(raft)
+	response := store.Read(s.store, s.describeSettings)
+	response.Backends, response.LeaderId, response.WriteBlock = s.store.CurrentBackends(), leader, maintenance.WriteBlock(raft)
 	var voters []string
 	for _, node := range s.describeNodes() {
 		if node.GetSeat() == nil {
@@ -95,15 +98,15 @@ func (s *server) GetCluster(ctx context.Context, _ *pb.GetClusterRequest) (*pb.G
 		}
 		id := node.GetId()
 		response.Members = append(response.Members, &pb.GetClusterResponse_Member{
-			NodeId: id, Name: node.GetName(), Learner: !isVoter(node), Alive: alive[id],
+			NodeId: id, Name: node.GetName(), Learner: !store.IsVoter(node), Alive: alive[id],
 		})
-		if isVoter(node) {
+		if store.IsVoter(node) {
 			voters = append(voters, id)
 		}
 		if node.GetSeat().GetMemberId() == raft.Leader {
 			response.RaftLeaderId = id
 		}
 	}
-	response.FailuresTolerated = uint32(max(0, spareMembers(voters, alive)))
+	response.FailuresTolerated = uint32(max(0, membership.SpareMembers(voters, alive)))
 	return response, nil
 }

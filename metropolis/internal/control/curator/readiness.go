@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/health/grpc_health_v1"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/rpc"
 )
 
@@ -20,15 +21,15 @@ const readinessAge = 50 * time.Millisecond
 // readiness is gRPC's health service. A curator serves only if it is in touch with a quorum.
 type readiness struct {
 	grpc_health_v1.UnimplementedHealthServer
-	store *store
+	store *store.Store
 }
 
 func (r readiness) Check(ctx context.Context, _ *grpc_health_v1.HealthCheckRequest) (*grpc_health_v1.HealthCheckResponse, error) {
 	serving := grpc_health_v1.HealthCheckResponse_SERVING
-	if r.store.syncTo(ctx, time.Now().Add(-readinessAge)) != nil {
+	if r.store.SyncTo(ctx, time.Now().Add(-readinessAge)) != nil {
 		serving = grpc_health_v1.HealthCheckResponse_NOT_SERVING
 	}
-	epoch := read(r.store, (*records).position).GetEpoch()
-	rest := restPerNode * time.Duration(read(r.store, func(r *records) int { return len(r.nodes) }))
+	epoch := store.Read(r.store, (*store.Records).Position).GetEpoch()
+	rest := restPerNode * time.Duration(store.Read(r.store, func(r *store.Records) int { return len(r.Nodes) }))
 	return &grpc_health_v1.HealthCheckResponse{Status: serving}, grpc.SetHeader(ctx, rpc.CuratorCheckHeader(epoch, rest))
 }

@@ -2,13 +2,13 @@ package curator
 
 import (
 	"context"
-	"slices"
-	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/control/curator/membership"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -16,22 +16,22 @@ import (
 func (s *server) UpdateNodeRoles(ctx context.Context, request *pb.UpdateNodeRolesRequest) (*pb.UpdateNodeRolesResponse, error) {
 	// A member holds every key.
 	if request.ConsensusMember != nil || request.KubernetesController != nil {
-		if err := s.store.admitted.Get().Check(rpc.CallerOf(ctx), pb.Permission_PERMISSION_ADMIN); err != nil {
+		if err := s.store.Admitted.Get().Check(rpc.CallerOf(ctx), pb.Permission_PERMISSION_ADMIN); err != nil {
 			return nil, err
 		}
 	}
 	if request.GetConsensusMember() {
-		if err := s.checkRoomForData(ctx, request.GetNode()); err != nil {
+		if err := s.maintenance.CheckRoomForData(ctx, request.GetNode()); err != nil {
 			return nil, err
 		}
 	}
 	var alive map[string]bool
 	if request.ConsensusMember != nil && !request.GetConsensusMember() {
-		alive = s.callRoll(ctx)
+		alive = s.liveness.ProbeMembers(ctx)
 	}
 	var response pb.UpdateNodeRolesResponse
-	return &response, s.store.edit(ctx, func(r *records, b *batch) error {
-		node, err := r.selected(request.GetNode())
+	return &response, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		node, err := r.Select(request.GetNode())
 		if err != nil {
 			return err
 		}
@@ -41,14 +41,14 @@ func (s *server) UpdateNodeRoles(ctx context.Context, request *pb.UpdateNodeRole
 		setRole(&node.Roles.ConsensusMember, request.ConsensusMember)
 		setRole(&node.Roles.KubernetesController, request.KubernetesController)
 		setRole(&node.Roles.KubernetesWorker, request.KubernetesWorker)
-		response.Node = r.describe(node)
-		if proto.Equal(node, r.nodes[node.GetId()]) {
+		response.Node = r.Describe(node)
+		if proto.Equal(node, r.Nodes[node.GetId()]) {
 			return nil
 		}
-		if err := r.checkRoles(node, alive); err != nil || request.GetDryRun() {
+		if err := membership.CheckRoles(r, node, alive); err != nil || request.GetDryRun() {
 			return err
 		}
-		b.put(nodeKey+node.GetId(), node)
+		b.PutNode(node)
 		return nil
 	})
 }
@@ -63,63 +63,14 @@ func setRole[Role any](role **Role, hold *bool) {
 	}
 }
 
-// checkRoles says why node's record, with its new roles, cannot take the place of the present one.
-func (r *records) checkRoles(node *pb.Node, alive map[string]bool) error {
-	name, roles := node.GetName(), node.GetRoles()
-	wasMember := r.nodes[node.GetId()].GetRoles().GetConsensusMember() != nil
-	switch {
-	case node.GetState() == pb.NodeState_NODE_STATE_NEW:
-		return status.Errorf(codes.FailedPrecondition, "%s is waiting for approval: approve it first", name)
-	case node.GetState() == pb.NodeState_NODE_STATE_LEAVING:
-		return status.Errorf(codes.FailedPrecondition, "%s is being deleted", name)
-	case roles.GetKubernetesController() != nil && roles.GetConsensusMember() == nil:
-		return status.Errorf(codes.FailedPrecondition,
-			"%s would be a KubernetesController but no ConsensusMember: add or remove the two roles together", name)
-	case wasMember && roles.GetConsensusMember() == nil:
-		return r.checkDeparture(node, alive)
-	case !wasMember && roles.GetConsensusMember() != nil:
-		return r.checkRoomForMember()
+// ReplaceSeat is how a member with damaged data starts over. It cannot do so under its old member ID: having
+// forgotten its votes, it could undo an acknowledged write.
+func (s *server) ReplaceSeat(ctx context.Context, request *pb.ReplaceSeatRequest) (*pb.ReplaceSeatResponse, error) {
+	if request.GetMemberId() == 0 {
+		return nil, status.Error(codes.InvalidArgument, "the request has no member ID")
 	}
-	return nil
-}
-
-func (r *records) checkRoomForMember() error {
-	members := 0
-	for _, node := range r.nodes {
-		if node.GetRoles().GetConsensusMember() != nil && node.GetState() != pb.NodeState_NODE_STATE_NEW {
-			members++
-		}
+	if err := s.membership.RemoveDamaged(ctx, rpc.CallerOf(ctx).ID, request.GetMemberId()); err != nil {
+		return nil, err
 	}
-	if members >= MaxMembers {
-		return status.Errorf(codes.FailedPrecondition, "the cluster has %d ConsensusMembers, which is the limit: remove one first", members)
-	}
-	return nil
-}
-
-// checkDeparture says why etcd cannot do without node. Members that are already on their way out
-// count as gone, so two removals that race cannot each rely on the other's member.
-func (r *records) checkDeparture(node *pb.Node, alive map[string]bool) error {
-	if !isVoter(node) {
-		return nil
-	}
-	var staying, silent []string
-	for id, other := range r.nodes {
-		if id != node.GetId() && isVoter(other) && wantsSeat(other) {
-			staying = append(staying, id)
-			if !alive[id] {
-				silent = append(silent, other.GetName())
-			}
-		}
-	}
-	if len(staying) == 0 {
-		return status.Errorf(codes.FailedPrecondition,
-			"%s is the last ConsensusMember: give that role to another node first, and let it join", node.GetName())
-	}
-	if spareMembers(staying, alive) < 0 {
-		slices.Sort(silent)
-		return status.Errorf(codes.FailedPrecondition,
-			"etcd would lose its quorum without %s, since there is no answer from %s: bring back or remove what is down first",
-			node.GetName(), strings.Join(silent, ", "))
-	}
-	return nil
+	return &pb.ReplaceSeatResponse{}, s.store.Wake(ctx)
 }

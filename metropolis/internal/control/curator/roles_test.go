@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/control/curator/membership"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -98,7 +99,7 @@ func TestDryRunsStoreNothing(t *testing.T) {
 
 func TestMembersAreLimited(t *testing.T) {
 	c := newCluster(t)
-	for i := 1; i < MaxMembers; i++ {
+	for i := 1; i < membership.MaxMembers; i++ {
 		c.enrol(fmt.Sprint("member-", i), "cm")
 	}
 	refused(t, c.enrol("one-more", "").change("+cm"), codes.FailedPrecondition, "limit")

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -23,14 +24,14 @@ func (s *server) UpdateStatus(ctx context.Context, request *pb.UpdateStatusReque
 	if err := checkStatus(report); err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	if read(s.store, func(r *records) bool { return proto.Equal(r.statuses[id], report) }) {
+	if store.Read(s.store, func(r *store.Records) bool { return proto.Equal(r.Statuses[id], report) }) {
 		return &pb.UpdateStatusResponse{}, nil
 	}
 	// WireGuard knows a peer by its key alone, so a node that claimed another's would take its traffic.
-	if holder := read(s.store, func(r *records) string { return r.otherHolder(id, report.GetWireguardPublicKey()) }); holder != "" {
+	if holder := store.Read(s.store, func(r *store.Records) string { return otherHolder(r, id, report.GetWireguardPublicKey()) }); holder != "" {
 		return nil, status.Errorf(codes.AlreadyExists, "that WireGuard key is %s's", holder)
 	}
-	return &pb.UpdateStatusResponse{}, s.store.setStatus(ctx, id, report)
+	return &pb.UpdateStatusResponse{}, s.store.SetStatus(ctx, id, report)
 }
 
 func checkStatus(report *pb.NodeStatus) error {
@@ -47,11 +48,11 @@ func checkStatus(report *pb.NodeStatus) error {
 }
 
 // otherHolder returns the ID of a node other than id that has reported this WireGuard key, if any.
-func (r *records) otherHolder(id string, key []byte) string {
-	if len(key) == 0 || string(r.statuses[id].GetWireguardPublicKey()) == string(key) {
+func otherHolder(r *store.Records, id string, key []byte) string {
+	if len(key) == 0 || string(r.Statuses[id].GetWireguardPublicKey()) == string(key) {
 		return ""
 	}
-	for other, report := range r.statuses {
+	for other, report := range r.Statuses {
 		if string(report.GetWireguardPublicKey()) == string(key) {
 			return other
 		}

@@ -14,6 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/ticket"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -56,16 +57,16 @@ func (s *server) CreateTicket(ctx context.Context, request *pb.CreateTicketReque
 	if err != nil {
 		return nil, status.Error(codes.Internal, err.Error())
 	}
-	return &pb.CreateTicketResponse{Ticket: created, Text: text}, s.store.edit(ctx, func(r *records, b *batch) error {
-		for id, old := range r.tickets {
-			if hasExpired(old.GetTicket()) && len(b.ops) < maxSwept {
-				b.delete(ticketKey + id)
+	return &pb.CreateTicketResponse{Ticket: created, Text: text}, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		for id, old := range r.Tickets {
+			if hasExpired(old.GetTicket()) && b.Len() < maxSwept {
+				b.DeleteTicket(id)
 			}
 		}
-		if len(r.tickets)-len(b.ops) >= maxTickets {
+		if len(r.Tickets)-b.Len() >= maxTickets {
 			return status.Errorf(codes.ResourceExhausted, "the cluster has %d tickets, which is the limit: revoke some", maxTickets)
 		}
-		b.put(ticketKey+id, &storedv1.Ticket{Ticket: created, SecretHash: secretHash})
+		b.PutTicket(&storedv1.Ticket{Ticket: created, SecretHash: secretHash})
 		return nil
 	})
 }
@@ -73,7 +74,7 @@ func (s *server) CreateTicket(ctx context.Context, request *pb.CreateTicketReque
 func (s *server) ticketText(secret []byte) *storedv1.TicketText {
 	pin := sha256.Sum256(s.credentials.Authority.Raw)
 	text := &storedv1.TicketText{AuthorityHash: pin[:], Secret: secret}
-	for _, member := range s.store.backends.Get().GetMembers() {
+	for _, member := range s.store.Backends.Get().GetMembers() {
 		if member.GetCurator() {
 			text.Seeds = append(text.Seeds, member.GetAddress())
 		}
@@ -82,8 +83,8 @@ func (s *server) ticketText(secret []byte) *storedv1.TicketText {
 }
 
 func (s *server) ListTickets(context.Context, *pb.ListTicketsRequest) (*pb.ListTicketsResponse, error) {
-	tickets := read(s.store, func(r *records) (tickets []*pb.Ticket) {
-		for _, stored := range r.tickets {
+	tickets := store.Read(s.store, func(r *store.Records) (tickets []*pb.Ticket) {
+		for _, stored := range r.Tickets {
 			if !hasExpired(stored.GetTicket()) {
 				tickets = append(tickets, stored.GetTicket())
 			}
@@ -95,19 +96,19 @@ func (s *server) ListTickets(context.Context, *pb.ListTicketsRequest) (*pb.ListT
 }
 
 func (s *server) RevokeTicket(ctx context.Context, request *pb.RevokeTicketRequest) (*pb.RevokeTicketResponse, error) {
-	return &pb.RevokeTicketResponse{}, s.store.edit(ctx, func(r *records, b *batch) error {
-		if r.tickets[request.GetId()] == nil {
+	return &pb.RevokeTicketResponse{}, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		if r.Tickets[request.GetId()] == nil {
 			return status.Errorf(codes.NotFound, "the cluster has no ticket %.80q", request.GetId())
 		}
-		b.delete(ticketKey + request.GetId())
+		b.DeleteTicket(request.GetId())
 		return nil
 	})
 }
 
 // redeem uses the ticket with this secret once, and returns it.
-func (r *records) redeem(b *batch, secret []byte) (*pb.Ticket, error) {
+func redeem(r *store.Records, b *store.Batch, secret []byte) (*pb.Ticket, error) {
 	id, secretHash := ticketID(secret)
-	stored := proto.CloneOf(r.tickets[id])
+	stored := proto.CloneOf(r.Tickets[id])
 	t := stored.GetTicket()
 	switch {
 	case subtle.ConstantTimeCompare(stored.GetSecretHash(), secretHash) == 0:
@@ -118,7 +119,7 @@ func (r *records) redeem(b *batch, secret []byte) (*pb.Ticket, error) {
 		return nil, status.Errorf(codes.PermissionDenied, "ticket %s is used up", id)
 	}
 	t.Uses++
-	b.put(ticketKey+id, stored)
+	b.PutTicket(stored)
 	return t, nil
 }
 

@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/access"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/rpc"
@@ -17,7 +18,7 @@ import (
 
 // RecoverUser is not held to the limit on users, since it is the way in when there is no other.
 func (s *server) RecoverUser(ctx context.Context, request *pb.RecoverUserRequest) (*pb.RecoverUserResponse, error) {
-	cluster := read(s.store, func(r *records) *storedv1.Cluster { return r.cluster })
+	cluster := store.Read(s.store, func(r *store.Records) *storedv1.Cluster { return r.Cluster })
 	if proved := rpc.CallerOf(ctx).PublicKey; len(proved) == 0 || !bytes.Equal(proved, cluster.GetRecovery().GetPublicKey()) {
 		return nil, status.Error(codes.PermissionDenied, "the caller has not proved this cluster's recovery key")
 	}
@@ -28,30 +29,30 @@ func (s *server) RecoverUser(ctx context.Context, request *pb.RecoverUserRequest
 	}
 
 	response := &pb.RecoverUserResponse{ClusterName: cluster.GetSettings().GetName()}
-	err := s.store.edit(ctx, func(r *records, b *batch) error {
-		if holder := r.users[id]; holder != nil && holder.GetName() != name {
+	err := s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		if holder := r.Users[id]; holder != nil && holder.GetName() != name {
 			return status.Errorf(codes.AlreadyExists, "this key is %s's: recover with a new one", holder.GetName())
 		}
 		response.Previous = nil
-		for other, user := range r.users {
+		for other, user := range r.Users {
 			if user.GetName() == name {
-				response.Previous = describeUser(other, user)
+				response.Previous = store.DescribeUser(other, user)
 			}
 		}
 		if request.GetDryRun() {
 			return nil
 		}
 		if previous := response.GetPrevious(); previous != nil && previous.GetKeyId() != id {
-			b.delete(userKey + previous.GetKeyId())
+			b.DeleteUser(previous.GetKeyId())
 		}
-		b.delete(invitationKey + name)
-		b.put(userKey+id, &storedv1.User{Name: name, Role: pb.UserRole_USER_ROLE_ADMIN})
+		b.DeleteInvitation(name)
+		b.PutUser(id, &storedv1.User{Name: name, Role: pb.UserRole_USER_ROLE_ADMIN})
 		return nil
 	})
 	if err != nil || request.GetDryRun() {
 		return response, err
 	}
-	s.recordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_CHANGE, User: name, Message: "RecoverUser role=admin"})
+	s.store.RecordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_CHANGE, User: name, Message: "RecoverUser role=admin"})
 	response.Certificate, err = s.clusterPKI.IssueUser(name, request.GetPublicKey())
 	return response, err
 }

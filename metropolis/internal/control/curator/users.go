@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/access"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/rpc"
@@ -50,27 +51,27 @@ func (s *server) InviteUser(ctx context.Context, request *pb.InviteUserRequest) 
 	if err != nil {
 		return nil, status.Error(codes.Internal, err.Error())
 	}
-	return &pb.InviteUserResponse{Invitation: invitation, Text: text}, s.store.edit(ctx, func(r *records, b *batch) error {
-		if err := r.checkNameFree(name); err != nil {
+	return &pb.InviteUserResponse{Invitation: invitation, Text: text}, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		if err := checkNameFree(r, name); err != nil {
 			return err
 		}
-		for other, old := range r.invitations {
-			if other != name && hasExpired(old.GetInvitation()) && len(b.ops) < maxSwept {
-				b.delete(invitationKey + other)
+		for other, old := range r.Invitations {
+			if other != name && hasExpired(old.GetInvitation()) && b.Len() < maxSwept {
+				b.DeleteInvitation(other)
 			}
 		}
-		if r.invitations[name] == nil && len(r.users)+len(r.invitations)-len(b.ops) >= maxUsers {
+		if r.Invitations[name] == nil && len(r.Users)+len(r.Invitations)-b.Len() >= maxUsers {
 			return status.Errorf(codes.ResourceExhausted, "the cluster has %d users and invitations, which is the limit: revoke some", maxUsers)
 		}
-		b.put(invitationKey+name, &storedv1.Invitation{
+		b.PutInvitation(&storedv1.Invitation{
 			Invitation: invitation, SecretHash: secretHash[:], InviterKeyId: rpc.CallerOf(ctx).ID,
 		})
 		return nil
 	})
 }
 
-func (r *records) checkNameFree(name string) error {
-	if r.admitted().Has(name) {
+func checkNameFree(r *store.Records, name string) error {
+	if r.AdmittedUsers().Has(name) {
 		return status.Errorf(codes.AlreadyExists, "%s is a user already: for another role or key, run `metroctl user revoke %[1]s` first", name)
 	}
 	return nil
@@ -84,12 +85,12 @@ func (s *server) AcceptInvitation(ctx context.Context, request *pb.AcceptInvitat
 	id, secretHash := identity.KeyID(publicKey), sha256.Sum256(request.GetSecret())
 	var user *storedv1.User
 	var repeated bool
-	err := s.store.edit(ctx, func(r *records, b *batch) error {
-		user = r.users[id]
+	err := s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+		user = r.Users[id]
 		if repeated = bytes.Equal(user.GetInvitationHash(), secretHash[:]); repeated {
 			return nil
 		}
-		invitation, err := r.invitationWith(secretHash[:])
+		invitation, err := invitationWith(r, secretHash[:])
 		if err != nil {
 			return err
 		}
@@ -98,26 +99,26 @@ func (s *server) AcceptInvitation(ctx context.Context, request *pb.AcceptInvitat
 			return status.Errorf(codes.AlreadyExists, "this key is %s's: accept the invitation with a new one", user.GetName())
 		}
 		user = &storedv1.User{Name: invitation.GetName(), Role: invitation.GetRole(), InvitationHash: secretHash[:]}
-		b.delete(invitationKey + user.GetName())
-		b.put(userKey+id, user)
-		return r.checkNameFree(user.GetName())
+		b.DeleteInvitation(user.GetName())
+		b.PutUser(id, user)
+		return checkNameFree(r, user.GetName())
 	})
 	if err != nil {
 		return nil, err
 	}
 	if !repeated {
-		s.recordEvent(ctx, &pb.Event{
+		s.store.RecordEvent(ctx, &pb.Event{
 			Kind: pb.EventKind_EVENT_KIND_CHANGE, User: user.GetName(), Message: "AcceptInvitation role=" + access.RoleName(user.GetRole()),
 		})
 	}
 	certificate, err := s.clusterPKI.IssueUser(user.GetName(), publicKey)
-	return &pb.AcceptInvitationResponse{User: describeUser(id, user), Certificate: certificate, Authority: s.credentials.Authority.Raw}, err
+	return &pb.AcceptInvitationResponse{User: store.DescribeUser(id, user), Certificate: certificate, Authority: s.credentials.Authority.Raw}, err
 }
 
 // invitationWith compares hashes, so its timing tells nothing of a secret.
-func (r *records) invitationWith(secretHash []byte) (*pb.Invitation, error) {
-	for _, stored := range r.invitations {
-		if bytes.Equal(stored.GetSecretHash(), secretHash) && r.stands(stored) {
+func invitationWith(r *store.Records, secretHash []byte) (*pb.Invitation, error) {
+	for _, stored := range r.Invitations {
+		if bytes.Equal(stored.GetSecretHash(), secretHash) && stands(r, stored) {
 			return stored.GetInvitation(), nil
 		}
 	}
@@ -126,18 +127,18 @@ func (r *records) invitationWith(secretHash []byte) (*pb.Invitation, error) {
 
 // stands reports whether an invitation can be accepted. It ends with the admin who made it, who
 // could otherwise come back through it.
-func (r *records) stands(stored *storedv1.Invitation) bool {
-	return !hasExpired(stored.GetInvitation()) && r.users[stored.GetInviterKeyId()].GetRole() == pb.UserRole_USER_ROLE_ADMIN
+func stands(r *store.Records, stored *storedv1.Invitation) bool {
+	return !hasExpired(stored.GetInvitation()) && r.Users[stored.GetInviterKeyId()].GetRole() == pb.UserRole_USER_ROLE_ADMIN
 }
 
 func (s *server) ListUsers(context.Context, *pb.ListUsersRequest) (*pb.ListUsersResponse, error) {
-	response := read(s.store, func(r *records) *pb.ListUsersResponse {
+	response := store.Read(s.store, func(r *store.Records) *pb.ListUsersResponse {
 		var response pb.ListUsersResponse
-		for _, user := range r.admitted() {
+		for _, user := range r.AdmittedUsers() {
 			response.Users = append(response.Users, user)
 		}
-		for _, stored := range r.invitations {
-			if r.stands(stored) {
+		for _, stored := range r.Invitations {
+			if stands(r, stored) {
 				response.Invitations = append(response.Invitations, stored.GetInvitation())
 			}
 		}
@@ -153,11 +154,11 @@ func (s *server) RevokeUser(ctx context.Context, request *pb.RevokeUserRequest) 
 	if err := access.CheckName(name); err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	return &pb.RevokeUserResponse{}, s.store.edit(ctx, func(r *records, b *batch) error {
+	return &pb.RevokeUserResponse{}, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
 		adminLeft := false
-		for id, user := range r.users {
+		for id, user := range r.Users {
 			if user.GetName() == name {
-				b.delete(userKey + id)
+				b.DeleteUser(id)
 			} else if user.GetRole() == pb.UserRole_USER_ROLE_ADMIN {
 				adminLeft = true
 			}
@@ -165,28 +166,15 @@ func (s *server) RevokeUser(ctx context.Context, request *pb.RevokeUserRequest) 
 		if !adminLeft {
 			return status.Errorf(codes.FailedPrecondition, "%s is the last admin: add another, and let them import their invitation first", name)
 		}
-		if r.invitations[name] != nil {
-			b.delete(invitationKey + name)
+		if r.Invitations[name] != nil {
+			b.DeleteInvitation(name)
 		}
 		// The tombstone only tells a name that was revoked before from one that is mistyped.
-		if len(b.ops) > 0 {
-			b.put(revokedKey+name, &storedv1.Tombstone{Name: name})
-		} else if r.revoked[name] == nil {
+		if b.Len() > 0 {
+			b.PutRevoked(name)
+		} else if r.Revoked[name] == nil {
 			return status.Errorf(codes.NotFound, "the cluster has no user %s: see `metroctl user list`", name)
 		}
 		return nil
 	})
-}
-
-// admitted returns a copy of the users.
-func (r *records) admitted() access.Users {
-	users := make(access.Users, len(r.users))
-	for id, user := range r.users {
-		users[id] = describeUser(id, user)
-	}
-	return users
-}
-
-func describeUser(id string, user *storedv1.User) *pb.User {
-	return &pb.User{Name: user.GetName(), Role: user.GetRole(), KeyId: id}
 }

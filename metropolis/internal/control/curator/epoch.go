@@ -1,0 +1,224 @@
+package curator
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/protobuf/proto"
+
+	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/control/curator/store"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/metropolis/internal/trust/pki"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// BeginEpoch rewrites the records in an etcd that no one else uses yet, for a new epoch in which the
+// order's node is the only member. It returns what that node would have heard from a curator.
+func BeginEpoch(ctx context.Context, etcd *clientv3.Client, order *storedv1.RebuildOrder, memberID uint64) (*storedv1.Rebuilt, error) {
+	s := store.New(etcd, supervisor.Log(ctx))
+	if _, err := s.Load(ctx); err != nil {
+		return nil, err
+	}
+	// Nothing else uses the store, so its records may be kept.
+	e := &newEpoch{order: order, user: order.GetUser(), summary: &pb.RebuildResponse{}}
+	e.Records = store.Read(s, func(r *store.Records) *store.Records { return r })
+	oldAddresses := addresses(e.Records)
+	authorities, err := e.replacePeerAuthority(ctx, etcd)
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(e.raiseEpoch(), e.makeOnlyMember(memberID), e.admitUser(authorities)); err != nil {
+		return nil, err
+	}
+	e.batch.DeleteUpdate() // Only the old members had its bundle.
+	if err := s.Overwrite(ctx, &e.batch); err != nil {
+		return nil, fmt.Errorf("write the new epoch's records: %w", err)
+	}
+	if err := s.StoreEvent(ctx, e.event()); err != nil {
+		return nil, err
+	}
+
+	key := order.GetNode().GetPublicKey()
+	certificate, nodeErr := authorities.IssueNode(key)
+	peer, peerErr := authorities.IssueEtcdPeer(key)
+	return &storedv1.Rebuilt{
+		Membership: &storedv1.Membership{
+			MemberId: memberID, Certificate: peer, Authority: authorities.EtcdPeer.Certificate.Raw, Joined: true, Founder: true,
+			Epoch: e.summary.GetEpoch(),
+		},
+		Watched:     s.NodeView(order.GetNode().GetId()).Get(),
+		Users:       &storedv1.Users{Users: s.Admitted.Get()},
+		Certificate: certificate,
+		Summary:     e.summary,
+
+		OldAddresses: oldAddresses,
+	}, errors.Join(nodeErr, peerErr)
+}
+
+// newEpoch collects the writes that turn the old epoch's records into the new one's.
+type newEpoch struct {
+	*store.Records
+	order   *storedv1.RebuildOrder
+	user    string // who asked, as the new epoch knows them
+	batch   store.Batch
+	summary *pb.RebuildResponse
+}
+
+// addresses returns where the nodes were last seen, the members first.
+func addresses(r *store.Records) []string {
+	var members, others []string
+	for id, report := range r.Statuses {
+		if r.Nodes[id].GetSeat() != nil {
+			members = append(members, report.GetExternalAddress())
+		} else {
+			others = append(others, report.GetExternalAddress())
+		}
+	}
+	return append(members, others...)
+}
+
+// replacePeerAuthority keeps the old members' etcd from ever talking to the new ones'.
+func (e *newEpoch) replacePeerAuthority(ctx context.Context, etcd clientv3.KV) (*pki.Cluster, error) {
+	stored, err := store.LoadStoredPKI(ctx, etcd)
+	if err != nil {
+		return nil, err
+	}
+	fresh, err := pki.NewCluster()
+	if err != nil {
+		return nil, err
+	}
+	stored.EtcdPeer = fresh.GetEtcdPeer()
+	e.batch.PutPKI(stored)
+	e.summary.Authority = stored.GetCluster().GetCertificate()
+	return pki.OpenCluster(stored)
+}
+
+// raiseEpoch also fits the settings to the node's network, which may not be the old members'.
+func (e *newEpoch) raiseEpoch() error {
+	network, err := netip.ParsePrefix(e.order.GetNetwork())
+	if err != nil {
+		return err
+	}
+	cluster := proto.CloneOf(e.Cluster)
+	if cluster == nil {
+		return errors.New("etcd holds no cluster")
+	}
+	if err := config.CheckNodeNetwork(cluster.GetSettings(), network.Masked()); err != nil {
+		return fmt.Errorf("this node's network, %s, overlaps the cluster's pod or service range: use a node on another", network.Masked())
+	}
+	cluster.Epoch = max(cluster.GetEpoch()+1, e.order.GetLeastEpoch())
+	if e.order.GetTakeOver() != "" {
+		cluster.RestoredEpoch = 0
+	} else if e.order.GetFromSnapshot() {
+		cluster.RestoredEpoch = cluster.GetEpoch()
+	}
+
+	old := cluster.GetSettings().GetApi().GetAddress()
+	address := old
+	if floating, _ := netip.ParseAddr(old); e.order.GetFromSnapshot() && (e.order.GetApiAddress() != "" || !network.Contains(floating)) {
+		address = e.order.GetApiAddress()
+	}
+	for _, settings := range append(slices.Collect(maps.Values(cluster.GetRollout().GetSettings())), cluster.GetSettings()) {
+		if address != old {
+			settings.Api = &pb.ClusterSettings_API{Address: address, Names: settings.GetApi().GetNames()}
+		}
+	}
+	e.batch.PutCluster(cluster)
+	e.summary.Epoch, e.summary.OldApiAddress, e.summary.ApiAddress = cluster.GetEpoch(), old, address
+	return nil
+}
+
+// makeOnlyMember makes the order's node the only member. A node that is new to the records takes the place of
+// any that has its name, so that the pods which were bound to the name start again at once.
+func (e *newEpoch) makeOnlyMember(memberID uint64) error {
+	given := e.order.GetNode()
+	id, heirTo := given.GetId(), e.Nodes[given.GetId()]
+	roles := &pb.Roles{ConsensusMember: &pb.Roles_ConsensusMember{}, KubernetesWorker: given.GetRoles().GetKubernetesWorker()}
+	for _, node := range e.Nodes {
+		roles.KubernetesController = cmp.Or(roles.KubernetesController, node.GetRoles().GetKubernetesController())
+		switch {
+		case node.GetId() == id:
+		case e.Nodes[id] == nil && node.GetName() == given.GetName():
+			heirTo, e.summary.Replaced = node, e.Describe(node)
+			e.batch.DeleteNode(node)
+		default:
+			e.dropControlRoles(node)
+		}
+	}
+	slices.Sort(e.summary.Unseated)
+
+	roles.KubernetesWorker = cmp.Or(roles.KubernetesWorker, heirTo.GetRoles().GetKubernetesWorker())
+	self := &pb.Node{
+		Id: id, Name: cmp.Or(heirTo.GetName(), given.GetName()), PublicKey: given.GetPublicKey(), State: pb.NodeState_NODE_STATE_UP,
+		Roles: roles, Labels: heirTo.GetLabels(), PodCidr: heirTo.GetPodCidr(), Seat: &pb.Seat{MemberId: memberID},
+	}
+	if self.GetPodCidr() == "" {
+		var err error
+		if self.PodCidr, err = freePodRange(e.Records); err != nil {
+			return err
+		}
+	}
+	e.batch.DeleteTombstone(id)
+	e.batch.PutNode(self)
+	e.batch.PutStatus(id, withoutControl(given.GetStatus()))
+	return nil
+}
+
+// dropControlRoles takes the control roles from a node. One that was waiting to leave etcd has now left.
+func (e *newEpoch) dropControlRoles(node *pb.Node) {
+	switch {
+	case node.GetState() == pb.NodeState_NODE_STATE_LEAVING:
+		e.batch.DeleteNode(node)
+	case node.GetSeat() != nil || node.GetRoles().GetConsensusMember() != nil:
+		node = proto.CloneOf(node)
+		node.Seat, node.Roles = nil, &pb.Roles{KubernetesWorker: node.GetRoles().GetKubernetesWorker()}
+		e.batch.PutNode(node)
+		e.batch.PutStatus(node.GetId(), withoutControl(e.Statuses[node.GetId()]))
+		e.summary.Unseated = append(e.summary.Unseated, node.GetName())
+	}
+}
+
+func withoutControl(report *pb.NodeStatus) *pb.NodeStatus {
+	next := &pb.NodeStatus{}
+	proto.Merge(next, report)
+	next.Running = &pb.Roles{KubernetesWorker: report.GetRunning().GetKubernetesWorker()}
+	return next
+}
+
+// admitUser makes an admin of whoever brought a snapshot. They get a name that no user has, so that an
+// old key can be revoked without the new one.
+func (e *newEpoch) admitUser(authorities *pki.Cluster) (err error) {
+	if !e.order.GetFromSnapshot() {
+		return nil
+	}
+	key, users := e.order.GetUserPublicKey(), e.AdmittedUsers()
+	delete(users, identity.KeyID(key))
+	name := e.order.GetUser()
+	for n := 2; users.Has(name) || e.Invitations[name] != nil; n++ {
+		name = fmt.Sprintf("%.56s-%d", e.order.GetUser(), n)
+	}
+	e.batch.PutUser(identity.KeyID(key), &storedv1.User{Name: name, Role: pb.UserRole_USER_ROLE_ADMIN})
+	e.user = name
+	e.summary.Certificate, err = authorities.IssueUser(name, key)
+	return err
+}
+
+func (e *newEpoch) event() *pb.Event {
+	how := "recovered from this node's data"
+	if e.order.GetFromSnapshot() {
+		how = "restored from a backup"
+	}
+	return &pb.Event{
+		Kind: pb.EventKind_EVENT_KIND_MEMBERSHIP, User: e.user, NodeId: e.order.GetNode().GetId(),
+		Message: fmt.Sprintf("the cluster was %s, and is in epoch %d", how, e.summary.GetEpoch()),
+	}
+}

@@ -1,0 +1,27 @@
+// Package operations takes the cluster's nodes through a change, a few at a time: an update, or a
+// rollout of settings.
+//
+// An operation is a record. Pure functions decide its next step, and the leader stores that, fenced.
+// So an operation outlives whoever asked for it, and a new leader resumes where the last one died.
+package operations
+
+import (
+	"context"
+
+	"metropolis.local/metropolis/internal/control/curator/kubeclient"
+	"metropolis.local/metropolis/internal/control/curator/liveness"
+	"metropolis.local/metropolis/internal/control/curator/store"
+)
+
+// An Engine starts operations, and drives them while its curator leads.
+type Engine struct {
+	store      *store.Store
+	liveness   *liveness.Tracker
+	kubernetes *kubeclient.Dialer
+	snapshot   func(context.Context) error
+}
+
+// NewEngine returns an engine that calls snapshot before an update changes anything.
+func NewEngine(s *store.Store, tracker *liveness.Tracker, kubernetes *kubeclient.Dialer, snapshot func(context.Context) error) *Engine {
+	return &Engine{store: s, liveness: tracker, kubernetes: kubernetes, snapshot: snapshot}
+}

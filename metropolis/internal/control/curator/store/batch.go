@@ -1,0 +1,93 @@
+package store
+
+import (
+	"errors"
+	"strconv"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"google.golang.org/protobuf/proto"
+
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// A Batch collects the writes of one transaction.
+type Batch struct {
+	ops []clientv3.Op
+	err error
+}
+
+// Len returns the number of writes so far.
+func (b *Batch) Len() int { return len(b.ops) }
+
+// PutPKI replaces the cluster's CAs.
+func (b *Batch) PutPKI(pki *storedv1.ClusterPKI) { b.put(pkiKey, pki) }
+
+// PutCluster replaces the cluster's record.
+func (b *Batch) PutCluster(cluster *storedv1.Cluster) { b.put(clusterKey, cluster) }
+
+// PutUpdate replaces the record of the latest update.
+func (b *Batch) PutUpdate(update *pb.Update) { b.put(updateKey, update) }
+
+// DeleteUpdate forgets the latest update.
+func (b *Batch) DeleteUpdate() { b.delete(updateKey) }
+
+// PutNode stores a node's record, which must not hold its status.
+func (b *Batch) PutNode(node *pb.Node) { b.put(nodeKey+node.GetId(), node) }
+
+// PutStatus stores what a node says of itself.
+func (b *Batch) PutStatus(nodeID string, status *pb.NodeStatus) { b.put(statusKey+nodeID, status) }
+
+// DeleteNode leaves a tombstone in a node's place. That frees its name and its pod range.
+func (b *Batch) DeleteNode(node *pb.Node) {
+	b.delete(nodeKey + node.GetId())
+	b.delete(statusKey + node.GetId())
+	b.put(tombstoneKey+node.GetId(), &storedv1.Tombstone{Name: node.GetName()})
+}
+
+// DeleteTombstone lets a deleted node's key count again.
+func (b *Batch) DeleteTombstone(nodeID string) { b.delete(tombstoneKey + nodeID) }
+
+// PutTicket stores a ticket under its ID.
+func (b *Batch) PutTicket(t *storedv1.Ticket) { b.put(ticketKey+t.GetTicket().GetId(), t) }
+
+// DeleteTicket ends a ticket.
+func (b *Batch) DeleteTicket(id string) { b.delete(ticketKey + id) }
+
+// PutUser admits a key.
+func (b *Batch) PutUser(keyID string, user *storedv1.User) { b.put(userKey+keyID, user) }
+
+// DeleteUser stops admitting a key.
+func (b *Batch) DeleteUser(keyID string) { b.delete(userKey + keyID) }
+
+// PutRevoked notes that a name was once a user's or an invitation's.
+func (b *Batch) PutRevoked(name string) { b.put(revokedKey+name, &storedv1.Tombstone{Name: name}) }
+
+// PutInvitation replaces any invitation for the same name.
+func (b *Batch) PutInvitation(i *storedv1.Invitation) {
+	b.put(invitationKey+i.GetInvitation().GetName(), i)
+}
+
+// DeleteInvitation ends the invitation for a name.
+func (b *Batch) DeleteInvitation(name string) { b.delete(invitationKey + name) }
+
+// PutPastSettings adds to the history of the settings.
+func (b *Batch) PutPastSettings(past *pb.PastSettings) {
+	b.put(pastSettingsKey+generationID(past.GetGeneration()), past)
+}
+
+// DeletePastSettings drops a generation from that history.
+func (b *Batch) DeletePastSettings(generation uint64) {
+	b.delete(pastSettingsKey + generationID(generation))
+}
+
+func generationID(generation uint64) string { return strconv.FormatUint(generation, 10) }
+
+func (b *Batch) put(key string, m proto.Message) {
+	data, err := proto.Marshal(m)
+	b.ops, b.err = append(b.ops, clientv3.OpPut(key, string(data))), errors.Join(b.err, err)
+}
+
+func (b *Batch) delete(key string) { b.ops = append(b.ops, clientv3.OpDelete(key)) }
+
+func (b *Batch) touch(key string) { b.ops = append(b.ops, clientv3.OpPut(key, "")) }

@@ -1,0 +1,30 @@
+package store
+
+// format is the version of the records that this build writes, and the newest that it reads.
+const format = 1
+
+// The curator's keys in etcd. A key that ends in a slash is followed by an ID.
+const (
+	pkiKey    = "/curator/pki"    // storedv1.ClusterPKI
+	leaderKey = "/curator/leader" // the leader's node ID, on its lease
+
+	recordsPrefix = "/curator/records/"
+	clusterKey    = recordsPrefix + "cluster"     // storedv1.Cluster
+	updateKey     = recordsPrefix + "update"      // pb.Update
+	nodeKey       = recordsPrefix + "nodes/"      // pb.Node, without its status
+	statusKey     = recordsPrefix + "statuses/"   // pb.NodeStatus
+	tombstoneKey  = recordsPrefix + "tombstones/" // storedv1.Tombstone
+	ticketKey     = recordsPrefix + "tickets/"    // storedv1.Ticket
+	userKey       = recordsPrefix + "users/"      // storedv1.User
+	// A name takes the place of the ID.
+	invitationKey = recordsPrefix + "invitations/" // storedv1.Invitation
+	revokedKey    = recordsPrefix + "revoked/"     // storedv1.Tombstone
+	// A generation takes the place of the ID.
+	pastSettingsKey = recordsPrefix + "past-settings/" // pb.PastSettings
+
+	// Every write touches changedKey, so its revision is that of the records as a whole. etcd's own
+	// revision also moves with Kubernetes' writes, which the cache never sees.
+	changedKey = recordsPrefix + "changed"
+	// Every write but a status touches editedKey, and is conditional on it. That makes edits serial.
+	editedKey = recordsPrefix + "edited"
+)

@@ -1,0 +1,162 @@
+package store
+
+import (
+	"context"
+	"net/url"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.uber.org/zap"
+	"google.golang.org/protobuf/proto"
+
+	"metropolis.local/pkg/logtree"
+	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
+)
+
+// lateWatcher holds back each watch until it is released, as a stalled connection would.
+type lateWatcher struct {
+	clientv3.Watcher
+	released chan struct{}
+}
+
+func (w lateWatcher) Watch(ctx context.Context, key string, options ...clientv3.OpOption) clientv3.WatchChan {
+	select {
+	case <-w.released:
+	case <-ctx.Done():
+	}
+	return w.Watcher.Watch(ctx, key, options...)
+}
+
+// startEtcd returns a client of a new member, which holds a cluster of the node "first".
+func startEtcd(t *testing.T) *clientv3.Client {
+	t.Parallel()
+	dir := must(os.MkdirTemp("", "etcd")) // The path of t.TempDir can be too long for a socket.
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	clients := []url.URL{{Scheme: "unix", Path: dir + "/client.sock"}}
+	config := embed.NewConfig()
+	config.Dir, config.UnsafeNoFsync, config.EnableGRPCGateway = dir+"/data", true, false
+	config.ListenClientUrls, config.AdvertiseClientUrls, config.ListenPeerUrls = clients, clients, nil
+	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zap.NewNop())
+	server := must(embed.StartEtcd(config))
+	t.Cleanup(server.Close)
+	<-server.Server.ReadyNotify()
+	etcd := must(clientv3.New(clientv3.Config{Endpoints: []string{clients[0].String()}, Logger: zap.NewNop()}))
+	t.Cleanup(func() { _ = etcd.Close() })
+	must(0, Bootstrap(t.Context(), etcd, &storedv1.Founding{Cluster: &storedv1.Cluster{}, Node: upNode("first")}))
+	return etcd
+}
+
+func upNode(id string) *pb.Node { return &pb.Node{Id: id, Name: id, State: pb.NodeState_NODE_STATE_UP} }
+
+// must is for what cannot fail unless the test itself is wrong.
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return value
+}
+
+// follow returns once s is loaded.
+func follow(t *testing.T, s *Store) *supervisor.Tree {
+	tree := supervisor.New(logtree.New())
+	var running sync.WaitGroup
+	running.Go(func() { _ = tree.Run(t.Context(), s.Follow) })
+	t.Cleanup(running.Wait)
+	must(s.Revision.Await(t.Context(), nil))
+	return tree
+}
+
+func TestWatchesSurviveCompaction(t *testing.T) {
+	etcd, ctx := startEtcd(t), t.Context()
+	writer := New(etcd, zap.NewNop())
+	follow(t, writer)
+	write := func(fill func(*Batch)) {
+		must(0, writer.Edit(ctx, func(_ *Records, b *Batch) error { fill(b); return nil }))
+	}
+	stays, goes := upNode("stays"), upNode("goes")
+	write(func(b *Batch) { b.PutNode(stays); b.PutNode(goes) })
+
+	late := lateWatcher{etcd.Watcher, make(chan struct{})}
+	s := New(&clientv3.Client{KV: etcd.KV, Watcher: late}, zap.NewNop())
+	tree := follow(t, s)
+	views := []*NodeView{s.NodeView("stays"), s.NodeView("goes")}
+	subscribed := false
+	for change := range s.Roster.Watch(ctx) {
+		if subscribed {
+			if len(change.Changed) != 1 || change.Changed[0].GetNodeId() != "stays" || !slices.Equal(change.Removed, []string{"goes"}) {
+				t.Errorf("want just what was missed, got %v and the removal of %v", change.Changed, change.Removed)
+			}
+			break
+		}
+		subscribed, stays.Roles = true, &pb.Roles{KubernetesWorker: &pb.Roles_KubernetesWorker{}}
+		write(func(b *Batch) { b.PutNode(stays) })
+		write(func(b *Batch) { b.DeleteNode(goes) })
+		must(etcd.Compact(ctx, must(etcd.Put(ctx, "/elsewhere", "")).Header.Revision))
+		close(late.released)
+	}
+	must(0, s.Sync(ctx))
+	if got := views[0].Get().GetNode().GetRoles(); !proto.Equal(got, stays.GetRoles()) || views[1].Exists.Err() == nil {
+		t.Errorf("the views are stale: the roles are {%v}, and the deleted node's end is %v", got, views[1].Exists.Err())
+	}
+	if cause := tree.Snapshot()[0].LastError; !strings.Contains(cause, "compacted") {
+		t.Errorf("the cache met no compaction: its last error is %q", cause)
+	}
+}
+
+// lateReader counts reads, and holds back their answers until it is released.
+type lateReader struct {
+	clientv3.KV
+	read, released chan struct{}
+}
+
+func (r lateReader) Get(ctx context.Context, key string, options ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	got, err := r.KV.Get(ctx, key, options...)
+	r.read <- struct{}{}
+	<-r.released
+	return got, err
+}
+
+func TestCallersShareOnlyAReadThatBeganAfterThem(t *testing.T) {
+	const crowd = 50
+	etcd := startEtcd(t)
+	late := lateReader{etcd.KV, make(chan struct{}, crowd+1), make(chan struct{})}
+	s := New(&clientv3.Client{KV: late}, zap.NewNop())
+	var callers sync.WaitGroup
+	callers.Go(func() { must(s.revisionAfter(t.Context(), time.Now())) })
+	<-late.read
+
+	written := must(etcd.Put(t.Context(), changedKey, "")).Header.Revision
+	acknowledged := time.Now()
+	for range crowd {
+		callers.Go(func() {
+			if got := must(s.revisionAfter(t.Context(), acknowledged)); got < written {
+				t.Errorf("got revision %d, after a write at %d", got, written)
+			}
+		})
+	}
+	close(late.released)
+	callers.Wait()
+	if len(late.read) != 1 {
+		t.Errorf("%d callers made %d reads, want 1", crowd, len(late.read))
+	}
+}
+
+func TestRecordsOfANewerRelease(t *testing.T) {
+	etcd, ctx := startEtcd(t), t.Context()
+	must(etcd.Put(ctx, recordsPrefix+"novelties/one", "not protobuf"))
+	if _, err := New(etcd, zap.NewNop()).Load(ctx); err != nil {
+		t.Errorf("an unknown key gives %v", err)
+	}
+	must(etcd.Put(ctx, clusterKey, string(must(proto.Marshal(&storedv1.Cluster{Format: format + 1})))))
+	if _, err := New(etcd, zap.NewNop()).Load(ctx); err == nil || !strings.Contains(err.Error(), "newer release") {
+		t.Errorf("a newer format gives %v", err)
+	}
+}
