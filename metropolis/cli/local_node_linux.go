@@ -130,7 +130,7 @@ func (l *localCLI) newStartCommand() *cobra.Command {
 		if err != nil || noWait {
 			return err
 		}
-		return l.settle(ctx, c, booted)
+		return l.awaitCluster(ctx, c, booted)
 	})
 	return cmd
 }

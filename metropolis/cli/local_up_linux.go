@@ -260,9 +260,9 @@ func (u *localUp) configure(ctx context.Context, s *session, blank []local.Node)
 		if err != nil {
 			return nil, err
 		}
-		wished := config.HidePasswords(u.settings)
-		wished.KubernetesMinor = cluster.GetSettings().GetKubernetesMinor() // No file gives it.
-		if !proto.Equal(cluster.GetSettings(), wished) {
+		desired := config.HidePasswords(u.settings)
+		desired.KubernetesMinor = cluster.GetSettings().GetKubernetesMinor() // No file gives it.
+		if !proto.Equal(cluster.GetSettings(), desired) {
 			return nil, fmt.Errorf("the local cluster %s exists with other settings than those in %s", u.c.Name, u.configFile)
 		}
 	}

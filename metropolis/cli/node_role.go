@@ -105,7 +105,7 @@ func (s *session) changeRoles(ctx context.Context, change roleChange, names []st
 }
 
 func (s *session) storeRoles(ctx context.Context, change roleChange, node *pb.Node) (*pb.Node, error) {
-	wish := func(r role) *bool {
+	desired := func(r role) *bool {
 		if !change.roles.has(r) {
 			return nil
 		}
@@ -115,9 +115,9 @@ func (s *session) storeRoles(ctx context.Context, change roleChange, node *pb.No
 	update := func(dryRun bool) error {
 		reply, err := call(ctx, s, s.api.UpdateNodeRoles, &pb.UpdateNodeRolesRequest{
 			Node:                 selector(node),
-			ConsensusMember:      wish(consensusMember),
-			KubernetesController: wish(kubernetesController),
-			KubernetesWorker:     wish(kubernetesWorker),
+			ConsensusMember:      desired(consensusMember),
+			KubernetesController: desired(kubernetesController),
+			KubernetesWorker:     desired(kubernetesWorker),
 			DryRun:               dryRun,
 		})
 		stored = reply.GetNode()

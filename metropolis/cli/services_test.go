@@ -90,8 +90,8 @@ func (s *services) UpdateNodeRoles(_ context.Context, request *pb.UpdateNodeRole
 	}
 	node := nodeByID(s.nodes, request.GetNode().GetId())
 	var set roleSet
-	for r, wish := range map[role]*bool{consensusMember: request.ConsensusMember, kubernetesController: request.KubernetesController, kubernetesWorker: request.KubernetesWorker} {
-		if (wish == nil && holds(node, r)) || (wish != nil && *wish) {
+	for r, desired := range map[role]*bool{consensusMember: request.ConsensusMember, kubernetesController: request.KubernetesController, kubernetesWorker: request.KubernetesWorker} {
+		if (desired == nil && holds(node, r)) || (desired != nil && *desired) {
 			set = append(set, r)
 		}
 	}

@@ -105,7 +105,7 @@ func revokeUser(ctx context.Context, s *session, args []string) error {
 		}
 	})
 	if len(silent) > 0 {
-		s.env.warnf("no word from %s: each refuses %s once it has heard from a curator", someOf(silent), name)
+		s.env.warnf("no answer from %s: each refuses %s once it has heard from a curator", someOf(silent), name)
 	}
 	if len(behind) > 0 {
 		return fmt.Errorf("%s is revoked, but is still admitted by %s, for want of a curator: see `metroctl debug tree %s`", name, someOf(behind), behind[0])

@@ -68,7 +68,7 @@ func runNode() int {
 	}
 	n := &node{logs: logs, tree: supervisor.New(logs), machine: &machine.Machine{Parameters: parameters}}
 	n.enrolment = &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address, Name: &n.machine.Name}
-	n.gauge.Endpoint = consensus.Endpoint
+	n.etcdMonitor.Endpoint = consensus.Endpoint
 	if err := n.run(n.afterHalting(told)); err != nil {
 		return machine.FailBoot(err)
 	}
@@ -82,7 +82,7 @@ type node struct {
 	enrolment   *enrol.Enrolment
 	credentials *identity.Credentials
 	uplink      *uplink.Uplink
-	gauge       consensus.Gauge
+	etcdMonitor consensus.Monitor
 	rebuilder   *rebuild.Server
 	updater     *update.Updater
 	peers       *mesh.Directory
@@ -127,7 +127,7 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "hostname", supervisor.While(&n.uplink.Assignment, name, setHostname))
 	supervisor.Start(ctx, "curatorproxy", n.uplink.Proxy)
 	supervisor.Start(ctx, "mgmt", n.mgmt)
-	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, seat, func(ctx context.Context, _ uint64) error { return n.gauge.Run(ctx) }))
+	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, memberID, func(ctx context.Context, _ uint64) error { return n.etcdMonitor.Run(ctx) }))
 	supervisor.Start(ctx, "metrics", n.metrics)
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	n.peers = &mesh.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
@@ -155,7 +155,7 @@ func name(a *storedv1.Assignment) (string, bool) {
 	return a.GetWatched().GetNode().GetName(), a.GetWatched() != nil
 }
 
-func seat(a *storedv1.Assignment) (uint64, bool) {
+func memberID(a *storedv1.Assignment) (uint64, bool) {
 	held := a.GetWatched().GetNode().GetSeat()
 	return held.GetMemberId(), held != nil
 }
@@ -179,7 +179,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		UpdateAddresses: n.uplink.UpdateAddresses,
 		Images:          roleserver.Images{},
-		Etcd:            n.gauge.Read,
+		Etcd:            n.etcdMonitor.Read,
 		Rollback:        n.updater.Rollback,
 
 		PreviousOutputFile: machine.PreviousOutputFile,

@@ -23,7 +23,7 @@ func (n *node) run(ctx context.Context) error {
 		Status:    n.status,
 		Settings:  func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		Address:   n.machine.Address.Get,
-		Etcd:      n.gauge.Read,
+		Etcd:      n.etcdMonitor.Read,
 		StopRoles: n.stopRoles,
 		Restart:   func() { stop(errRebuilt) },
 	}

@@ -44,12 +44,12 @@ func capture(pipe *os.File, log *zap.Logger, parse func(string) (zapcore.Level, 
 	return o
 }
 
-// settle logs the rest of what an exited process wrote, and returns its last words.
+// finish logs the rest of what an exited process wrote, and returns its last words.
 //
 // The end of the pipe may never come, since grandchildren can hold it open, so
-// settle reads just what is in it now. Closing it would kill them with SIGPIPE,
+// finish reads just what is in it now. Closing it would kill them with SIGPIPE,
 // so it is then read in the background for as long as they keep it.
-func (o *output) settle() string {
+func (o *output) finish() string {
 	// A pipe takes deadlines, and has no read error but theirs.
 	_ = o.pipe.SetReadDeadline(time.Now())
 	<-o.paused

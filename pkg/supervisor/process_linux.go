@@ -58,7 +58,7 @@ func (p Process) Run(ctx context.Context) error {
 	out := capture(r, Log(ctx), p.Parse)
 	err = p.execute(ctx, w)
 	_ = w.Close() // nothing was written through this copy
-	last := out.settle()
+	last := out.finish()
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()

@@ -17,15 +17,15 @@ import (
 // While's. If it returns nil, it is done until the key changes. While v is unset
 // or key gives false, the state is [StateIdle], which counts as ready.
 func While[T any, K comparable](v *event.Value[T], key func(T) (K, bool), run func(context.Context, K) error) Service {
-	type wish struct {
+	type desired struct {
 		key K
 		run bool
 	}
-	wishFor := func(value T) wish {
+	desiredFor := func(value T) desired {
 		if k, ok := key(value); ok {
-			return wish{key: k, run: true}
+			return desired{key: k, run: true}
 		}
-		return wish{}
+		return desired{}
 	}
 	return func(ctx context.Context) error {
 		self := scopeOf(ctx)
@@ -33,12 +33,12 @@ func While[T any, K comparable](v *event.Value[T], key func(T) (K, bool), run fu
 			return errors.New("supervisor: While called outside a tree")
 		}
 		for ctx.Err() == nil {
-			var current wish
+			var current desired
 			if value, ok := v.Lookup(); ok {
-				current = wishFor(value)
+				current = desiredFor(value)
 			}
 			changed := func(ctx context.Context) error {
-				_, err := v.Await(ctx, func(value T) bool { return wishFor(value) != current })
+				_, err := v.Await(ctx, func(value T) bool { return desiredFor(value) != current })
 				return err
 			}
 			var err error

@@ -24,7 +24,7 @@ func TestSmallPartition(t *testing.T) {
 		node := c.Node(t, "node-1")
 		must(t, os.WriteFile(node.Path("/state/membership"), []byte("damage"), 0o600))
 		node.Process(t, "metropolis-node").Signal(t, unix.SIGKILL)
-		c.AwaitService(t, "node-1", "roleserver.consensus", "wait for a seat", func(s *pb.ServiceStatus) bool { return s.GetState() != "healthy" })
+		c.AwaitService(t, "node-1", "roleserver.consensus", "wait to join etcd", func(s *pb.ServiceStatus) bool { return s.GetState() != "healthy" })
 		c.Metroctl(t, "cluster recover --yes node-1")
 	})
 	step(t, "deleting objects and a repair make room", func(t *testing.T) { c.EmptyEtcd(t, "node-1", objects) })

@@ -128,7 +128,7 @@ func (s *recoverStory) returnTogether(t *testing.T) {
 
 func (s *recoverStory) meetNewEpoch(t *testing.T) {
 	s.Metroctl(t, "local heal node-1")
-	s.awaitUnseated(t)
+	s.awaitRolesDropped(t)
 	for _, name := range []string{"node-2", "node-3"} {
 		cluster.Eventually(t, name+" to say why", func() error {
 			return cluster.Contains(s.Metroctl(t, "node logs", name, "roleserver"), "the cluster was restored or recovered")
@@ -171,7 +171,7 @@ func awaitReplaced(t *testing.T, c *cluster.Cluster, node, write string) {
 	})
 }
 
-func (s *recoverStory) awaitUnseated(t *testing.T) {
+func (s *recoverStory) awaitRolesDropped(t *testing.T) {
 	for _, name := range []string{"node-2", "node-3"} {
 		node := s.Node(t, name)
 		cluster.Eventually(t, name+" to stop its control roles and erase its data", func() error {
@@ -209,7 +209,7 @@ func (s *recoverStory) damageTwo(t *testing.T) {
 	}
 	contains(t, s.Refusal(t, "cluster recover --yes node-2"), "STILL RUNS", "nothing was changed")
 	s.Runbook(t, "recover.md", "The quorum is lost", nil)
-	s.awaitUnseated(t)
+	s.awaitRolesDropped(t)
 	s.checkNothingLost(t)
 }
 

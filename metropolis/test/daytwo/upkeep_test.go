@@ -40,8 +40,8 @@ func TestUpkeep(t *testing.T) {
 	step(t, "one command repairs it", u.repair)
 }
 
-// seatFile returns where the host keeps a file of the data in a node's present seat.
-func (u *upkeep) seatFile(t *testing.T, name, pattern string) string {
+// memberFile returns where the host keeps a file of the data of a node's present member.
+func (u *upkeep) memberFile(t *testing.T, name, pattern string) string {
 	t.Helper()
 	files, err := filepath.Glob(u.Node(t, name).Disk("/state/etcd/*/member/" + pattern))
 	must(t, err)
@@ -54,7 +54,7 @@ func (u *upkeep) damageOnlyCopy(t *testing.T) {
 	u.controller = u.KubernetesAt(u.Node(t, "node-1").Address)
 	u.Metroctl(t, "node remove role kw node-1")
 	u.Metroctl(t, "local kill node-1")
-	log := u.seatFile(t, "node-1", "wal/*.wal")
+	log := u.memberFile(t, "node-1", "wal/*.wal")
 	sound, err := os.ReadFile(log)
 	must(t, err)
 	must(t, os.WriteFile(log, bytes.Replace(sound, []byte("/curator/"), []byte("/Curator/"), 1), 0o600))
@@ -64,7 +64,7 @@ func (u *upkeep) damageOnlyCopy(t *testing.T) {
 		return strings.Contains(s.GetNote(), "damaged") && strings.Contains(s.GetNote(), "crc mismatch")
 	})
 	u.Metroctl(t, "local kill node-1")
-	cluster.Equal(t, "the log", u.seatFile(t, "node-1", "wal/*.wal"), log)
+	cluster.Equal(t, "the log", u.memberFile(t, "node-1", "wal/*.wal"), log)
 	must(t, os.WriteFile(log, sound, 0o600))
 	u.Metroctl(t, "local start node-1")
 }
@@ -102,14 +102,14 @@ func (u *upkeep) damageOne(t *testing.T) {
 	u.awaitWhole(t)
 	former := u.Record(t, "node-1").GetSeat().GetMemberId()
 	u.Metroctl(t, "local kill node-1")
-	database := u.seatFile(t, "node-1", "snap/db")
+	database := u.memberFile(t, "node-1", "snap/db")
 	data, err := os.ReadFile(database)
 	must(t, err)
 	_, _ = rand.Read(data[2*os.Getpagesize():]) // All but its header.
 	must(t, os.WriteFile(database, data, 0o600))
 
 	u.Metroctl(t, "local start node-1")
-	u.AwaitRecord(t, "node-1", "take a new seat", func(n *pb.Node) bool { return n.GetSeat() != nil && n.GetSeat().GetMemberId() != former })
+	u.AwaitRecord(t, "node-1", "join as a new member", func(n *pb.Node) bool { return n.GetSeat() != nil && n.GetSeat().GetMemberId() != former })
 	u.awaitWhole(t)
 	aside, err := os.ReadFile(u.Node(t, "node-1").Disk("/state/etcd.damaged/member/snap/db"))
 	must(t, err)

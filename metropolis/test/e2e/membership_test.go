@@ -207,7 +207,7 @@ func (m *membership) interruptRemoval(pick victim) func(*testing.T) {
 	return func(t *testing.T) {
 		leader := m.settle(t).Curator
 		subject := without(m.members, leader)[0]
-		// A member keeps its seat until its controller has stopped, and a frozen apiserver makes
+		// A member stays until its controller has stopped, and a frozen apiserver makes
 		// that take seconds.
 		m.Metroctl(t, "node add role kc", subject)
 		dead := m.Record(t, pick(leader, subject))
@@ -219,7 +219,7 @@ func (m *membership) interruptRemoval(pick victim) func(*testing.T) {
 		m.Metroctl(t, "local kill", dead.GetName())
 		must(t, m.write())
 
-		m.AwaitRecord(t, subject, "lose its seat", func(n *pb.Node) bool { return n.GetSeat() == nil })
+		m.AwaitRecord(t, subject, "leave etcd", func(n *pb.Node) bool { return n.GetSeat() == nil })
 		m.Metroctl(t, "local start", dead.GetName())
 		m.AwaitReturn(t, dead)
 		awaitErasedEtcd(t, m.Node(t, subject))

@@ -47,8 +47,8 @@ type run struct {
 	began    time.Time
 	machines map[string]*machine
 	traffic  *traffic
-	// wishes are the roles that were last acknowledged, by name.
-	wishes map[string]roles
+	// desired has the roles that were last acknowledged, by name.
+	desired map[string]roles
 	// pods are those that nothing has had cause to restart, by the names of their nodes.
 	pods     map[string]cluster.Pod
 	injected map[string]int
@@ -59,7 +59,7 @@ func TestFaults(t *testing.T) {
 	if len(openings(*opening)) == 0 {
 		t.Fatalf("no opening in openings_test.go is named %q", *opening)
 	}
-	r := &run{Cluster: cluster.New(t), t: t, wishes: map[string]roles{}, pods: map[string]cluster.Pod{}, injected: map[string]int{}}
+	r := &run{Cluster: cluster.New(t), t: t, desired: map[string]roles{}, pods: map[string]cluster.Pod{}, injected: map[string]int{}}
 	r.up()
 	round := 0
 	t.Cleanup(func() { r.report(round) })

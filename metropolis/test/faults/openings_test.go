@@ -44,20 +44,20 @@ func openings(text string) (chosen []fault) {
 // crashAChange kills the leader, or the node that joins or leaves etcd, at one step of that.
 func (r *run) crashAChange(dice *rand.Rand) {
 	s := r.survey()
-	subject, wish := s.membershipChange(dice)
+	subject, want := s.membershipChange(dice)
 	steps := []struct {
 		name    string
 		reached func(*pb.Node) bool
 	}{
 		{"is stored", func(*pb.Node) bool { return true }},
 		{"is half done", func(n *pb.Node) bool {
-			return wish.member && n.GetSeat() != nil || !wish.member && n.GetStatus().GetRunning().GetKubernetesController() == nil
+			return want.member && n.GetSeat() != nil || !want.member && n.GetStatus().GetRunning().GetKubernetesController() == nil
 		}},
-		{"has committed", func(n *pb.Node) bool { return wish.member == (n.GetSeat() != nil) && !n.GetSeat().GetLearner() }},
+		{"has committed", func(n *pb.Node) bool { return want.member == (n.GetSeat() != nil) && !n.GetSeat().GetLearner() }},
 	}
 	step, dead := pick(dice, steps), pick(dice, []string{s.leader, subject})
-	r.announce("crash in a change of members", "%s, when %s's change to %+v %s", dead, subject, wish, step.name)
-	r.wish(s, subject, wish)
+	r.announce("crash in a change of members", "%s, when %s's change to %+v %s", dead, subject, want, step.name)
+	r.setRoles(s, subject, want)
 	cluster.Eventually(r.t, "that step", func() error {
 		if nodes, err := r.traffic.nodes(); err != nil || !step.reached(nodes[subject]) {
 			return errors.Join(err, errors.New("it has not been reached"))
@@ -72,19 +72,19 @@ func (r *run) crashAChange(dice *rand.Rand) {
 func (r *run) moveARole(dice *rand.Rand) {
 	s := r.survey()
 	name := pick(dice, pool)
-	wish := s.roles(name)
+	want := s.roles(name)
 	switch controllers := s.holders(func(r roles) bool { return r.controller }); {
 	case dice.IntN(3) == 0:
-		wish.worker = !wish.worker
+		want.worker = !want.worker
 	case len(controllers) > 1:
 		name = pick(dice, controllers)
-		wish = s.roles(name)
-		wish.controller = false
+		want = s.roles(name)
+		want.controller = false
 	default:
-		wish.member, wish.controller = true, true
+		want.member, want.controller = true, true
 	}
-	r.logf("%s is to be %+v", name, wish)
-	r.wish(s, name, wish)
+	r.logf("%s is to be %+v", name, want)
+	r.setRoles(s, name, want)
 }
 
 // raceRoles asks two curators at once for changes that are each fine alone.
@@ -107,7 +107,7 @@ func (r *run) raceRoles(dice *rand.Rand) {
 	if results[0] == nil && results[1] == nil {
 		r.t.Fatal("both were accepted")
 	}
-	delete(r.wishes, name)
+	delete(r.desired, name)
 }
 
 // killAMember also asks to remove one of those left, whenever that would end their quorum.
@@ -196,18 +196,18 @@ func (r *run) replaceANode(dice *rand.Rand) {
 	r.Metroctl(r.t, "local wipe --yes", name)
 	r.AwaitRecord(r.t, name, "register", func(n *pb.Node) bool { return n.GetState() == pb.NodeState_NODE_STATE_NEW })
 	r.Metroctl(r.t, "node approve", name)
-	r.wishes[name] = roles{}
+	r.desired[name] = roles{}
 }
 
-// wish stores a node's roles. That is safe to repeat, and is repeated until it is acknowledged.
-func (r *run) wish(s survey, name string, wish roles) {
+// setRoles stores a node's roles. That is safe to repeat, and is repeated until it is acknowledged.
+func (r *run) setRoles(s survey, name string, want roles) {
 	cluster.Eventually(r.t, "the roles of "+name+" to be stored", func() error {
 		ctx, cancel := context.WithTimeout(r.t.Context(), callTimeout)
 		defer cancel()
 		_, err := r.traffic.anyCurator.UpdateNodeRoles(ctx, &pb.UpdateNodeRolesRequest{
-			Node: s.selector(name), ConsensusMember: &wish.member, KubernetesController: &wish.controller, KubernetesWorker: &wish.worker,
+			Node: s.selector(name), ConsensusMember: &want.member, KubernetesController: &want.controller, KubernetesWorker: &want.worker,
 		})
 		return err
 	})
-	r.wishes[name] = wish
+	r.desired[name] = want
 }

@@ -14,7 +14,7 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// settleBound is how long a cluster has, from the last fault's end, to match what is wished.
+// settleBound is how long a cluster has, from the last fault's end, to match the desired roles.
 const settleBound = time.Minute
 
 // settle waits for the cluster to be whole, and then checks that the round has cost nothing.
@@ -109,9 +109,9 @@ func (r *run) kubernetesMatches(s survey) error {
 }
 
 func (r *run) recordsKept(s survey) (err error) {
-	for name, wish := range r.wishes {
-		if s.roles(name) != wish {
-			err = errors.Join(err, fmt.Errorf("%s was given %+v, and has %+v", name, wish, s.roles(name)))
+	for name, want := range r.desired {
+		if s.roles(name) != want {
+			err = errors.Join(err, fmt.Errorf("%s was given %+v, and has %+v", name, want, s.roles(name)))
 		}
 	}
 	listed := map[string]bool{}

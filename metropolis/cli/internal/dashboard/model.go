@@ -69,10 +69,10 @@ func (m *model) Update(msg tea.Msg) (tea.Model, tea.Cmd) {
 		next = msg()
 	}
 	// Whatever has changed, the cursors are put back on something, and what they show is asked for.
-	m.node.settle(keys(m.Nodes, (*pb.Node).GetId), m.nodeRows())
+	m.node.clamp(keys(m.Nodes, (*pb.Node).GetId), m.nodeRows())
 	probes := m.probeVisible()
 	if services := m.selected().services; len(services) > 0 {
-		m.service.settle(keys(services, (*pb.ServiceStatus).GetPath), m.paneRows())
+		m.service.clamp(keys(services, (*pb.ServiceStatus).GetPath), m.paneRows())
 	}
 	return m, tea.Batch(next, m.askCurators(), probes, m.followLogs())
 }
@@ -143,8 +143,8 @@ func (c *cursor) move(keys []string, by int) {
 	}
 }
 
-// settle finds the row again, and scrolls as little as brings it among the rows on screen.
-func (c *cursor) settle(keys []string, rows int) {
+// awaitCluster finds the row again, and scrolls as little as brings it among the rows on screen.
+func (c *cursor) clamp(keys []string, rows int) {
 	if i := slices.Index(keys, c.key); i >= 0 {
 		c.index = i
 	}

@@ -79,22 +79,22 @@ func (m *model) health(node *pb.Node) cells {
 
 // roles marks with + a role that has yet to start, and with - one that has yet to stop.
 func roles(node *pb.Node) (list cells) {
-	wished, running := node.GetRoles(), node.GetStatus().GetRunning()
+	desired, running := node.GetRoles(), node.GetStatus().GetRunning()
 	for _, role := range []struct {
-		name            string
-		wished, running bool
+		name             string
+		desired, running bool
 	}{
-		{"cm", wished.GetConsensusMember() != nil, running.GetConsensusMember() != nil},
-		{"kc", wished.GetKubernetesController() != nil, running.GetKubernetesController() != nil},
-		{"kw", wished.GetKubernetesWorker() != nil, running.GetKubernetesWorker() != nil},
+		{"cm", desired.GetConsensusMember() != nil, running.GetConsensusMember() != nil},
+		{"kc", desired.GetKubernetesController() != nil, running.GetKubernetesController() != nil},
+		{"kw", desired.GetKubernetesWorker() != nil, running.GetKubernetesWorker() != nil},
 	} {
-		if list != "" && (role.wished || role.running) {
+		if list != "" && (role.desired || role.running) {
 			list += ","
 		}
 		switch {
-		case role.wished && role.running:
+		case role.desired && role.running:
 			list += plain.of(role.name)
-		case role.wished:
+		case role.desired:
 			list += doubtful.of("+" + role.name)
 		case role.running:
 			list += doubtful.of("-" + role.name)

@@ -290,7 +290,7 @@ func TestServices(t *testing.T) {
 		is("a role that does not start", func(w world) {
 			w.n(4).status().Running, w.n(4).service("roleserver.worker").State = nil, starting
 			w.fail(4, kubeletPath, "backoff", 1)
-		}, "problem role n4: KubernetesWorker is wished, but does not run: roleserver.worker.kubelet is backoff (boom) => node logs n4 roleserver.worker"),
+		}, "problem role n4: KubernetesWorker is one of its roles, but does not run: roleserver.worker.kubelet is backoff (boom) => node logs n4 roleserver.worker"),
 		is("a role that does not stop", func(w world) { w.n(4).Record.Roles = nil }, "problem role n4: KubernetesWorker was removed, but still runs"),
 		is("a worker with no controller", func(w world) {
 			for _, n := range w.Nodes {

@@ -101,7 +101,7 @@ func compareLogs(a, b *Node) int {
 	return cmp.Or(cmp.Compare(x.GetTerm(), y.GetTerm()), cmp.Compare(x.GetIndex(), y.GetIndex()), cmp.Compare(a.etcd().GetRaftIndex(), b.etcd().GetRaftIndex()))
 }
 
-// judgeMember says why a node that has a seat takes no part in the quorum.
+// judgeMember says why a node that is a member takes no part in the quorum.
 func (q quorum) judgeMember(n *Node) []Finding {
 	etcd := n.service(etcdPath)
 	switch {

@@ -128,14 +128,14 @@ func logs(path string) string { return "`" + strings.TrimSpace("metroctl node lo
 
 func (s *Survey) judgeRoles(n *Node) (findings []Finding) {
 	for _, r := range roles() {
-		switch wished, running := r.in(n.record().GetRoles()), r.in(n.status().GetRunning()); {
-		case wished && !running:
+		switch desired, running := r.in(n.record().GetRoles()), r.in(n.status().GetRunning()); {
+		case desired && !running:
 			next := logs(r.path)
 			if r.name == "KubernetesWorker" && !slices.ContainsFunc(s.Nodes, func(n *Node) bool { return n.record().GetRoles().GetKubernetesController() != nil }) {
 				next = "a worker needs a controller: `metroctl node add role cm,kc NODE`"
 			}
-			findings = append(findings, n.problem("role", r.name+" is wished, but does not run: "+n.holdup(r.path), next)...)
-		case running && !wished:
+			findings = append(findings, n.problem("role", r.name+" is one of its roles, but does not run: "+n.holdup(r.path), next)...)
+		case running && !desired:
 			findings = append(findings, n.problem("role", r.name+" was removed, but still runs: "+n.holdup(r.path), logs(r.path))...)
 		}
 	}

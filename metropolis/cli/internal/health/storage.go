@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// A disk is judged on a minute of syncs or more, so that a boot's burst cannot condemn it.
+	// A disk is judged on a minute of syncs or more, so that a boot's burst cannot count against it.
 	minSyncSpan = time.Minute
 	minSyncs    = 10
 	// etcd's leader sends a heartbeat every 100 ms, and is deposed after a second without one.

@@ -1,10 +1,10 @@
 // Package consensus serves the ConsensusMember role: etcd, and the curator beside it.
 //
-// A node's etcd follows its seat, not the operator's wish. It starts once the curator's leader has
+// A node's etcd follows its membership, not the desired roles. It starts once the curator's leader has
 // added the member, and stops only once the member's removal has committed, because that may need
-// its vote. Data is kept under the seat's member ID, so what an earlier seat left is never rejoined.
+// its vote. Data is kept under the member ID, so what an earlier member left is never rejoined.
 //
-// etcd never starts from data that is found damaged. The member asks the others for a new seat, and
+// etcd never starts from data that is found damaged. The member asks the others to replace it, and
 // its data stays where it is until they have removed the old one.
 //
 // Data that a restore or a recovery replaces is never erased unseen. It becomes a snapshot.
@@ -43,11 +43,11 @@ const (
 	Endpoint = "unix://" + runDir + "/client.sock"
 )
 
-// Member is one seat in etcd.
+// Member is one member of etcd.
 type Member struct {
 	ID          uint64
 	Credentials *identity.Credentials
-	// Epoch is the one that the seat belongs to, or zero if the node cannot tell.
+	// Epoch is the one that the member belongs to, or zero if the node cannot tell.
 	Epoch uint64
 	// QuotaBytes limits etcd's database, as the partition does. Zero leaves it to the partition.
 	QuotaBytes int64
@@ -57,7 +57,7 @@ type Member struct {
 
 	// raisedQuota is the one that a repair has asked for, or zero.
 	raisedQuota event.Value[int64]
-	// damage is why the seat's data cannot be used, or empty.
+	// damage is why the member's data cannot be used, or empty.
 	damage event.Value[string]
 }
 
@@ -78,11 +78,11 @@ func atEach[T comparable](v *event.Value[T], run func(context.Context, T) error)
 }
 
 func (m *Member) serve(ctx context.Context) error {
-	if err := m.takeSeat(ctx); err != nil {
+	if err := m.saveMembership(ctx); err != nil {
 		return err
 	}
 	var succeeded event.Value[struct{}]
-	if len(replacedSeats()) > 0 {
+	if len(replacedMembers()) > 0 {
 		supervisor.Start(ctx, "replaced", func(ctx context.Context) error { return archiveReplaced(ctx, &succeeded) })
 	}
 	metrics.PassOn(ctx, etcdMetrics())
@@ -100,13 +100,13 @@ func (m *Member) serve(ctx context.Context) error {
 	if err := etcd.Ready(ctx); err != nil {
 		return err
 	}
-	if err := settle(ctx, client); err != nil {
+	if err := finishFirstStart(ctx, client); err != nil {
 		return err
 	}
 
 	c := &curator.Curator{NodeID: m.Credentials.ID(), Etcd: client, Listen: ports.On("", ports.Curator)}
 	c.Maintenance = &maintenance.Hooks{
-		MaxQuota: MaxQuota(), RaiseQuota: m.raisedQuota.Set, MakeRoom: MakeRoom, MarkCorrupt: func(why string) { m.condemn(ctx, why) },
+		MaxQuota: MaxQuota(), RaiseQuota: m.raisedQuota.Set, MakeRoom: MakeRoom, MarkCorrupt: func(why string) { m.markCorrupt(ctx, why) },
 	}
 	c.Snapshots, c.Bundles = snapshots.Store{Dir: snapshots.Dir}, bundle.Store{Dir: bundle.Dir}
 	if err := supervisor.Start(ctx, "curator", c.Run).Ready(ctx); err != nil {
@@ -116,9 +116,9 @@ func (m *Member) serve(ctx context.Context) error {
 	return supervisor.Wait(ctx)
 }
 
-// settle finishes a seat's first start: it writes a new cluster's records, and notes that the data
+// finishFirstStart finishes a member's first start: it writes a new cluster's records, and notes that the data
 // must exist from now on.
-func settle(ctx context.Context, client *clientv3.Client) error {
+func finishFirstStart(ctx context.Context, client *clientv3.Client) error {
 	var founding storedv1.Founding
 	if err := storage.Load(foundingFile, &founding); err == nil {
 		if err := store.Bootstrap(ctx, client, &founding); err != nil {

@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	// condemnedMark is a file in a seat's data. It has the data set aside, not erased, when the seat goes.
-	condemnedMark = "condemned"
-	// asideDir holds the data of the last seat that was given up as damaged.
+	// corruptMark is a file in a member's data. It has the data set aside, not erased, when the member goes.
+	corruptMark = "condemned"
+	// asideDir holds the data of the last member that was given up as damaged.
 	asideDir       = storage.StateDir + "/etcd.damaged"
 	replaceTimeout = 15 * time.Second
 	// lostLog is in raft's last words when the leader knows of entries that this member once had.
@@ -38,18 +38,18 @@ func (m *Member) vet(ctx context.Context, membership *storedv1.Membership) error
 		why = "its log is gone"
 	}
 	if why == "" {
-		return storage.Erase(filepath.Join(dataDir(m.ID), condemnedMark))
+		return storage.Erase(filepath.Join(dataDir(m.ID), corruptMark))
 	}
-	m.condemn(ctx, why)
+	m.markCorrupt(ctx, why)
 	<-ctx.Done() // That ends this run of the role.
 	return ctx.Err()
 }
 
-// condemn stops this seat's etcd for as long as the role runs. It moves no data: until the other
-// members have removed the seat, that may be the only copy.
-func (m *Member) condemn(ctx context.Context, why string) {
+// markCorrupt stops this member's etcd for as long as the role runs. It moves no data: until the other
+// members have removed the member, that may be the only copy.
+func (m *Member) markCorrupt(ctx context.Context, why string) {
 	supervisor.Log(ctx).Error("etcd's data is damaged", zap.String("why", why))
-	if err := os.WriteFile(filepath.Join(dataDir(m.ID), condemnedMark), nil, 0o600); err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := os.WriteFile(filepath.Join(dataDir(m.ID), corruptMark), nil, 0o600); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		supervisor.Log(ctx).Warn("the data will not be set aside once it is replaced", zap.Error(err))
 	}
 	m.damage.Set(why)
@@ -60,20 +60,20 @@ func (m *Member) parseEtcd(ctx context.Context) func(string) (zapcore.Level, str
 	return func(line string) (zapcore.Level, string) {
 		level, message := supervisor.ParseJSON(line)
 		if level == zapcore.PanicLevel && strings.HasPrefix(message, "tocommit(") && strings.Contains(message, lostLog) {
-			m.condemn(ctx, "its log has lost entries that it had acknowledged")
+			m.markCorrupt(ctx, "its log has lost entries that it had acknowledged")
 		}
 		return level, message
 	}
 }
 
-// reseed stands in for the role while the data is damaged. It is never healthy, and ends with the seat.
+// reseed stands in for the role while the data is damaged. It is never healthy, and ends with the membership.
 func (m *Member) reseed(ctx context.Context, why string) error {
 	damaged := "etcd's data is damaged (" + why + ")"
 	supervisor.Note(ctx, damaged)
 	supervisor.Start(ctx, "reseed", func(ctx context.Context) error {
 		ctx, cancel := context.WithTimeout(ctx, replaceTimeout)
 		defer cancel()
-		supervisor.Note(ctx, "asking the other members for a new seat")
+		supervisor.Note(ctx, "asking the other members to replace this one")
 		if _, err := m.Curator.ReplaceSeat(ctx, &pb.ReplaceSeatRequest{MemberId: m.ID}); err != nil {
 			return fmt.Errorf("%s, and is kept until a quorum of other members can replace it. "+
 				"If there will be none, use `metroctl cluster recover` on a sound member, or `metroctl cluster restore`: %w", damaged, err)
@@ -84,21 +84,21 @@ func (m *Member) reseed(ctx context.Context, why string) error {
 	return ctx.Err()
 }
 
-// discard gets rid of the data of a former seat. If that was condemned it takes the place of aside,
+// discard gets rid of the data of a former member. If that was marked corrupt it takes the place of aside,
 // provided that the disk then has room for its successor to be copied and defragmented.
 func discard(ctx context.Context, dir, aside string) error {
 	log := supervisor.Log(ctx).With(zap.String("member", filepath.Base(dir)))
-	if isCondemned(dir) {
+	if isMarkedCorrupt(dir) {
 		if err := storage.RemoveTree(aside); err != nil {
 			return err
 		}
 		if fitsTwiceMore(dir) {
-			log.Warn("setting the damaged data of a former seat aside", zap.String("as", aside))
+			log.Warn("setting the damaged data of a former member aside", zap.String("as", aside))
 			return os.Rename(dir, aside)
 		}
 		log.Warn("there is no room to set the damaged data aside")
 	}
-	log.Info("erasing the data of a former seat")
+	log.Info("erasing the data of a former member")
 	return storage.RemoveTree(dir)
 }
 
@@ -108,7 +108,7 @@ func fitsTwiceMore(dir string) bool {
 	return err == nil && free >= 2*size
 }
 
-func isCondemned(dir string) bool {
-	_, err := os.Stat(filepath.Join(dir, condemnedMark))
+func isMarkedCorrupt(dir string) bool {
+	_, err := os.Stat(filepath.Join(dir, corruptMark))
 	return err == nil
 }

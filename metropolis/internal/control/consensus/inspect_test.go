@@ -155,24 +155,24 @@ func TestFindDamage(t *testing.T) {
 	}
 }
 
-func TestOnlyCondemnedDataIsSetAside(t *testing.T) {
+func TestOnlyCorruptDataIsSetAside(t *testing.T) {
 	root := t.TempDir()
 	aside := filepath.Join(root, "aside")
 	for _, c := range []struct {
-		seat      string
-		condemned bool
+		member    string
+		corrupt   bool
 		wantAside string
 	}{{"a", true, "a"}, {"b", false, "a"}, {"c", true, "c"}} {
-		dir := filepath.Join(root, c.seat)
+		dir := filepath.Join(root, c.member)
 		check(t, os.Mkdir(dir, 0o700))
-		check(t, os.WriteFile(filepath.Join(dir, "data"), []byte(c.seat), 0o600))
-		if c.condemned {
-			check(t, os.WriteFile(filepath.Join(dir, condemnedMark), nil, 0o600))
+		check(t, os.WriteFile(filepath.Join(dir, "data"), []byte(c.member), 0o600))
+		if c.corrupt {
+			check(t, os.WriteFile(filepath.Join(dir, corruptMark), nil, 0o600))
 		}
 		check(t, discard(t.Context(), dir, aside))
 		kept, _ := os.ReadFile(filepath.Join(aside, "data"))
 		if _, err := os.Stat(dir); err == nil || string(kept) != c.wantAside {
-			t.Errorf("after %s, %q is aside, and looking for its data gives %v", c.seat, kept, err)
+			t.Errorf("after %s, %q is aside, and looking for its data gives %v", c.member, kept, err)
 		}
 	}
 }

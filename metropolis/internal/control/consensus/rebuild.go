@@ -58,7 +58,7 @@ func Rebuild(ctx context.Context, source, output string, order *storedv1.Rebuild
 		Name:           self,
 		PeerURLs:       []string{membership.PeerURL(self)},
 		InitialCluster: self + "=" + membership.PeerURL(self),
-		// It gives the cluster and the seat IDs that no earlier one had.
+		// It gives the cluster and the member IDs that no earlier one had.
 		InitialClusterToken: rand.Text(),
 		RevisionBump:        uint64(max(int64(order.GetLeastEpoch())*revisionsPerEpoch-found.Revision, revisionsPerEpoch)),
 		MarkCompacted:       true,
@@ -114,10 +114,10 @@ func withEtcd(ctx context.Context, config *embed.Config, use func(client *client
 // Data returns the directory of this node's etcd, unless that has been found damaged. It needs no
 // membership file, which may be damaged too.
 func Data() (string, error) {
-	seats, _ := os.ReadDir(dataRoot) // With none, there is no data.
-	for _, seat := range seats {
-		dir := filepath.Join(dataRoot, seat.Name())
-		if isCondemned(dir) {
+	members, _ := os.ReadDir(dataRoot) // With none, there is no data.
+	for _, member := range members {
+		dir := filepath.Join(dataRoot, member.Name())
+		if isMarkedCorrupt(dir) {
 			return "", errors.New("this node's data of etcd is damaged")
 		}
 		if hasLog(dir) {
@@ -155,16 +155,16 @@ func DatabaseSize(dir string) int64 {
 	return info.Size()
 }
 
-// Adopt makes what Rebuild wrote to dir the data of this node's only seat. It can be repeated.
+// Adopt makes what Rebuild wrote to dir the data of this node's only member. It can be repeated.
 func Adopt(ctx context.Context, dir string, saved *storedv1.Membership) error {
-	seat := dataDir(saved.GetMemberId())
-	if _, err := os.Stat(seat); errors.Is(err, fs.ErrNotExist) {
-		if err := errors.Join(os.MkdirAll(dataRoot, 0o700), os.Rename(dir, seat)); err != nil {
+	data := dataDir(saved.GetMemberId())
+	if _, err := os.Stat(data); errors.Is(err, fs.ErrNotExist) {
+		if err := errors.Join(os.MkdirAll(dataRoot, 0o700), os.Rename(dir, data)); err != nil {
 			return err
 		}
 	}
 	if err := errors.Join(storage.Erase(foundingFile), storage.Save(membershipFile, saved)); err != nil {
 		return err
 	}
-	return clearSeats(ctx, saved.GetMemberId(), true)
+	return clearMembers(ctx, saved.GetMemberId(), true)
 }

@@ -22,21 +22,21 @@ const (
 	// Archiver is the name under which this program runs [Archive].
 	Archiver = "etcd-archive"
 
-	// replacedRoot holds the data of seats that ended with their epoch, until each has become a snapshot.
+	// replacedRoot holds the data of members that ended with their epoch, until each has become a snapshot.
 	replacedRoot = storage.StateDir + "/etcd.replaced"
-	// describedFile is where Archive leaves its pb.Backup, in the seat's data.
+	// describedFile is where Archive leaves its pb.Backup, in the member's data.
 	describedFile = "described"
 )
 
 func setReplacedAside(ctx context.Context, dir string) error {
-	supervisor.Log(ctx).Info("setting aside the data of a seat from an earlier epoch", zap.String("member", filepath.Base(dir)))
+	supervisor.Log(ctx).Info("setting aside the data of a member from an earlier epoch", zap.String("member", filepath.Base(dir)))
 	if err := os.MkdirAll(replacedRoot, 0o700); err != nil {
 		return err
 	}
 	return renameSynced(dir, filepath.Join(replacedRoot, filepath.Base(dir)))
 }
 
-func replacedSeats() []string {
+func replacedMembers() []string {
 	dirs, _ := filepath.Glob(replacedRoot + "/*") // The pattern is well-formed.
 	return dirs
 }
@@ -44,7 +44,7 @@ func replacedSeats() []string {
 // archiveReplaced turns the data that was set aside into snapshots. What cannot become one, for its
 // damage or for want of room, stays until succeeded says that the new epoch serves.
 func archiveReplaced(ctx context.Context, succeeded *event.Value[struct{}]) error {
-	for _, dir := range replacedSeats() {
+	for _, dir := range replacedMembers() {
 		id, err := snapshots.Store{Dir: snapshots.Dir}.KeepReplaced(ctx, func(w io.Writer) (*pb.Backup, error) { return archive(ctx, dir, w) })
 		switch {
 		case ctx.Err() != nil:

@@ -62,7 +62,7 @@ func TestWhoMayCallWhat(t *testing.T) {
 		"a curator": {
 			func(c *cluster) *grpc.ClientConn { return c.as(must(c.pki.NewCurator(c.first.id))) }, []string{register, claim, "Curator/"},
 		},
-		"a curator without a seat": {
+		"a curator that is no member": {
 			func(c *cluster) *grpc.ClientConn { return c.as(must(c.pki.NewCurator(c.enrol("former", "").id))) }, []string{register, claim},
 		},
 		"a deleted node": {func(c *cluster) *grpc.ClientConn {

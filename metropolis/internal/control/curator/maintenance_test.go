@@ -222,7 +222,7 @@ func TestCorruptMemberIsReseeded(t *testing.T) {
 	c.called(c.markedCorrupt)
 
 	bad.stop()
-	await(t, "the seat is given up, with no write", func() bool {
+	await(t, "the member is removed, with no write", func() bool {
 		return bad.replaceSeat(former) != nil && len(c.first.etcd.Server.Cluster().Members()) == 2
 	})
 	c.startUpkeep(c.first)
@@ -230,11 +230,11 @@ func TestCorruptMemberIsReseeded(t *testing.T) {
 	bad.awaitVote()
 	c.awaitWrites()
 	if got := must(bad.client.Get(c.ctx, "/precious")); string(got.Kvs[0].Value) != "right" || bad.memberID() == former {
-		t.Errorf("in seat %x it holds %q", bad.memberID(), got.Kvs[0].Value)
+		t.Errorf("as member %x it holds %q", bad.memberID(), got.Kvs[0].Value)
 	}
 	check(t, bad.replaceSeat(former))
-	if seats := c.seats(); seats != "first second third" {
-		t.Errorf("a late request left the members %s", seats)
+	if members := c.memberNames(); members != "first second third" {
+		t.Errorf("a late request left the members %s", members)
 	}
 }
 
@@ -244,7 +244,7 @@ func TestCorruptMemberThatIsOffIsRemoved(t *testing.T) {
 	c.members[2].stop()
 	c.startUpkeep(c.first)
 	c.awaitWrites()
-	c.awaitSeats("first second third?")
+	c.awaitMembers("first second third?")
 	if len(c.markedCorrupt) > 0 {
 		t.Error("a sound member was marked corrupt")
 	}
@@ -261,7 +261,7 @@ func TestCorruptionWithoutAMajority(t *testing.T) {
 		return a != "" && b != "" && a != b
 	})
 	refused(t, c.first.label("a", "b"), codes.FailedPrecondition, "different data")
-	if len(c.markedCorrupt) > 0 || c.seats() != "first second" {
+	if len(c.markedCorrupt) > 0 || c.memberNames() != "first second" {
 		t.Fatal("a member was blamed")
 	}
 
@@ -270,7 +270,7 @@ func TestCorruptionWithoutAMajority(t *testing.T) {
 	c.awaitWrites()
 }
 
-func TestOnlyCopyKeepsItsSeat(t *testing.T) {
+func TestOnlyCopyStaysAMember(t *testing.T) {
 	c := newCluster(t)
 	refused(t, c.first.replaceSeat(c.first.memberID()), codes.FailedPrecondition, "last ConsensusMember")
 	check(t, c.enrol("worker", "kw").replaceSeat(c.first.memberID()))

@@ -25,7 +25,7 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// member is what a node with a seat runs.
+// member is what a member runs.
 type member struct {
 	etcd                  *embed.Etcd
 	client                *clientv3.Client
@@ -144,8 +144,8 @@ func (c *cluster) status() (response *pb.GetClusterResponse) {
 	return response
 }
 
-// seats describes the members by name, with a question mark after a learner.
-func (c *cluster) seats() string {
+// memberNames describes the members by name, with a question mark after a learner.
+func (c *cluster) memberNames() string {
 	var names []string
 	for _, m := range c.status().GetMembers() {
 		names = append(names, m.GetName()+map[bool]string{true: "?"}[m.GetLearner()])
@@ -153,15 +153,15 @@ func (c *cluster) seats() string {
 	return strings.Join(names, " ")
 }
 
-func (c *cluster) awaitSeats(want string) {
+func (c *cluster) awaitMembers(want string) {
 	c.t.Helper()
-	await(c.t, "the members are "+want, func() bool { return c.seats() == want })
+	await(c.t, "the members are "+want, func() bool { return c.memberNames() == want })
 }
 
-// startLearner waits for the node's seat, and starts its etcd.
+// startLearner waits until the node is a learner, and starts its etcd.
 func (n *node) startLearner() {
 	n.c.t.Helper()
-	await(n.c.t, n.name+" is a learner", func() bool { return strings.Contains(n.c.seats(), n.name+"?") })
+	await(n.c.t, n.name+" is a learner", func() bool { return strings.Contains(n.c.memberNames(), n.name+"?") })
 	n.startEtcd(n.c.status().GetBackends().GetMembers())
 }
 
@@ -169,7 +169,7 @@ func (n *node) startLearner() {
 func (n *node) awaitVote() {
 	n.c.t.Helper()
 	await(n.c.t, n.name+" votes", func() bool {
-		return n.heartbeat() == nil && !strings.Contains(n.c.seats(), n.name+"?") && !n.etcd.Server.IsLearner()
+		return n.heartbeat() == nil && !strings.Contains(n.c.memberNames(), n.name+"?") && !n.etcd.Server.IsLearner()
 	})
 	n.startCurator()
 }

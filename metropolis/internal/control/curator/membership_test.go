@@ -40,8 +40,8 @@ func TestGrowAndShrinkByTheLeader(t *testing.T) {
 	check(t, gone.change("+cm"))
 	gone.startLearner()
 	gone.awaitVote()
-	if seat := gone.record().GetSeat().GetMemberId(); seat == formerID || seat != gone.memberID() {
-		t.Errorf("it returned to seat %x: it had %x, and its etcd is %x", seat, formerID, gone.memberID())
+	if id := gone.record().GetSeat().GetMemberId(); id == formerID || id != gone.memberID() {
+		t.Errorf("it returned as member %x: it had %x, and its etcd is %x", id, formerID, gone.memberID())
 	}
 }
 
@@ -54,7 +54,7 @@ func TestRemovalsKeepTheQuorum(t *testing.T) {
 	refused(t, second.change("-cm"), codes.FailedPrecondition, "no answer from third")
 	refused(t, second.delete(), codes.FailedPrecondition, "no answer from third")
 	check(t, third.delete())
-	c.awaitSeats("first second")
+	c.awaitMembers("first second")
 	if record := third.record(); record != nil {
 		t.Errorf("the dead member is still listed: %v", record)
 	}
@@ -88,7 +88,7 @@ func TestRacingRemovalsLeaveAMember(t *testing.T) {
 	// etcd drops writes during a handover, and resume makes one.
 	await(t, "the member that stays leads etcd", func() bool { return c.front.etcd.Server.Leader() == c.front.etcd.Server.MemberID() })
 	resume()
-	c.awaitSeats(c.front.name)
+	c.awaitMembers(c.front.name)
 }
 
 // The test leads for a moment: it changes etcd's members, and dies before it has recorded that.
@@ -110,7 +110,7 @@ func TestNextLeaderResumesEachStep(t *testing.T) {
 	n.startLearner()
 
 	dieAfter("promote", func() error { return errorOf(etcd.MemberPromote(c.ctx, n.memberID())) })
-	c.awaitSeats("first second")
+	c.awaitMembers("first second")
 	n.startCurator()
 
 	dieAfter("remove", func() error {
@@ -121,7 +121,7 @@ func TestNextLeaderResumesEachStep(t *testing.T) {
 		refused(t, n.change("+kw"), codes.FailedPrecondition, "being deleted")
 		return errorOf(etcd.MemberRemove(c.ctx, n.memberID()))
 	})
-	c.awaitSeats("first")
+	c.awaitMembers("first")
 	wantDeleted(t, n.report(nil))
 }
 
@@ -140,9 +140,9 @@ func TestDeadLearnerBlocksNothing(t *testing.T) {
 	await(t, "the leader cannot reach it", func() bool { return dead.heartbeat() == nil && c.first.says("peer port is unreachable") })
 
 	c.addMember("second")
-	c.awaitSeats("dead? first second")
+	c.awaitMembers("dead? first second")
 	check(t, dead.change("-cm"))
-	c.awaitSeats("first second")
+	c.awaitMembers("first second")
 }
 
 func TestMemberStaysUntilItsControllerHasStopped(t *testing.T) {
@@ -151,9 +151,9 @@ func TestMemberStaysUntilItsControllerHasStopped(t *testing.T) {
 	check(t, n.report(&pb.NodeStatus{Running: roles("cm kc")}))
 	check(t, n.change("-cm"))
 	await(t, "the leader waits for it", func() bool { return c.first.says("its controller is still stopping") })
-	c.awaitSeats("first second")
+	c.awaitMembers("first second")
 	check(t, n.report(&pb.NodeStatus{Running: roles("cm")}))
-	c.awaitSeats("first")
+	c.awaitMembers("first")
 }
 
 func TestDeposedLeaderCannotWrite(t *testing.T) {
@@ -167,8 +167,8 @@ func TestDeposedLeaderCannotWrite(t *testing.T) {
 		lease := must(etcd.Grant(c.ctx, int64(hung.Seconds()))).ID
 		return s.membership.Reconciler(must(s.store.Campaign(c.ctx, c.first.id, lease))), lease
 	}
-	seats := map[string]*pb.Seat{c.first.id: {MemberId: c.first.memberID()}, n.id: {MemberId: 1, Learner: true}}
-	seated := func() bool {
+	members := map[string]*pb.Seat{c.first.id: {MemberId: c.first.memberID()}, n.id: {MemberId: 1, Learner: true}}
+	recorded := func() bool {
 		check(t, s.store.Sync(c.ctx))
 		return store.Read(s.store, func(r *store.Records) bool { return r.Nodes[n.id].GetSeat() != nil })
 	}
@@ -176,8 +176,8 @@ func TestDeposedLeaderCannotWrite(t *testing.T) {
 	deposed, lease := elect()
 	s.store.Resign(c.ctx, lease)
 	successor, _ := elect() // The same node, so only the term tells them apart.
-	if err := deposed.Record(c.ctx, seats); !errors.Is(err, store.ErrDeposed) || seated() {
-		t.Errorf("a deposed leader's write returned %v; stored: %v", err, seated())
+	if err := deposed.Record(c.ctx, members); !errors.Is(err, store.ErrDeposed) || recorded() {
+		t.Errorf("a deposed leader's write returned %v; stored: %v", err, recorded())
 	}
 	check(t, s.store.Edit(c.ctx, func(r *store.Records, b *store.Batch) error {
 		node := must(r.Select(n.selector()))
@@ -189,7 +189,7 @@ func TestDeposedLeaderCannotWrite(t *testing.T) {
 	if members := c.first.etcd.Server.Cluster().Members(); !errors.Is(err, store.ErrDeposed) || len(members) != 1 {
 		t.Errorf("a deposed leader's change of members returned %v, and left %d", err, len(members))
 	}
-	if err := successor.Record(c.ctx, seats); err != nil || !seated() {
-		t.Errorf("the leader's write returned %v; stored: %v", err, seated())
+	if err := successor.Record(c.ctx, members); err != nil || !recorded() {
+		t.Errorf("the leader's write returned %v; stored: %v", err, recorded())
 	}
 }

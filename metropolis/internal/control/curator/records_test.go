@@ -26,7 +26,7 @@ func TestCuratorStartsAndServesOverQuota(t *testing.T) {
 	clear(c.conns)
 	c.first.startCurator()
 
-	if !c.serving() || c.seats() != "first" {
+	if !c.serving() || c.memberNames() != "first" {
 		t.Error("the curator does not serve")
 	}
 	n.wantRoles("kw")

@@ -47,7 +47,7 @@ func (s *server) WatchPeers(_ *pb.WatchPeersRequest, stream grpc.ServerStreaming
 func (s *server) WatchRoster(_ *pb.WatchRosterRequest, stream grpc.ServerStreamingServer[pb.WatchRosterResponse]) error {
 	return s.asNode(stream.Context(), func(ctx context.Context, _ *store.NodeView) error {
 		for c := range s.store.Roster.Watch(ctx) {
-			// A seat is enough: its holder has these records on disk, and may still be stopping its controller.
+			// Any member may: it has these records on disk, and may still be stopping its controller.
 			if s.callingNode(ctx).GetSeat() == nil {
 				return status.Error(codes.PermissionDenied, "only a ConsensusMember may watch the roster")
 			}

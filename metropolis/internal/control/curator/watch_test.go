@@ -96,10 +96,10 @@ func TestWatchPeers(t *testing.T) {
 	}
 }
 
-func TestRosterEndsWithTheSeat(t *testing.T) {
+func TestRosterEndsWithTheMembership(t *testing.T) {
 	c := newCluster(t)
 	n := c.enrol("second", "cm")
-	c.awaitSeats("first second?")
+	c.awaitMembers("first second?")
 	stream := must(n.curator().WatchRoster(c.ctx, &pb.WatchRosterRequest{}))
 	if got := next(t, stream).GetChanged(); len(got) != 2 {
 		t.Fatalf("the roster is %v", got)

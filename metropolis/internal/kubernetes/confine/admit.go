@@ -18,7 +18,7 @@ import (
 )
 
 // Admit says why an operator may not create or update an object as a request has it.
-func (w *Warden) Admit(ctx context.Context, request *admissionv1.AdmissionRequest) error {
+func (c *Confiner) Admit(ctx context.Context, request *admissionv1.AdmissionRequest) error {
 	object, err := decode(request.Object)
 	if runtime.IsNotRegisteredError(err) {
 		return nil // Only an admin's own binding lets an operator write such a kind.
@@ -34,7 +34,7 @@ func (w *Warden) Admit(ctx context.Context, request *admissionv1.AdmissionReques
 	if request.SubResource == "eviction" {
 		return nil
 	}
-	s, err := w.await(ctx)
+	s, err := c.await(ctx)
 	if err != nil {
 		return err
 	}

@@ -26,28 +26,28 @@ import (
 // surveyTimeout is how long a request waits for Run. The apiserver waits 10 s for its webhooks.
 const surveyTimeout = 8 * time.Second
 
-// Warden judges operators' requests. It refuses all but plain reads while Run does not run.
-type Warden struct {
+// Confiner judges operators' requests. It refuses all but plain reads while Run does not run.
+type Confiner struct {
 	survey event.Value[*survey]
 }
 
 // Run is the service that follows the objects on which the judgements depend.
-func (w *Warden) Run(ctx context.Context, client kubernetes.Interface) error {
+func (c *Confiner) Run(ctx context.Context, client kubernetes.Interface) error {
 	var caches informercache.Group
 	defer caches.Close()
 	s, err := newSurvey(ctx, &caches, client)
 	if err != nil {
 		return err
 	}
-	w.survey.Set(s)
-	defer w.survey.Set(nil)
+	c.survey.Set(s)
+	defer c.survey.Set(nil)
 	return supervisor.Wait(ctx)
 }
 
-func (w *Warden) await(ctx context.Context) (*survey, error) {
+func (c *Confiner) await(ctx context.Context) (*survey, error) {
 	ctx, cancel := context.WithTimeout(ctx, surveyTimeout)
 	defer cancel()
-	s, err := w.survey.Await(ctx, func(s *survey) bool { return s != nil })
+	s, err := c.survey.Await(ctx, func(s *survey) bool { return s != nil })
 	if err != nil {
 		return nil, errors.New("this controller has yet to learn which namespaces are open to operators: try again")
 	}
@@ -55,7 +55,7 @@ func (w *Warden) await(ctx context.Context) (*survey, error) {
 }
 
 // Authorize says why an operator may not make a request, whatever RBAC grants.
-func (w *Warden) Authorize(ctx context.Context, r *authorizationv1.ResourceAttributes) error {
+func (c *Confiner) Authorize(ctx context.Context, r *authorizationv1.ResourceAttributes) error {
 	switch {
 	case r == nil, isPlainRead(r):
 		return nil
@@ -67,7 +67,7 @@ func (w *Warden) Authorize(ctx context.Context, r *authorizationv1.ResourceAttri
 	case r.Namespace == "":
 		return nil
 	}
-	s, err := w.await(ctx)
+	s, err := c.await(ctx)
 	if err != nil {
 		return err
 	}

@@ -43,8 +43,8 @@ func manifest(t *testing.T, text string) runtime.RawExtension {
 
 const rbacV1 = "rbac.authorization.k8s.io/v1 "
 
-// watch runs a warden over the given objects, and those that every cluster has.
-func watch(t *testing.T, manifests ...string) (*Warden, *fake.Clientset) {
+// watch runs a confiner over the given objects, and those that every cluster has.
+func watch(t *testing.T, manifests ...string) (*Confiner, *fake.Clientset) {
 	t.Helper()
 	client := fakeapi.New()
 	for _, text := range append(manifests,
@@ -62,7 +62,7 @@ func watch(t *testing.T, manifests ...string) (*Warden, *fake.Clientset) {
 			t.Fatalf("%s: %v", text, err)
 		}
 	}
-	w := &Warden{}
+	w := &Confiner{}
 	var running sync.WaitGroup
 	t.Cleanup(running.Wait)
 	running.Go(func() {
@@ -72,7 +72,7 @@ func watch(t *testing.T, manifests ...string) (*Warden, *fake.Clientset) {
 }
 
 // ask takes "VERB RESOURCE[/SUBRESOURCE] [NAMESPACE]".
-func ask(t *testing.T, w *Warden, request string) error {
+func ask(t *testing.T, w *Confiner, request string) error {
 	words := append(strings.Fields(request), "")
 	resource, subresource, _ := strings.Cut(words[1], "/")
 	return w.Authorize(t.Context(), &authorizationv1.ResourceAttributes{Verb: words[0], Resource: resource, Subresource: subresource, Namespace: words[2]})
@@ -143,9 +143,9 @@ func TestAClosedNamespaceIsForLookingAndDraining(t *testing.T) {
 	})
 }
 
-func TestAWardenThatDoesNotRunRefuses(t *testing.T) {
+func TestAConfinerThatDoesNotRunRefuses(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &Warden{}
+		w := &Confiner{}
 		expect(t, "a read", ask(t, w, "list pods app"), "")
 		expect(t, "a write", ask(t, w, "create pods app"), "try again")
 		expect(t, "its content", w.Admit(t.Context(), &admissionv1.AdmissionRequest{Object: manifest(t, "v1 Pod app/p")}), "try again")

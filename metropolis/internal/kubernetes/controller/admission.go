@@ -28,7 +28,7 @@ func (a *authorizer) admit(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	response := &admissionv1.AdmissionResponse{UID: review.Request.UID, Allowed: true}
-	if err := a.warden.Admit(r.Context(), review.Request); err != nil {
+	if err := a.confiner.Admit(r.Context(), review.Request); err != nil {
 		response.Allowed = false
 		response.Result = &metav1.Status{Code: http.StatusForbidden, Reason: metav1.StatusReasonForbidden, Message: err.Error()}
 	}

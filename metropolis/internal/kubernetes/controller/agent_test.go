@@ -52,8 +52,8 @@ func TestBuiltinsAreAppliedOverARebinding(t *testing.T) {
 		object, _ := io.ReadAll(r.Body)
 		_, _ = w.Write(object)
 	})
-	var roster event.Value[members]
-	roster.Set(members{"old": {NeedsLeases: true}})
+	var roster event.Value[nodesByID]
+	roster.Set(nodesByID{"old": {NeedsLeases: true}})
 	start(t, func(ctx context.Context) error { return a.keepBuiltins(ctx, &roster) })
 
 	var got []string

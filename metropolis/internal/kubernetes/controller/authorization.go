@@ -18,7 +18,7 @@ import (
 // authorize judges a caller by its groups. Kubernetes checks no revocation list,
 // so this is what ends a certificate when its node loses a role or is deleted.
 // A caller that is neither denied nor allowed goes on to Node and RBAC.
-func (m members) authorize(groups []string) authorizationv1.SubjectAccessReviewStatus {
+func (m nodesByID) authorize(groups []string) authorizationv1.SubjectAccessReviewStatus {
 	controller := false
 	for _, group := range groups {
 		if id, ok := strings.CutPrefix(group, identity.WorkerGroupPrefix); ok && m[id].GetRoles().GetKubernetesWorker() == nil {

@@ -35,9 +35,9 @@ const maxReviewSize = 4 << 20 // a review can be as large as any request to the 
 // only here and in the apiserver's kubeconfig, so a process that takes the port,
 // such as a pod on the host's network, can neither answer nor ask.
 type authorizer struct {
-	roster *roster
-	users  *event.Value[access.Users]
-	warden confine.Warden
+	roster   *roster
+	users    *event.Value[access.Users]
+	confiner confine.Confiner
 
 	kubeconfig, admissionConfig string // the paths to write
 

@@ -80,7 +80,7 @@ func read(group string, resources ...string) *rbac.PolicyRuleApplyConfiguration 
 }
 
 // keepBuiltins is healthy once all the objects exist, and repairs them from then on.
-func (a *agent) keepBuiltins(ctx context.Context, roster *event.Value[members]) error {
+func (a *agent) keepBuiltins(ctx context.Context, roster *event.Value[nodesByID]) error {
 	var versions []string
 	for leases := false; ; {
 		changed := roster.Get().needLeases() != leases || versions == nil
@@ -102,7 +102,7 @@ func (a *agent) keepBuiltins(ctx context.Context, roster *event.Value[members]) 
 		}
 		supervisor.Healthy(ctx)
 		pause, cancel := context.WithTimeout(ctx, repairInterval)
-		_, _ = roster.Await(pause, func(m members) bool { return m.needLeases() != leases }) // Either end calls for a repair.
+		_, _ = roster.Await(pause, func(m nodesByID) bool { return m.needLeases() != leases }) // Either end calls for a repair.
 		if cancel(); ctx.Err() != nil {
 			return ctx.Err()
 		}

@@ -81,14 +81,14 @@ func (r *nodeReconciler) reconcile(ctx context.Context, nodes []*corev1.Node) er
 	}
 	var failures []error
 	for _, node := range suspects {
-		if err := r.correct(ctx, node, fresh); !informercache.Settled(err) {
+		if err := r.correct(ctx, node, fresh); !informercache.WrittenOrOvertaken(err) {
 			failures = append(failures, fmt.Errorf("correcting Node %s: %w", node.Name, err))
 		}
 	}
 	return errors.Join(failures...)
 }
 
-func (r *nodeReconciler) correct(ctx context.Context, node *corev1.Node, fresh members) error {
+func (r *nodeReconciler) correct(ctx context.Context, node *corev1.Node, fresh nodesByID) error {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	patch, remove := fresh.plan(node)
@@ -111,7 +111,7 @@ func (r *nodeReconciler) correct(ctx context.Context, node *corev1.Node, fresh m
 }
 
 // plan says what node needs: a merge patch, removal, or neither.
-func (m members) plan(node *corev1.Node) (patch map[string]any, remove bool) {
+func (m nodesByID) plan(node *corev1.Node) (patch map[string]any, remove bool) {
 	marked := node.Annotations[identity.NodeIDLabel]
 	id := cmp.Or(marked, node.Labels[identity.NodeIDLabel])
 	entry := m[id]

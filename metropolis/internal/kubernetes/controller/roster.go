@@ -11,12 +11,12 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// members holds the nodes that are up, by ID.
-type members map[string]*pb.RosterEntry
+// nodesByID holds the nodes that are up, by ID.
+type nodesByID map[string]*pb.RosterEntry
 
 // with returns a copy of m that has the changes in response.
-func (m members) with(response *pb.WatchRosterResponse) members {
-	next := make(members, len(m))
+func (m nodesByID) with(response *pb.WatchRosterResponse) nodesByID {
+	next := make(nodesByID, len(m))
 	maps.Copy(next, m)
 	for _, id := range response.GetRemoved() {
 		delete(next, id)
@@ -27,7 +27,7 @@ func (m members) with(response *pb.WatchRosterResponse) members {
 	return next
 }
 
-func (m members) hasControllerBeside(nodeID string) bool {
+func (m nodesByID) hasControllerBeside(nodeID string) bool {
 	for id, entry := range m {
 		if id != nodeID && entry.GetRoles().GetKubernetesController() != nil {
 			return true
@@ -36,7 +36,7 @@ func (m members) hasControllerBeside(nodeID string) bool {
 	return false
 }
 
-func (m members) needLeases() bool {
+func (m nodesByID) needLeases() bool {
 	for _, entry := range m {
 		if entry.GetNeedsLeases() {
 			return true
@@ -49,7 +49,7 @@ func (m members) needLeases() bool {
 type roster struct {
 	curator pb.CuratorClient
 	// latest outlasts a broken watch, so that Kubernetes works on without a curator.
-	latest event.Value[members]
+	latest event.Value[nodesByID]
 }
 
 // follow keeps latest up to date. It is healthy once that is set.
@@ -58,7 +58,7 @@ func (r *roster) follow(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("watching the roster: %w", err)
 	}
-	var current members // each stream begins with the whole list
+	var current nodesByID // each stream begins with the whole list
 	for {
 		response, err := stream.Recv()
 		if err != nil {
@@ -81,7 +81,7 @@ func (r *roster) addresses() (all []netip.Addr) {
 }
 
 // fetch returns a list that is no older than the call, as latest may be.
-func (r *roster) fetch(ctx context.Context) (members, error) {
+func (r *roster) fetch(ctx context.Context) (nodesByID, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	stream, err := r.curator.WatchRoster(ctx, &pb.WatchRosterRequest{})
@@ -92,5 +92,5 @@ func (r *roster) fetch(ctx context.Context) (members, error) {
 	if err != nil {
 		return nil, fmt.Errorf("reading the roster: %w", err)
 	}
-	return members{}.with(response), nil
+	return nodesByID{}.with(response), nil
 }

@@ -71,8 +71,8 @@ func entry(id, roles string) *pb.RosterEntry {
 	return e
 }
 
-func membersOf(entries ...*pb.RosterEntry) members {
-	return members{}.with(&pb.WatchRosterResponse{Changed: entries})
+func membersOf(entries ...*pb.RosterEntry) nodesByID {
+	return nodesByID{}.with(&pb.WatchRosterResponse{Changed: entries})
 }
 
 // start runs s until the test ends, and returns once it is healthy.

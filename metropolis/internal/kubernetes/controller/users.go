@@ -35,10 +35,10 @@ func (a *authorizer) checkUser(ctx context.Context, review authorizationv1.Subje
 	if err := a.users.Get().CheckKubernetes(review.Groups); err != nil || !slices.Contains(review.Groups, identity.OperatorsGroup) {
 		return err
 	}
-	return a.warden.Authorize(ctx, review.ResourceAttributes)
+	return a.confiner.Authorize(ctx, review.ResourceAttributes)
 }
 
-// confineOperators runs the warden only while there is an operator, since it caches every pod.
+// confineOperators runs the confiner only while there is an operator, since it caches every pod.
 func (a *authorizer) confineOperators(agent *agent) supervisor.Service {
 	anyOperator := func(users access.Users) (struct{}, bool) {
 		for _, user := range users {
@@ -48,5 +48,5 @@ func (a *authorizer) confineOperators(agent *agent) supervisor.Service {
 		}
 		return struct{}{}, false
 	}
-	return supervisor.While(a.users, anyOperator, func(ctx context.Context, _ struct{}) error { return a.warden.Run(ctx, agent.typed) })
+	return supervisor.While(a.users, anyOperator, func(ctx context.Context, _ struct{}) error { return a.confiner.Run(ctx, agent.typed) })
 }

@@ -31,7 +31,7 @@ func eachPod(pods []corev1.Pod, f func(*corev1.Pod) error) error {
 	calls.SetLimit(callsAtOnce)
 	for _, pod := range pods {
 		calls.Go(func() error {
-			if err := f(&pod); !informercache.Settled(err) {
+			if err := f(&pod); !informercache.WrittenOrOvertaken(err) {
 				return fmt.Errorf("pod %s/%s: %w", pod.Namespace, pod.Name, err)
 			}
 			return nil

@@ -98,8 +98,8 @@ func (g *Group) Close() {
 	g.running.Wait()
 }
 
-// Settled reports whether a write went through or lost to another. Either is a change, and so
+// WrittenOrOvertaken reports whether a write went through or lost to another. Either is a change, and so
 // brings another look.
-func Settled(err error) bool {
+func WrittenOrOvertaken(err error) bool {
 	return err == nil || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || apierrors.IsNotFound(err)
 }

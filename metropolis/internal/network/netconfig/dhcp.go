@@ -131,7 +131,7 @@ func (c *dhcpClient) exchange(talk func(*nclient4.Client) (*nclient4.Lease, erro
 	return talk(client)
 }
 
-func (c *dhcpClient) options(wish netip.Addr) []dhcpv4.Modifier {
+func (c *dhcpClient) options(requested netip.Addr) []dhcpv4.Modifier {
 	options := []dhcpv4.Modifier{dhcpv4.WithRequestedOptions(
 		dhcpv4.OptionSubnetMask, dhcpv4.OptionClasslessStaticRoute, dhcpv4.OptionRouter, dhcpv4.OptionInterfaceMTU,
 		dhcpv4.OptionHostName, dhcpv4.OptionDomainNameServer, dhcpv4.OptionNTPServers,
@@ -139,11 +139,11 @@ func (c *dhcpClient) options(wish netip.Addr) []dhcpv4.Modifier {
 	if c.hostname != "" {
 		options = append(options, dhcpv4.WithOption(dhcpv4.OptHostName(c.hostname)))
 	}
-	if wish.IsValid() {
+	if requested.IsValid() {
 		options = append(options, func(m *dhcpv4.DHCPv4) {
 			// In a request, this option must name what was offered.
 			if m.MessageType() == dhcpv4.MessageTypeDiscover {
-				m.UpdateOption(dhcpv4.OptRequestedIPAddress(wish.AsSlice()))
+				m.UpdateOption(dhcpv4.OptRequestedIPAddress(requested.AsSlice()))
 			}
 		})
 	}

@@ -57,8 +57,8 @@ func TestLeaseLife(t *testing.T) {
 
 	t.Log("the server goes, and the lease runs out")
 	s.grant(0, 0)
-	if wish := s.awaitMessage(dhcpv4.MessageTypeDiscover).RequestedIPAddress(); !wish.Equal(s.ip(60)) {
-		t.Errorf("the node asks for %s, not the address that it had", wish)
+	if requested := s.awaitMessage(dhcpv4.MessageTypeDiscover).RequestedIPAddress(); !requested.Equal(s.ip(60)) {
+		t.Errorf("the node asks for %s, not the address that it had", requested)
 	}
 	n.awaitWaiting("DHCP on eth0")
 	expectKernel(t)

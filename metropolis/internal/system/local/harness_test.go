@@ -79,7 +79,7 @@ func expect(t *testing.T, n Node, verb, arg, want string) {
 
 func eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
-	for began := time.Now(); !holds(); time.Sleep(settleInterval) {
+	for began := time.Now(); !holds(); time.Sleep(busyInterval) {
 		if time.Since(began) > patience {
 			t.Fatalf("timed out waiting for %s", what)
 		}

@@ -12,8 +12,8 @@ import (
 
 const (
 	// v1 cgroups announce no change, so they are polled.
-	settleInterval = 5 * time.Millisecond
-	settleTimeout  = 30 * time.Second
+	busyInterval = 5 * time.Millisecond
+	busyTimeout  = 30 * time.Second
 
 	// watchInterval is how soon a wait on a process notices anything but its exit.
 	watchInterval = 100 * time.Millisecond
@@ -135,7 +135,7 @@ func (c *Cluster) setFrozen(name string, frozen bool) error {
 			return err
 		}
 		group := n.Cgroups[0]
-		return settle(func() error {
+		return retryWhileBusy(func() error {
 			if err := group.setFrozen(frozen); err != nil || group.frozen() == frozen {
 				return err
 			}
@@ -151,7 +151,7 @@ func (c *Cluster) release(n *Node) error {
 			return fmt.Errorf("the record of %s is damaged: %s is not its cgroup", n.Name(), group.Dir)
 		}
 	}
-	err := settle(func() error {
+	err := retryWhileBusy(func() error {
 		if err := kill(*n); err != nil {
 			return err
 		}
@@ -186,18 +186,18 @@ func kill(n Node) error {
 	}
 	if p != nil {
 		for began := time.Now(); !p.exited(watchInterval); {
-			if time.Since(began) > settleTimeout {
-				return fmt.Errorf("%s (process %d) has not died after %s", n.Name(), p.pid, settleTimeout)
+			if time.Since(began) > busyTimeout {
+				return fmt.Errorf("%s (process %d) has not died after %s", n.Name(), p.pid, busyTimeout)
 			}
 		}
 	}
 	return nil
 }
 
-// settle repeats try while it fails with EBUSY, for up to settleTimeout.
-func settle(try func() error) error {
-	for began := time.Now(); ; time.Sleep(settleInterval) {
-		if err := try(); !errors.Is(err, unix.EBUSY) || time.Since(began) > settleTimeout {
+// retryWhileBusy repeats try while it fails with EBUSY, for up to busyTimeout.
+func retryWhileBusy(try func() error) error {
+	for began := time.Now(); ; time.Sleep(busyInterval) {
+		if err := try(); !errors.Is(err, unix.EBUSY) || time.Since(began) > busyTimeout {
 			return err
 		}
 	}

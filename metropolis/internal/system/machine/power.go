@@ -38,7 +38,7 @@ func (m *Machine) CheckPower(action Power) error {
 	return conflict(m.Going.Get(), action)
 }
 
-// GoDown sets Going. The first wish stands.
+// GoDown sets Going. The first request stands.
 func (m *Machine) GoDown(action Power) error {
 	if err := m.CheckPower(action); err != nil {
 		return err
@@ -47,8 +47,8 @@ func (m *Machine) GoDown(action Power) error {
 	return conflict(m.Going.Get(), action)
 }
 
-func conflict(going, wish Power) error {
-	if going != "" && going != wish {
+func conflict(going, requested Power) error {
+	if going != "" && going != requested {
 		return fmt.Errorf("it is already going down, to %s", going)
 	}
 	return nil

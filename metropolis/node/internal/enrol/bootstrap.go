@@ -65,12 +65,12 @@ func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Id
 		Node:           node,
 		OwnerPublicKey: parameters.GetOwnerPublicKey(),
 	}
-	if err := consensus.Found(founding, authorities); err != nil {
+	if err := consensus.Bootstrap(founding, authorities); err != nil {
 		return err
 	}
 	owner := &pb.User{Name: identity.Owner, Role: pb.UserRole_USER_ROLE_ADMIN, KeyId: identity.KeyID(parameters.GetOwnerPublicKey())}
 	users := &storedv1.Users{Users: map[string]*pb.User{owner.GetKeyId(): owner}}
-	if err := uplink.Found(&pb.WatchNodeResponse{Node: node, Settings: settings}, users); err != nil {
+	if err := uplink.Bootstrap(&pb.WatchNodeResponse{Node: node, Settings: settings}, users); err != nil {
 		return err
 	}
 	saved.Authority = authorities.Root.Certificate.Raw

@@ -34,7 +34,7 @@ func (m *management) GetConfig(context.Context, *pb.GetConfigRequest) (*pb.GetCo
 }
 
 func (m *management) TryConfig(ctx context.Context, req *pb.TryConfigRequest) (*pb.TryConfigResponse, error) {
-	wish, err := m.parseConfig(req.GetConfig())
+	desired, err := m.parseConfig(req.GetConfig())
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
@@ -43,21 +43,21 @@ func (m *management) TryConfig(ctx context.Context, req *pb.TryConfigRequest) (*
 		return nil, status.Errorf(codes.InvalidArgument, "a trial must last from %s to %s", minTrial, maxTrial)
 	}
 	access.RecordNow(ctx) // The way to the curators may go with the old address.
-	m.node.Machine.Network.Try(wish, patience, m.node.Logs.Logger("machine.network"))
+	m.node.Machine.Network.Try(desired, patience, m.node.Logs.Logger("machine.network"))
 	return &pb.TryConfigResponse{}, nil
 }
 
 func (m *management) KeepConfig(_ context.Context, req *pb.KeepConfigRequest) (*pb.KeepConfigResponse, error) {
-	wish, err := m.parseConfig(req.GetConfig())
+	desired, err := m.parseConfig(req.GetConfig())
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	err = m.node.Machine.Network.Keep(wish, func() error {
+	err = m.node.Machine.Network.Keep(desired, func() error {
 		saved, err := m.savedParameters()
 		if err != nil {
 			return err
 		}
-		saved.Network = wish
+		saved.Network = desired
 		return storage.Save(m.node.ParametersFile, saved)
 	})
 	switch {

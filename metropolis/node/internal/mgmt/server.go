@@ -47,7 +47,7 @@ type Server struct {
 	Status func() *pb.GetStatusResponse
 	// Settings returns the cluster's, as the node last heard them.
 	Settings func() *pb.ClusterSettings
-	// Etcd measures the node's member, while it has a seat.
+	// Etcd measures the node's member, while it is one.
 	Etcd func(context.Context) (*pb.EtcdVitals, error)
 	// UpdateAddresses checks what the caller may say, and applies it. Its error
 	// goes to the caller as it is.

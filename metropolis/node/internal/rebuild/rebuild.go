@@ -63,7 +63,7 @@ func Finish(ctx context.Context) error {
 func finishingSteps(ctx context.Context, rebuilt *storedv1.Rebuilt) []func() error {
 	return []func() error{
 		func() error { return consensus.Adopt(ctx, outputDir, rebuilt.GetMembership()) },
-		func() error { return uplink.Found(rebuilt.GetWatched(), rebuilt.GetUsers()) },
+		func() error { return uplink.Bootstrap(rebuilt.GetWatched(), rebuilt.GetUsers()) },
 		func() error { return certify(rebuilt.GetCertificate(), rebuilt.GetSummary().GetAuthority()) },
 		storage.SyncState,
 		func() error { return storage.Erase(commitFile) },

@@ -15,28 +15,28 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// seatKey is the consensus role's key. A member ID of zero is no seat.
-type seatKey struct {
+// consensusKey is the consensus role's key. A member ID of zero is no member.
+type consensusKey struct {
 	memberID uint64
 	epoch    uint64
 	quota    int64
-	// awaited is set while the node has the role but no seat, as between a damaged one and the next.
+	// awaited is set while the node has the role but is no member, as while a damaged one is replaced.
 	awaited bool
 }
 
-func consensusWish(a *storedv1.Assignment) (seatKey, bool) {
-	key := seatKey{memberID: a.GetWatched().GetNode().GetSeat().GetMemberId(), quota: a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}
+func desiredConsensus(a *storedv1.Assignment) (consensusKey, bool) {
+	key := consensusKey{memberID: a.GetWatched().GetNode().GetSeat().GetMemberId(), quota: a.GetWatched().GetSettings().GetEtcd().GetQuotaBytes()}
 	key.epoch = a.GetWatched().GetPosition().GetEpoch()
 	if uplink.Confirmed(a) {
 		key.awaited = key.memberID == 0 && a.GetWatched().GetNode().GetRoles().GetConsensusMember() != nil
 		return key, true
 	}
 	// Until a curator speaks, etcd's data is believed over the assignment, and none is erased.
-	key.memberID = cmp.Or(consensus.SavedSeat(), key.memberID)
+	key.memberID = cmp.Or(consensus.SavedMemberID(), key.memberID)
 	return key, key.memberID != 0
 }
 
-func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
+func (r *Roleserver) consensus(ctx context.Context, key consensusKey) error {
 	if key.awaited {
 		return consensus.Erase(ctx, key.epoch)
 	}
@@ -55,8 +55,8 @@ func (r *Roleserver) consensus(ctx context.Context, key seatKey) error {
 	return r.Uplink.AtEachAddress(ctx, func(ctx context.Context, _ netip.Addr) error { return member.Run(ctx) })
 }
 
-// controllerWish holds only once the node votes, since an apiserver cannot use a learner.
-func controllerWish(a *storedv1.Assignment) (config.Key, bool) {
+// desiredController holds only once the node votes, since an apiserver cannot use a learner.
+func desiredController(a *storedv1.Assignment) (config.Key, bool) {
 	node := a.GetWatched().GetNode()
 	key := config.Part(controller.Foundation).Of(a.GetWatched().GetSettings())
 	return key, node.GetRoles().GetKubernetesController() != nil && node.GetSeat() != nil && !node.GetSeat().GetLearner()
@@ -74,7 +74,7 @@ func (r *Roleserver) controller(ctx context.Context, key config.Key) error {
 			Name:         watched.GetNode().GetName(),
 			Address:      address,
 			Settings:     settings,
-			Latest:       followSettings(ctx, &r.Uplink.Assignment, keyed(controllerWish, key)),
+			Latest:       followSettings(ctx, &r.Uplink.Assignment, keyed(desiredController, key)),
 			Curator:      r.Uplink.Curator,
 			Users:        &r.Uplink.Users,
 			EtcdEndpoint: consensus.Endpoint,
@@ -83,9 +83,9 @@ func (r *Roleserver) controller(ctx context.Context, key config.Key) error {
 	})
 }
 
-// workerWish is the worker role's key: the settings that it is built on, or none, to clear it away. Pods
+// desiredWorker is the worker role's key: the settings that it is built on, or none, to clear it away. Pods
 // are left alone until the node knows which.
-func workerWish(a *storedv1.Assignment) (key config.Key, known bool) {
+func desiredWorker(a *storedv1.Assignment) (key config.Key, known bool) {
 	if a.GetWatched().GetNode().GetRoles().GetKubernetesWorker() == nil {
 		return "", a.GetWatched() != nil
 	}
@@ -116,7 +116,7 @@ func (r *Roleserver) worker(ctx context.Context, key config.Key) error {
 			PodCIDR:  podCIDR,
 			NodeKey:  r.Credentials.Key,
 			Settings: settings,
-			Latest:   followSettings(ctx, &r.Uplink.Assignment, keyed(workerWish, key)),
+			Latest:   followSettings(ctx, &r.Uplink.Assignment, keyed(desiredWorker, key)),
 			Curator:  r.Uplink.Curator,
 			Peers:    r.Peers,
 			Backends: &r.Uplink.Backends,
@@ -131,9 +131,9 @@ func (r *Roleserver) worker(ctx context.Context, key config.Key) error {
 func (r *Roleserver) watched() *pb.WatchNodeResponse { return r.Uplink.Assignment.Get().GetWatched() }
 
 // keyed returns whether an assignment still calls for a role with this key.
-func keyed(wish func(*storedv1.Assignment) (config.Key, bool), key config.Key) func(*storedv1.Assignment) bool {
+func keyed(desired func(*storedv1.Assignment) (config.Key, bool), key config.Key) func(*storedv1.Assignment) bool {
 	return func(a *storedv1.Assignment) bool {
-		now, run := wish(a)
+		now, run := desired(a)
 		return run && now == key
 	}
 }

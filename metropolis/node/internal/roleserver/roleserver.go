@@ -3,7 +3,7 @@
 // Each role is one supervisor.While over the node's assignment. Its key holds exactly what the role
 // was started with, so a change to anything else, such as another role, does not disturb it.
 //
-//	UpdateNodeRoles ─► etcd ─► WatchNode ─► uplink's Assignment ─► workerWish ─► worker.Run
+//	UpdateNodeRoles ─► etcd ─► WatchNode ─► uplink's Assignment ─► desiredWorker ─► worker.Run
 //	                    ▲                                                           │
 //	                    └───── UpdateStatus ◄─ uplink's Running ◄─ report ◄─────────┘
 package roleserver
@@ -61,9 +61,9 @@ func (r *Roleserver) Run(ctx context.Context) error {
 // runEpoch is Run within one epoch.
 func (r *Roleserver) runEpoch(ctx context.Context, epoch uint64) error {
 	assignment := &r.Uplink.Assignment
-	consensus := startRole(ctx, "consensus", assignment, since(epoch, consensusWish), readByNone, r.consensus)
-	controller := startRole(ctx, "controller", assignment, since(epoch, controllerWish), readByController, r.controller)
-	worker := startRole(ctx, "worker", assignment, workerWish, readByWorker, r.worker)
+	consensus := startRole(ctx, "consensus", assignment, since(epoch, desiredConsensus), readByNone, r.consensus)
+	controller := startRole(ctx, "controller", assignment, since(epoch, desiredController), readByController, r.controller)
+	worker := startRole(ctx, "worker", assignment, desiredWorker, readByWorker, r.worker)
 	supervisor.Start(ctx, "settings", supervisor.While(assignment, generation, func(ctx context.Context, generation uint64) error {
 		return r.vouch(ctx, generation, consensus, controller, worker)
 	}))

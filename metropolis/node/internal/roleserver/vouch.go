@@ -29,11 +29,11 @@ const (
 
 // A role is one supervisor.While, and what is known of its latest run.
 type role struct {
-	name   string
-	child  *supervisor.Child
-	wish   func(*storedv1.Assignment) (key any, run bool)
-	reads  config.Part
-	latest atomic.Pointer[roleRun]
+	name    string
+	child   *supervisor.Child
+	desired func(*storedv1.Assignment) (key any, run bool)
+	reads   config.Part
+	latest  atomic.Pointer[roleRun]
 }
 
 type roleRun struct {
@@ -55,7 +55,7 @@ type trial struct {
 func startRole[K comparable](ctx context.Context, name string, assignment *event.Value[*storedv1.Assignment],
 	key func(*storedv1.Assignment) (K, bool), reads config.Part, serve func(context.Context, K) error,
 ) *role {
-	r := &role{name: name, reads: reads, wish: func(a *storedv1.Assignment) (any, bool) { return key(a) }}
+	r := &role{name: name, reads: reads, desired: func(a *storedv1.Assignment) (any, bool) { return key(a) }}
 	r.child = supervisor.Start(ctx, name, supervisor.While(assignment, key, func(ctx context.Context, k K) error {
 		r.latest.Store(&roleRun{key: k})
 		return serve(ctx, k)
@@ -66,10 +66,10 @@ func startRole[K comparable](ctx context.Context, name string, assignment *event
 // unsteady returns the services that keep the role from counting as up with what a calls for.
 func (r *role) unsteady(a *storedv1.Assignment, snapshot func() []supervisor.Status) []supervisor.Status {
 	path := "roleserver." + r.name
-	key, wished := r.wish(a)
+	key, wanted := r.desired(a)
 	latest := r.latest.Load()
 	switch {
-	case !wished:
+	case !wanted:
 		return nil
 	case latest == nil || latest.key != key:
 		return []supervisor.Status{{Path: path, State: supervisor.StateStopping}}

@@ -38,8 +38,8 @@ func TestANodeVouchesOnlyForSettingsThatRun(t *testing.T) {
 		r := &Roleserver{Uplink: &uplink.Uplink{}, Tree: supervisor.New(logtree.New())}
 		var starts atomic.Int32
 		roleserver := func(ctx context.Context) error {
-			worker := startRole(ctx, "worker", &r.Uplink.Assignment, workerWish, readByWorker, func(ctx context.Context, key config.Key) error {
-				settings := followSettings(ctx, &r.Uplink.Assignment, keyed(workerWish, key))
+			worker := startRole(ctx, "worker", &r.Uplink.Assignment, desiredWorker, readByWorker, func(ctx context.Context, key config.Key) error {
+				settings := followSettings(ctx, &r.Uplink.Assignment, keyed(desiredWorker, key))
 				supervisor.Start(ctx, "kubelet", config.Reading(settings, readByWorker, func(ctx context.Context, s *pb.ClusterSettings) error {
 					return pretendKubelet(s.GetExtraArgs().GetKubelet()[0])(ctx)
 				}))

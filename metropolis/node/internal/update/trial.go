@@ -18,8 +18,8 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// recall reports how the last trial ended, on a boot that is none.
-func (u *Updater) recall(ctx context.Context, trial *storedv1.Trial) error {
+// reportLastTrial reports how the last trial ended, on a boot that is none.
+func (u *Updater) reportLastTrial(ctx context.Context, trial *storedv1.Trial) error {
 	if trial.GetAttempt() == "" {
 		return nil
 	}
@@ -33,15 +33,15 @@ func (u *Updater) recall(ctx context.Context, trial *storedv1.Trial) error {
 		}
 	}
 	supervisor.Healthy(ctx)
-	why := cmp.Or(trial.GetFailure(), "the trial ended without a word, as after a panic, a hang or a power cut")
+	why := cmp.Or(trial.GetFailure(), "the trial left no report, as after a panic, a hang or a power cut")
 	u.report(trial.GetAttempt(), pb.SlotPhase_SLOT_PHASE_FAILED, fmt.Sprintf("it stays on %s: %s", version.String(), why))
 	u.mu.Lock()
 	defer u.mu.Unlock()
 	return u.Slots.Disarm()
 }
 
-// stand judges the running slot. It returns nil only if it has kept that.
-func (u *Updater) stand(ctx context.Context, trial *storedv1.Trial) error {
+// judgeTrial judges the running slot. It returns nil only if it has kept that.
+func (u *Updater) judgeTrial(ctx context.Context, trial *storedv1.Trial) error {
 	u.report(trial.GetAttempt(), pb.SlotPhase_SLOT_PHASE_ON_TRIAL, "")
 	supervisor.Note(ctx, "this slot is on trial")
 	err := u.prove(ctx, trial.GetEtcdGuard())

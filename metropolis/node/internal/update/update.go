@@ -48,11 +48,11 @@ func (u *Updater) Run(ctx context.Context) error {
 	if err := storage.LoadReplaceable(machine.TrialFile, trial, supervisor.Log(ctx)); err != nil {
 		return err
 	}
-	settle := u.recall
+	resume := u.reportLastTrial
 	if machine.OnTrial() {
-		settle = u.stand
+		resume = u.judgeTrial
 	}
-	if err := settle(ctx, trial); err != nil {
+	if err := resume(ctx, trial); err != nil {
 		return err
 	}
 	supervisor.Start(ctx, "orders", supervisor.While(&u.Uplink.Assignment, orderOf, u.obey))

@@ -100,9 +100,9 @@ func (u *Uplink) AtEachAddress(ctx context.Context, run func(context.Context, ne
 	return supervisor.While(u.address, func(p netip.Prefix) (netip.Addr, bool) { return p.Addr(), true }, run)(ctx)
 }
 
-// Found saves what the only member of a new cluster, or of a new epoch, would have heard, had there
+// Bootstrap saves what the only member of a new cluster, or of a new epoch, would have heard, had there
 // been a curator to ask. So the node can be managed before its curator runs.
-func Found(watched *pb.WatchNodeResponse, users *storedv1.Users) error {
+func Bootstrap(watched *pb.WatchNodeResponse, users *storedv1.Users) error {
 	node := watched.GetNode()
 	self := &pb.Backend{NodeId: node.GetId(), Name: node.GetName(), Address: node.GetStatus().GetExternalAddress(), Curator: true}
 	return errors.Join(

@@ -224,7 +224,7 @@ func renewNodeLease(ctx context.Context, link *kubeclient.Link, node string) err
 	ctx, cancel := context.WithTimeout(ctx, kubeclient.Timeout)
 	defer cancel()
 	patch := fmt.Appendf(nil, `{"spec": {"renewTime": %q}}`, time.Now().UTC().Format(metav1.RFC3339Micro))
-	if _, err := client.CoordinationV1().Leases(corev1.NamespaceNodeLease).Patch(ctx, node, types.MergePatchType, patch, metav1.PatchOptions{}); !informercache.Settled(err) {
+	if _, err := client.CoordinationV1().Leases(corev1.NamespaceNodeLease).Patch(ctx, node, types.MergePatchType, patch, metav1.PatchOptions{}); !informercache.WrittenOrOvertaken(err) {
 		return err
 	}
 	return nil

@@ -46,7 +46,7 @@ func (v *views) publish(r *Records, touched []string) {
 		peers[id], roster[id] = peerOf(node, r.Statuses[id]), rosterEntryOf(node, r.Statuses[id])
 		membersTouched = membersTouched || node.GetSeat() != nil || BackendOf(v.Backends.Get(), id) != nil
 	}
-	// A member hears of the others before it hears of its own seat.
+	// A member hears of the others before it hears that it is one itself.
 	if membersTouched {
 		members := membersOf(r)
 		if !slices.EqualFunc(members, v.Backends.Get().GetMembers(), func(a, b *pb.Backend) bool { return proto.Equal(a, b) }) {
@@ -104,19 +104,19 @@ func (v *views) outdated(r *Records) (ids []string) {
 }
 
 func membersOf(r *Records) []*pb.Backend {
-	var seated []*pb.Node
+	var nodes []*pb.Node
 	for _, node := range r.Nodes {
 		if node.GetSeat() != nil {
-			seated = append(seated, node)
+			nodes = append(nodes, node)
 		}
 	}
-	slices.SortFunc(seated, func(a, b *pb.Node) int { return cmp.Compare(a.GetId(), b.GetId()) })
+	slices.SortFunc(nodes, func(a, b *pb.Node) int { return cmp.Compare(a.GetId(), b.GetId()) })
 
 	// A role given back just as its removal commits can leave only voters that are on their way out.
 	// They must then stay in use, or no one would lead the next change.
-	anyStaying := slices.ContainsFunc(seated, func(node *pb.Node) bool { return IsVoter(node) && ShouldBeMember(node) })
-	members := make([]*pb.Backend, len(seated))
-	for i, node := range seated {
+	anyStaying := slices.ContainsFunc(nodes, func(node *pb.Node) bool { return IsVoter(node) && ShouldBeMember(node) })
+	members := make([]*pb.Backend, len(nodes))
+	for i, node := range nodes {
 		report := r.Statuses[node.GetId()]
 		members[i] = &pb.Backend{
 			NodeId:    node.GetId(),

@@ -59,7 +59,7 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeCache) error {
 	if !maps.Equal(p.ledger, stored.Data) {
 		if err := a.write(ctx, stored, p.ledger); err != nil {
 			// A namespace that is gone will be back, and that is no change to the caches.
-			if informercache.Settled(err) && !apierrors.IsNotFound(err) {
+			if informercache.WrittenOrOvertaken(err) && !apierrors.IsNotFound(err) {
 				return nil // Another controller's plan stands.
 			}
 			return err
@@ -142,7 +142,7 @@ func (a Allocator) show(ctx context.Context, s *corev1.Service, addresses []neti
 	for _, address := range addresses {
 		s.Status.LoadBalancer.Ingress = append(s.Status.LoadBalancer.Ingress, corev1.LoadBalancerIngress{IP: address.String()})
 	}
-	if _, err := a.Client.CoreV1().Services(s.Namespace).UpdateStatus(ctx, s, metav1.UpdateOptions{}); !informercache.Settled(err) {
+	if _, err := a.Client.CoreV1().Services(s.Namespace).UpdateStatus(ctx, s, metav1.UpdateOptions{}); !informercache.WrittenOrOvertaken(err) {
 		return fmt.Errorf("writing the status of the Service %s/%s: %w", s.Namespace, s.Name, err)
 	}
 	return nil
@@ -163,7 +163,7 @@ func (a Allocator) report(ctx context.Context, s *corev1.Service, refusal error)
 		LastTimestamp:  now,
 		Count:          1,
 	}, metav1.CreateOptions{})
-	if !informercache.Settled(err) && !apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause) {
+	if !informercache.WrittenOrOvertaken(err) && !apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause) {
 		return fmt.Errorf("reporting on the Service %s/%s: %w", s.Namespace, s.Name, err)
 	}
 	return nil

@@ -129,7 +129,7 @@ func (p Publisher) rewrite(ctx context.Context, digest *corev1.ConfigMap) error 
 	default:
 		_, err = configMaps.Update(ctx, digest, metav1.UpdateOptions{})
 	}
-	if !informercache.Settled(err) {
+	if !informercache.WrittenOrOvertaken(err) {
 		return fmt.Errorf("writing the ConfigMap %s: %w", digest.Name, err)
 	}
 	return nil

@@ -148,7 +148,7 @@ func (p *pass) warn(ctx context.Context, claim *corev1.PersistentVolumeClaim, re
 		Type:           corev1.EventTypeWarning, Reason: reason, Message: message,
 		FirstTimestamp: now, LastTimestamp: now, Count: 1,
 	}, metav1.CreateOptions{})
-	if !informercache.Settled(err) {
+	if !informercache.WrittenOrOvertaken(err) {
 		supervisor.Log(ctx).Warn("cannot record an event", zap.String("event", message), zap.Error(err))
 	}
 }

@@ -77,12 +77,12 @@ func (p *pass) keepCapacities(ctx context.Context) error {
 			have.Capacity = want.Capacity
 			_, err = client.Update(ctx, have, metav1.UpdateOptions{})
 		}
-		if !informercache.Settled(err) {
+		if !informercache.WrittenOrOvertaken(err) {
 			return err
 		}
 	}
 	for _, have := range stale {
-		if err := client.Delete(ctx, have.Name, *metav1.NewRVDeletionPrecondition(have.ResourceVersion)); !informercache.Settled(err) {
+		if err := client.Delete(ctx, have.Name, *metav1.NewRVDeletionPrecondition(have.ResourceVersion)); !informercache.WrittenOrOvertaken(err) {
 			return err
 		}
 	}

@@ -129,7 +129,7 @@ func (p Plugin) publish(ctx context.Context, node *corev1.Node, r report) error 
 	if err != nil {
 		return err
 	}
-	if _, err := p.Node.CoreV1().Nodes().Patch(ctx, p.Name, types.MergePatchType, patch, metav1.PatchOptions{}); !informercache.Settled(err) {
+	if _, err := p.Node.CoreV1().Nodes().Patch(ctx, p.Name, types.MergePatchType, patch, metav1.PatchOptions{}); !informercache.WrittenOrOvertaken(err) {
 		return fmt.Errorf("reporting on Node %s: %w", p.Name, err)
 	}
 	return nil

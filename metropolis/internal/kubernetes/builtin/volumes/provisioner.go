@@ -77,7 +77,7 @@ func (p Provisioner) Run(ctx context.Context) error {
 func (p *pass) run(ctx context.Context) error {
 	var failures []error
 	note := func(what string, err error) {
-		if !informercache.Settled(err) {
+		if !informercache.WrittenOrOvertaken(err) {
 			failures = append(failures, fmt.Errorf("%s: %w", what, err))
 		}
 	}

@@ -19,15 +19,15 @@ import (
 )
 
 const (
-	// gaugeTimeout bounds each question to etcd. It outlasts an election.
-	gaugeTimeout = 4 * time.Second
+	// monitorTimeout bounds each question to etcd. It outlasts an election.
+	monitorTimeout = 4 * time.Second
 	// A member is asked for a sign of life every pulseInterval, and has stalled if it gave none for minStall.
 	pulseInterval = time.Second
 	minStall      = 5 * time.Second
 )
 
-// Gauge measures this node's member from outside, so it also speaks for one that is down or stalled.
-type Gauge struct {
+// Monitor measures this node's member from outside, so it also speaks for one that is down or stalled.
+type Monitor struct {
 	// Endpoint is the member's client socket.
 	Endpoint string
 
@@ -37,34 +37,34 @@ type Gauge struct {
 
 // Run is the service that keeps the member's recent past, for Read. Nothing that befalls the member
 // is a failure of its own.
-func (g *Gauge) Run(ctx context.Context) error {
-	client, err := g.dial()
+func (m *Monitor) Run(ctx context.Context) error {
+	client, err := m.dial()
 	if err != nil {
 		return err
 	}
 	defer func() { _ = client.Close() }()
-	defer g.stall.Set(nil)
-	defer g.syncs.Set(nil)
+	defer m.stall.Set(nil)
+	defer m.syncs.Set(nil)
 	supervisor.Healthy(ctx)
-	g.watch(ctx,
-		func(ctx context.Context) error { _, err := client.Status(ctx, g.Endpoint); return err },
-		func(ctx context.Context) (histogram, error) { return readSyncs(ctx, g.Endpoint) })
+	m.watch(ctx,
+		func(ctx context.Context) error { _, err := client.Status(ctx, m.Endpoint); return err },
+		func(ctx context.Context) (histogram, error) { return readSyncs(ctx, m.Endpoint) })
 	return ctx.Err()
 }
 
-func (g *Gauge) watch(ctx context.Context, pulse func(context.Context) error, syncs func(context.Context) (histogram, error)) {
+func (m *Monitor) watch(ctx context.Context, pulse func(context.Context) error, syncs func(context.Context) (histogram, error)) {
 	var answered time.Time
 	var window syncWindow
 	for tick := time.Tick(pulseInterval); ; {
-		attempt, cancel := context.WithTimeout(ctx, gaugeTimeout)
+		attempt, cancel := context.WithTimeout(ctx, monitorTimeout)
 		if pulse(attempt) == nil {
 			if silence := time.Since(answered); !answered.IsZero() && silence >= minStall {
-				g.stall.Set(&pb.EtcdVitals_Stall{Length: durationpb.New(silence), Ended: timestamppb.Now()})
+				m.stall.Set(&pb.EtcdVitals_Stall{Length: durationpb.New(silence), Ended: timestamppb.Now()})
 			}
 			answered = time.Now()
 			if window.due() {
 				if counts, err := syncs(attempt); err == nil {
-					g.syncs.Set(window.add(counts))
+					m.syncs.Set(window.add(counts))
 				}
 			}
 		}
@@ -78,17 +78,17 @@ func (g *Gauge) watch(ctx context.Context, pulse func(context.Context) error, sy
 }
 
 // Read asks the member how it is. It needs no quorum and no write.
-func (g *Gauge) Read(ctx context.Context) (*pb.EtcdVitals, error) {
-	client, err := g.dial()
+func (m *Monitor) Read(ctx context.Context) (*pb.EtcdVitals, error) {
+	client, err := m.dial()
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = client.Close() }()
 
 	vitals := &pb.EtcdVitals{}
-	asking, cancel := context.WithTimeout(ctx, gaugeTimeout)
+	asking, cancel := context.WithTimeout(ctx, monitorTimeout)
 	defer cancel()
-	if status, err := client.Status(asking, g.Endpoint); err == nil {
+	if status, err := client.Status(asking, m.Endpoint); err == nil {
 		vitals = &pb.EtcdVitals{
 			Answers:    true,
 			InQuorum:   !status.IsLearner && inQuorum(ctx, client),
@@ -103,17 +103,17 @@ func (g *Gauge) Read(ctx context.Context) (*pb.EtcdVitals, error) {
 	if dir, err := Data(); err == nil && !vitals.GetInQuorum() {
 		vitals.LogPosition = readLogPosition(ctx, dir)
 	}
-	vitals.LastStall, vitals.Syncs, vitals.MaxQuotaBytes = g.stall.Get(), g.syncs.Get(), MaxQuota()
+	vitals.LastStall, vitals.Syncs, vitals.MaxQuotaBytes = m.stall.Get(), m.syncs.Get(), MaxQuota()
 	return vitals, nil
 }
 
-func (g *Gauge) dial() (*clientv3.Client, error) {
-	return clientv3.New(clientv3.Config{Endpoints: []string{g.Endpoint}, Logger: zap.NewNop()})
+func (m *Monitor) dial() (*clientv3.Client, error) {
+	return clientv3.New(clientv3.Config{Endpoints: []string{m.Endpoint}, Logger: zap.NewNop()})
 }
 
 // inQuorum makes a linearizable read. A corruption alarm refuses it only once a majority has confirmed it.
 func inQuorum(ctx context.Context, client *clientv3.Client) bool {
-	ctx, cancel := context.WithTimeout(ctx, gaugeTimeout)
+	ctx, cancel := context.WithTimeout(ctx, monitorTimeout)
 	defer cancel()
 	_, err := client.Get(ctx, "/", clientv3.WithCountOnly())
 	return err == nil || errors.Is(err, rpctypes.ErrCorrupt)

@@ -38,8 +38,8 @@ func dataDir(memberID uint64) string {
 	return filepath.Join(dataRoot, strconv.FormatUint(memberID, 16))
 }
 
-// Found prepares this node's disk to start a new cluster. It gives founding's node the first seat.
-func Found(founding *storedv1.Founding, authorities *pki.Cluster) error {
+// Bootstrap prepares this node's disk to start a new cluster. It makes founding's node the first member.
+func Bootstrap(founding *storedv1.Founding, authorities *pki.Cluster) error {
 	node := founding.GetNode()
 	peerURL, err := url.Parse(membership.PeerURL(node.GetId()))
 	if err != nil {
@@ -62,8 +62,8 @@ func Found(founding *storedv1.Founding, authorities *pki.Cluster) error {
 	})
 }
 
-// SavedSeat returns the member ID that this node last held, or zero if it cannot tell.
-func SavedSeat() uint64 {
+// SavedMemberID returns the member ID that this node last held, or zero if it cannot tell.
+func SavedMemberID() uint64 {
 	var saved storedv1.Membership
 	if storage.Load(membershipFile, &saved) != nil {
 		return 0
@@ -71,8 +71,8 @@ func SavedSeat() uint64 {
 	return saved.GetMemberId()
 }
 
-// takeSeat saves a membership if the seat is new.
-func (m *Member) takeSeat(ctx context.Context) error {
+// saveMembership saves a membership if the member ID is new.
+func (m *Member) saveMembership(ctx context.Context) error {
 	var saved storedv1.Membership
 	if err := storage.LoadReplaceable(membershipFile, &saved, supervisor.Log(ctx)); err != nil {
 		return err
@@ -88,10 +88,10 @@ func (m *Member) takeSeat(ctx context.Context) error {
 	defer cancel()
 	issued, err := m.Curator.IssuePeerCertificate(ctx, &pb.IssuePeerCertificateRequest{})
 	if err != nil {
-		return fmt.Errorf("%s holds no peer certificate for this seat, and no other member gave one. "+
+		return fmt.Errorf("%s holds no peer certificate for this member, and no other member gave one. "+
 			"If there is none, use `metroctl cluster recover`: %w", membershipFile, err)
 	}
-	if err := clearSeats(ctx, m.ID, wasReplaced(m.Epoch)); err != nil {
+	if err := clearMembers(ctx, m.ID, wasReplaced(m.Epoch)); err != nil {
 		return err
 	}
 	return storage.Save(membershipFile, &storedv1.Membership{
@@ -99,10 +99,10 @@ func (m *Member) takeSeat(ctx context.Context) error {
 	})
 }
 
-// Erase is the service of a node that has no seat, by the word of a curator in epoch. etcd's data holds
+// Erase is the service of a node that is no member, according to a curator in epoch. etcd's data holds
 // every secret of the cluster, and must not stay on a node that is no longer trusted with them, except encrypted.
 func Erase(ctx context.Context, epoch uint64) error {
-	if err := clearSeats(ctx, 0, wasReplaced(epoch)); err != nil {
+	if err := clearMembers(ctx, 0, wasReplaced(epoch)); err != nil {
 		return err
 	}
 	var succeeded event.Value[struct{}]
@@ -111,29 +111,29 @@ func Erase(ctx context.Context, epoch uint64) error {
 }
 
 // EraseAside removes the scheduled snapshots, and damaged data that was set aside, for a node that will
-// get no other seat.
+// not join again.
 func EraseAside() error {
 	return errors.Join(storage.RemoveTree(asideDir), snapshots.Store{Dir: snapshots.Dir}.EraseScheduled())
 }
 
-// wasReplaced reports whether the saved seat may have ended with its epoch. One that ended within it, or
+// wasReplaced reports whether the saved membership may have ended with its epoch. One that ended within it, or
 // never voted, has no write that the other members lack. An epoch of zero is not known.
 func wasReplaced(epoch uint64) bool {
 	var saved storedv1.Membership
 	return storage.Load(membershipFile, &saved) != nil || saved.GetJoined() && (epoch == 0 || saved.GetEpoch() != epoch)
 }
 
-// clearSeats takes the data of every seat but keep out of use.
-func clearSeats(ctx context.Context, keep uint64, replaced bool) error {
-	seats, err := os.ReadDir(dataRoot)
+// clearMembers takes the data of every member but keep out of use.
+func clearMembers(ctx context.Context, keep uint64, replaced bool) error {
+	members, err := os.ReadDir(dataRoot)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	for _, seat := range seats {
-		switch dir := filepath.Join(dataRoot, seat.Name()); {
+	for _, member := range members {
+		switch dir := filepath.Join(dataRoot, member.Name()); {
 		case dir == dataDir(keep):
 			continue
-		case replaced && !isCondemned(dir):
+		case replaced && !isMarkedCorrupt(dir):
 			err = setReplacedAside(ctx, dir)
 		default:
 			err = discard(ctx, dir, asideDir)

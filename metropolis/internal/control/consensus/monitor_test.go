@@ -20,10 +20,10 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-const gaugedQuota = 16 << 20
+const monitoredQuota = 16 << 20
 
-// startGauged starts a lone member, and returns a gauge of it.
-func startGauged(t *testing.T) (g *Gauge, etcd *embed.Etcd, stop func()) {
+// startMonitored starts a lone member, and returns a monitor of it.
+func startMonitored(t *testing.T) (monitor *Monitor, etcd *embed.Etcd, stop func()) {
 	dir, err := os.MkdirTemp("", "etcd") // The path of t.TempDir can be too long for a socket.
 	if err != nil {
 		t.Fatal(err)
@@ -31,7 +31,7 @@ func startGauged(t *testing.T) (g *Gauge, etcd *embed.Etcd, stop func()) {
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	socket := func(name string) []url.URL { return []url.URL{{Scheme: "unix", Path: filepath.Join(dir, name)}} }
 	config := embed.NewConfig()
-	config.Dir, config.QuotaBackendBytes = filepath.Join(dir, "data"), gaugedQuota
+	config.Dir, config.QuotaBackendBytes = filepath.Join(dir, "data"), monitoredQuota
 	config.ZapLoggerBuilder, config.EnableGRPCGateway = embed.NewZapLoggerBuilder(zap.NewNop()), false
 	config.ListenClientUrls, config.AdvertiseClientUrls = socket("client"), socket("client")
 	config.ListenPeerUrls, config.AdvertisePeerUrls = socket("peer"), socket("peer")
@@ -43,22 +43,22 @@ func startGauged(t *testing.T) (g *Gauge, etcd *embed.Etcd, stop func()) {
 	stop = sync.OnceFunc(etcd.Close)
 	t.Cleanup(stop)
 	<-etcd.Server.ReadyNotify()
-	return &Gauge{Endpoint: config.ListenClientUrls[0].String()}, etcd, stop
+	return &Monitor{Endpoint: config.ListenClientUrls[0].String()}, etcd, stop
 }
 
-func TestGaugeReadsEtcd(t *testing.T) {
-	g, etcd, stop := startGauged(t)
+func TestMonitorReadsEtcd(t *testing.T) {
+	monitor, etcd, stop := startMonitored(t)
 	read := func() *pb.EtcdVitals {
-		vitals, err := g.Read(t.Context())
+		vitals, err := monitor.Read(t.Context())
 		if err != nil {
 			t.Fatal(err)
 		}
 		return vitals
 	}
-	if v := read(); !v.GetInQuorum() || v.GetQuotaBytes() != gaugedQuota || v.GetUsedBytes() == 0 || v.GetSizeBytes() < v.GetUsedBytes() || v.GetAlarms() != nil {
+	if v := read(); !v.GetInQuorum() || v.GetQuotaBytes() != monitoredQuota || v.GetUsedBytes() == 0 || v.GetSizeBytes() < v.GetUsedBytes() || v.GetAlarms() != nil {
 		t.Errorf("a sound member: %v", v)
 	}
-	if h, err := readSyncs(t.Context(), g.Endpoint); err != nil || h.total == 0 || len(h.slower) != 14 || h.slower[512*time.Millisecond] > h.slower[time.Millisecond] {
+	if h, err := readSyncs(t.Context(), monitor.Endpoint); err != nil || h.total == 0 || len(h.slower) != 14 || h.slower[512*time.Millisecond] > h.slower[time.Millisecond] {
 		t.Errorf("its syncs: %v, %v", h, err)
 	}
 
@@ -82,9 +82,9 @@ func TestGaugeReadsEtcd(t *testing.T) {
 	}
 }
 
-func TestGaugeRemembers(t *testing.T) {
+func TestMonitorRemembers(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var g Gauge
+		var monitor Monitor
 		var silent atomic.Bool
 		var fast, slow atomic.Uint64
 		pulse := func(context.Context) error {
@@ -108,7 +108,7 @@ func TestGaugeRemembers(t *testing.T) {
 		}
 		want := func(when string, count uint64, median, tenth time.Duration) {
 			t.Helper()
-			if s := g.syncs.Get(); s.GetCount() != count || s.GetMedian().AsDuration() != median || s.GetSlowestTenth().AsDuration() != tenth {
+			if s := monitor.syncs.Get(); s.GetCount() != count || s.GetMedian().AsDuration() != median || s.GetSlowestTenth().AsDuration() != tenth {
 				t.Errorf("%s: %v", when, s)
 			}
 		}
@@ -117,17 +117,17 @@ func TestGaugeRemembers(t *testing.T) {
 		slow.Store(1000)
 		ctx, cancel := context.WithCancel(t.Context())
 		var running sync.WaitGroup
-		running.Go(func() { g.watch(ctx, pulse, syncs) })
+		running.Go(func() { monitor.watch(ctx, pulse, syncs) })
 		defer running.Wait()
 		defer cancel()
 
 		mute(time.Minute)
 		mute(2 * time.Second)
-		if stall := g.stall.Get(); stall != nil {
+		if stall := monitor.stall.Get(); stall != nil {
 			t.Errorf("a slow start or a short pause counts as a stall: %v", stall)
 		}
 		mute(10 * time.Second)
-		if stall := g.stall.Get(); stall.GetLength().AsDuration() != 11*time.Second || !stall.GetEnded().AsTime().Equal(time.Now()) {
+		if stall := monitor.stall.Get(); stall.GetLength().AsDuration() != 11*time.Second || !stall.GetEnded().AsTime().Equal(time.Now()) {
 			t.Errorf("after 10 s of silence: %v", stall)
 		}
 

@@ -12,9 +12,9 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// settle waits until the nodes that were booted, at these times, are back in their roles. It does
+// awaitCluster waits until the nodes that were booted, at these times, are back in their roles. It does
 // so only if no other node is down, because that one may be needed for a quorum.
-func (l *localCLI) settle(ctx context.Context, c *local.Cluster, booted map[string]time.Time) error {
+func (l *localCLI) awaitCluster(ctx context.Context, c *local.Cluster, booted map[string]time.Time) error {
 	for _, n := range c.Nodes {
 		if status, err := c.Status(n); err != nil || status.State != local.Running || status.Isolated {
 			return err
