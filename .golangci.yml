@@ -90,7 +90,7 @@ linters:
             - {pkg: metropolis.local/metropolis/internal/kubernetes, desc: imports run downward}
             - {pkg: metropolis.local/metropolis/internal/system, desc: imports run downward}
         ground:
-          files: ["**/metropolis/internal/{config,metrics,ports,storage,trust,version}/**"]
+          files: ["**/metropolis/internal/{config,health,metrics,ports,storage,trust,version}/**"]
           deny:
             - {pkg: metropolis.local/metropolis/internal/control, desc: imports run downward}
             - {pkg: metropolis.local/metropolis/internal/kubernetes, desc: imports run downward}

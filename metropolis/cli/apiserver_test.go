@@ -19,8 +19,7 @@ type kubernetesState struct {
 	pods     []corev1.Pod
 }
 
-func (k *kubernetesState) node(r *http.Request) any {
-	name := r.PathValue("name")
+func (k *kubernetesState) node(name string) corev1.Node {
 	ready := corev1.NodeCondition{Type: corev1.NodeReady, Status: corev1.ConditionTrue}
 	if message, ok := k.notReady[name]; ok {
 		ready.Status, ready.Message = corev1.ConditionFalse, message
@@ -33,8 +32,15 @@ func (c *cluster) apiServer(config *tls.Config) *http.Server {
 	for pattern, answer := range map[string]func(*http.Request) any{
 		"GET /readyz":          func(*http.Request) any { return "ok" },
 		"GET /host":            func(r *http.Request) any { return r.Host },
-		"/api/v1/nodes/{name}": c.kube.node,
-		"GET /api/v1/pods":     func(*http.Request) any { return corev1.PodList{Items: c.kube.pods} },
+		"/api/v1/nodes/{name}": func(r *http.Request) any { return c.kube.node(r.PathValue("name")) },
+		"GET /api/v1/nodes": func(*http.Request) any {
+			var list corev1.NodeList
+			for _, node := range c.nodes {
+				list.Items = append(list.Items, c.kube.node(node.GetName()))
+			}
+			return list
+		},
+		"GET /api/v1/pods": func(*http.Request) any { return corev1.PodList{Items: c.kube.pods} },
 	} {
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 			c.mu.Lock()

@@ -9,6 +9,10 @@ import (
 	"sync"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/cli/internal/health"
 	"metropolis.local/metropolis/client"
@@ -50,7 +54,11 @@ func (s *session) survey(ctx context.Context) (*health.Survey, error) {
 	}
 	s.askVitals(ctx, survey.Nodes)
 	slices.SortFunc(survey.Nodes, func(a, b *health.Node) int { return cmp.Compare(a.Name, b.Name) })
+	if survey.ExpectsKubernetes() {
+		asking.Go(func() { survey.Kubernetes = s.askKubernetes(ctx, survey.Nodes) })
+	}
 	s.probePodNetwork(ctx, survey)
+	asking.Wait()
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return nil, errors.New("interrupted while asking the nodes")
 	}
@@ -160,6 +168,43 @@ func (s *session) probePodNetwork(ctx context.Context, survey *health.Survey) {
 			n.ProbeError = explainCall(err)
 		}
 	})
+}
+
+func (s *session) askKubernetes(ctx context.Context, nodes []*health.Node) health.Kubernetes {
+	ctx, cancel := context.WithTimeout(ctx, vitalsTimeout)
+	defer cancel()
+	registered, err := s.listKubernetesNodes(ctx)
+	if err != nil {
+		return health.Kubernetes{Silence: explain(err)}
+	}
+	notReady := map[string]string{}
+	for _, n := range nodes {
+		notReady[n.Name] = "its kubelet has not registered"
+	}
+	for _, node := range registered {
+		if err := s.nodeReady(ctx, &node); err != nil {
+			notReady[node.Name] = err.Error()
+		} else {
+			delete(notReady, node.Name)
+		}
+	}
+	return health.Kubernetes{NotReady: notReady}
+}
+
+func (s *session) listKubernetesNodes(ctx context.Context) ([]corev1.Node, error) {
+	config, err := s.findAPIServer(ctx)
+	if err != nil {
+		return nil, err
+	}
+	kube, err := kubernetes.NewForConfig(config)
+	if err != nil {
+		return nil, err
+	}
+	list, err := kube.CoreV1().Nodes().List(ctx, metav1.ListOptions{ResourceVersion: "0"})
+	if err != nil {
+		return nil, err
+	}
+	return list.Items, nil
 }
 
 func locationOf(n *health.Node) contexts.Node { return contexts.Node{ID: n.ID, Address: n.Address} }

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"os"
+	"time"
 
+	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/internal/system/machine"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/metropolis/node/internal/summary"
@@ -48,7 +50,7 @@ func (n *node) summarize() summary.Summary {
 	if n.halting.Get() {
 		s.Health = "stopping"
 	}
-	s.Assess(n.tree.Snapshot())
+	s.Assess(health.Judge(n.tree.Snapshot(), time.Now()))
 	return s
 }
 

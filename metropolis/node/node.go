@@ -126,20 +126,21 @@ func (n *node) boot(ctx context.Context) error {
 	}
 	supervisor.Start(ctx, "hostname", supervisor.While(&n.uplink.Assignment, name, setHostname))
 	supervisor.Start(ctx, "curatorproxy", n.uplink.Proxy)
-	supervisor.Start(ctx, "mgmt", n.mgmt)
+	management := supervisor.Start(ctx, "mgmt", n.mgmt)
 	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, memberID, func(ctx context.Context, _ uint64) error { return n.etcdMonitor.Run(ctx) }))
-	supervisor.Start(ctx, "metrics", n.metrics)
+	metrics := supervisor.Start(ctx, "metrics", n.metrics)
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	n.peers = &mesh.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
 	if err := supervisor.Start(ctx, "peers", n.uplink.UntilDeleted(n.peers.Run)).Ready(ctx); err != nil {
 		return err
 	}
-	supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
+	podnet := supervisor.Start(ctx, "podnet", supervisor.While(&n.uplink.Assignment, podRanges, n.podnet))
+	n.updater.Essential = []*supervisor.Child{management, metrics, podnet}
 	if err := supervisor.Start(ctx, "update", n.updater.Run).Ready(ctx); err != nil {
 		return err
 	}
 
-	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Peers: &n.peers.Peers, Tree: n.tree, Halting: &n.halting}
+	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Peers: &n.peers.Peers, Halting: &n.halting}
 	n.roles.Set(supervisor.Start(ctx, "roleserver", n.afterEachLeap(n.unlessStopped(roles.Run))))
 	return supervisor.Wait(ctx)
 }

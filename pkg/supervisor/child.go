@@ -156,7 +156,7 @@ func (c *Child) update(change func(*Status)) {
 
 // enter moves to state. A note describes a run, so it goes when the run does.
 func (c *Child) enter(state State) {
-	c.update(func(s *Status) { s.State, s.Note = state, "" })
+	c.update(func(s *Status) { s.State, s.Note, s.WaitingFor = state, "", "" })
 }
 
 // A streak is a service's failures since its last stable run.

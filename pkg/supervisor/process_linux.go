@@ -15,15 +15,7 @@ import (
 	"go.uber.org/zap/zapcore"
 )
 
-const (
-	defaultStopTimeout = 10 * time.Second
-
-	// A probe is frequent at first, for a quick boot, then slows down so as not
-	// to burden a machine that is slow already.
-	minProbeInterval = 25 * time.Millisecond
-	maxProbeInterval = time.Second
-	probeTimeout     = 10 * time.Second
-)
+const defaultStopTimeout = 10 * time.Second
 
 // Process is a child process as a service.
 //
@@ -42,8 +34,11 @@ type Process struct {
 	// error. By default every line is logged as it is, at Info.
 	Parse func(line string) (zapcore.Level, string)
 
-	// Ready is polled until it first passes, and then the service is healthy.
-	// Without it, the service is healthy once the process has started.
+	// Ready is polled for as long as the process runs, and the service is healthy
+	// while it passes. A process that leaves it unanswered is killed, unless the
+	// kernel shows it at work. So Ready must return, if only with an error, while
+	// the process waits for something else. Without Ready, the service is healthy
+	// once the process has started.
 	Ready func(ctx context.Context) error
 }
 
@@ -83,10 +78,16 @@ func (p Process) execute(ctx context.Context, output *os.File) error {
 		return fmt.Errorf("starting %s: %w", cmd.Args[0], err)
 	}
 	var probing sync.WaitGroup
+	var hang error
 	if p.Ready == nil {
 		Healthy(ctx)
 	} else {
-		probing.Go(func() { p.awaitReady(ctx) })
+		prober := &prober{probe: p.Ready, activity: func() activity { return activityOf(cmd.Process.Pid) }}
+		probing.Go(func() {
+			if hang = prober.run(ctx); hang != nil {
+				_ = cmd.Process.Kill() // It fails only if the process has just ended.
+			}
+		})
 	}
 	err := cmd.Wait()
 	stopped := ctx.Err() != nil
@@ -95,6 +96,9 @@ func (p Process) execute(ctx context.Context, output *os.File) error {
 
 	if cmd.ProcessState == nil {
 		return fmt.Errorf("waiting for %s: %w", cmd.Args[0], err)
+	}
+	if hang != nil {
+		return fmt.Errorf("%s was killed (%w)", cmd.Args[0], hang)
 	}
 	if stopped && cmd.ProcessState.Sys().(syscall.WaitStatus).Signal() == syscall.SIGKILL {
 		Log(ctx).Warn("killed: it did not exit on SIGTERM", zap.Duration("timeout", cmd.WaitDelay))
@@ -114,33 +118,4 @@ func (p Process) command(ctx context.Context, output *os.File) *exec.Cmd {
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.WaitDelay = cmp.Or(p.StopTimeout, defaultStopTimeout)
 	return cmd
-}
-
-// awaitReady polls Ready until it passes or ctx ends.
-func (p Process) awaitReady(ctx context.Context) {
-	began := time.Now()
-	for {
-		err := p.probe(ctx)
-		if err == nil {
-			Log(ctx).Info("ready", zap.Duration("after", time.Since(began).Round(time.Millisecond)))
-			Note(ctx, "")
-			Healthy(ctx)
-			return
-		}
-		Note(ctx, "not ready: "+err.Error())
-		select {
-		case <-time.After(min(minProbeInterval+time.Since(began)/50, maxProbeInterval)):
-		case <-ctx.Done():
-			return
-		}
-	}
-}
-
-// probe calls Ready once. A panic in it is one more failure.
-func (p Process) probe(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
-	defer cancel()
-	result := make(chan error, 1)
-	go call(ctx, p.Ready, result)
-	return <-result
 }

@@ -110,7 +110,14 @@ func TestGrandchildOutlivesAStopAndCanStillWrite(t *testing.T) {
 func TestProcessIsHealthyOnceItsProbePasses(t *testing.T) {
 	answers := make(chan error)
 	p := shell(`exec sleep 600`)
-	p.Ready = func(context.Context) error { return <-answers }
+	p.Ready = func(ctx context.Context) error {
+		select {
+		case err := <-answers:
+			return err
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
 	tree := run(t, p.Run)
 	answers <- errBroken
 	s, err := tree.root.status.Await(t.Context(), func(s Status) bool { return s.Note != "" })

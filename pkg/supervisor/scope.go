@@ -130,11 +130,17 @@ func Wait(ctx context.Context) error {
 	return ctx.Err()
 }
 
-// Note shows one line beside the service in the tree, such as what it is
-// waiting for. It stays until the next Note or the end of this run.
+// Note shows one line beside the service in the tree. It stays
+// until the next Note or the end of this run.
 func Note(ctx context.Context, text string) {
 	line := logtree.Line(text)
-	report(ctx, func(s *Status) { s.Note = line })
+	report(ctx, func(s *Status) { s.Note, s.WaitingFor = line, "" })
+}
+
+// WaitingFor is the Note of a service that cannot go on without something outside it.
+func WaitingFor(ctx context.Context, what string) {
+	line := logtree.Line(what)
+	report(ctx, func(s *Status) { s.Note, s.WaitingFor = "waiting for "+line, line })
 }
 
 // Log returns the service's logger.

@@ -8,6 +8,8 @@
 //	   ▲                        ├───────► Stopped  it was told to stop
 //	   └─────── Backoff ◄───────┘                  it failed
 //
+// A [Process] goes between Healthy and Unready, as its probes pass or fail.
+//
 // A service starts children with [Start]. They outlive its context, so it can
 // use them while it winds down. Once it has returned they are stopped one by
 // one, last first, and only then is it run again or counted as ended. Two runs
@@ -20,6 +22,8 @@ package supervisor
 
 import (
 	"context"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -41,22 +45,32 @@ const (
 	StateBackoff               // failed, and waits to run again
 	StateStopping              // it or its children are winding down
 	StateStopped               // ended for good without being done
+	StateUnready               // was healthy, and now fails its probes
 )
 
-func (s State) String() string {
-	return [...]string{"starting", "healthy", "idle", "done", "backoff", "stopping", "stopped"}[s]
-}
+var stateNames = []string{"starting", "healthy", "idle", "done", "backoff", "stopping", "stopped", "unready"}
+
+func (s State) String() string { return stateNames[s] }
+
+// ParseState undoes String. It takes a name that it does not know for StateStarting.
+func ParseState(name string) State { return State(max(0, slices.Index(stateNames, name))) }
 
 // Status describes a service at one moment. Its texts are single printable lines.
 type Status struct {
-	Path      string // "" for the root
-	State     State
-	Since     time.Time // when it entered State
-	Restarts  int       // how often it has been run again after a failure
-	LastError string    // the latest failure, kept after it recovers
-	Note      string    // see Note
+	Path       string // "" for the root
+	State      State
+	Since      time.Time // when it entered State
+	Restarts   int       // how often it has been run again after a failure
+	LastError  string    // the latest failure, kept after it recovers
+	Note       string    // see Note
+	WaitingFor string    // see WaitingFor
 	// Failures holds the times of the latest failures, oldest first. Those yet to happen are zero, and come first.
 	Failures [4]time.Time
+}
+
+// Within reports whether the service is the one at path, or beneath it.
+func (s Status) Within(path string) bool {
+	return path == "" || strings.HasPrefix(s.Path+".", path+".")
 }
 
 // Tree is a root service and all that it starts.
@@ -88,10 +102,13 @@ func (t *Tree) Run(ctx context.Context, root Service) error {
 
 // Snapshot lists the services, each followed by its children in the order
 // they were started.
-func (t *Tree) Snapshot() []Status {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.root.appendStatuses(nil)
+func (t *Tree) Snapshot() []Status { return t.root.Snapshot() }
+
+// Snapshot lists the child and all beneath it, as [Tree.Snapshot] does.
+func (c *Child) Snapshot() []Status {
+	c.tree.mu.Lock()
+	defer c.tree.mu.Unlock()
+	return c.appendStatuses(nil)
 }
 
 func (c *Child) appendStatuses(list []Status) []Status {

@@ -63,7 +63,7 @@ func newPool(ctx context.Context, config Balancer) *pool {
 		})),
 		note: func(text string) { supervisor.Note(ctx, text) },
 	}
-	p.note("waiting for backends")
+	supervisor.WaitingFor(ctx, "backends")
 	return p
 }
 

@@ -21,6 +21,7 @@ import (
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/test/internal/cluster"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // Every secret that the story plants starts with healthSecret.
@@ -66,6 +67,7 @@ func TestHealth(t *testing.T) {
 	step(t, "a new cluster is healthy", c.up)
 	step(t, "etcd stalls for 10 s: pods run on, and health names the member", c.stall)
 	step(t, "the pod network fails at one node", c.cutPodNetwork)
+	step(t, "a kubelet, a containerd and an apiserver that hang are reported and restarted", c.hang)
 	step(t, "a service keeps crashing", c.crash)
 	step(t, "a support bundle holds no secret", c.bundle)
 	step(t, "with no quorum, both still work", c.loseQuorum)
@@ -147,6 +149,22 @@ func (c *checkup) stall(t *testing.T) {
 func (c *checkup) cutPodNetwork(t *testing.T) {
 	defer c.Node(t, "node-3").Drop(t, "udp dport 7838")()
 	c.awaitFindings(t, "problem node-3: no pod traffic passes between it and node-1, node-2")
+}
+
+func (c *checkup) hang(t *testing.T) {
+	hung := map[string]string{"worker.kubelet": "node-2", "worker.containerd": "node-2", "controller.apiserver": "node-1"}
+	c.Node(t, "node-1").Process(t, "kube-apiserver").Signal(t, unix.SIGSTOP)
+	c.Node(t, "node-2").Process(t, "kubelet").Signal(t, unix.SIGSTOP)
+	c.Node(t, "node-2").Process(t, "containerd").Signal(t, unix.SIGSTOP)
+	c.AwaitRecord(t, "node-2", "report its role as failing", func(n *pb.Node) bool { return n.GetStatus().GetFailing().GetKubernetesWorker() != nil })
+	c.awaitFindings(t, "kubelet is unready (no answer", "containerd is unready", "apiserver is unready", "its API does not answer")
+	for service, node := range hung {
+		c.AwaitService(t, node, "roleserver."+service, "be restarted", func(s *pb.ServiceStatus) bool {
+			return strings.Contains(s.GetLastError(), "stopped answering probes")
+		})
+	}
+	c.awaitHealthy(t)
+	cluster.Equal(t, "the pod", c.AwaitPod(t, "name=web"), c.pod)
 }
 
 func (c *checkup) crash(t *testing.T) {

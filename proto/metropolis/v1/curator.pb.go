@@ -493,7 +493,7 @@ type RosterEntry struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	NodeId string                 `protobuf:"bytes,1,opt,name=node_id,json=nodeId,proto3" json:"node_id,omitempty"`
 	Name   string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	// The wished roles, and consensus_member for as long as the node has a seat.
+	// The desired roles, and consensus_member for as long as the node is a member of etcd.
 	Roles   *Roles            `protobuf:"bytes,3,opt,name=roles,proto3" json:"roles,omitempty"`
 	Labels  map[string]string `protobuf:"bytes,4,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	PodCidr string            `protobuf:"bytes,5,opt,name=pod_cidr,json=podCidr,proto3" json:"pod_cidr,omitempty"`

@@ -63,9 +63,9 @@ type CuratorClient interface {
 	Heartbeat(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[HeartbeatRequest, HeartbeatResponse], error)
 	// UpdateStatus replaces the caller's status.
 	UpdateStatus(ctx context.Context, in *UpdateStatusRequest, opts ...grpc.CallOption) (*UpdateStatusResponse, error)
-	// IssuePeerCertificate certifies the key of a caller that has a seat, for etcd.
+	// IssuePeerCertificate certifies the key of a caller that is a member, for etcd.
 	IssuePeerCertificate(ctx context.Context, in *IssuePeerCertificateRequest, opts ...grpc.CallOption) (*IssuePeerCertificateResponse, error)
-	// ReplaceSeat removes the caller from etcd, so that the leader seats it anew. It fails with
+	// ReplaceSeat removes the caller from etcd, so that the leader adds it anew. It fails with
 	// FAILED_PRECONDITION unless the other members have a quorum.
 	ReplaceSeat(ctx context.Context, in *ReplaceSeatRequest, opts ...grpc.CallOption) (*ReplaceSeatResponse, error)
 	// GetMemberUpkeep is Management's GetUpkeep for this member alone.
@@ -334,9 +334,9 @@ type CuratorServer interface {
 	Heartbeat(grpc.BidiStreamingServer[HeartbeatRequest, HeartbeatResponse]) error
 	// UpdateStatus replaces the caller's status.
 	UpdateStatus(context.Context, *UpdateStatusRequest) (*UpdateStatusResponse, error)
-	// IssuePeerCertificate certifies the key of a caller that has a seat, for etcd.
+	// IssuePeerCertificate certifies the key of a caller that is a member, for etcd.
 	IssuePeerCertificate(context.Context, *IssuePeerCertificateRequest) (*IssuePeerCertificateResponse, error)
-	// ReplaceSeat removes the caller from etcd, so that the leader seats it anew. It fails with
+	// ReplaceSeat removes the caller from etcd, so that the leader adds it anew. It fails with
 	// FAILED_PRECONDITION unless the other members have a quorum.
 	ReplaceSeat(context.Context, *ReplaceSeatRequest) (*ReplaceSeatResponse, error)
 	// GetMemberUpkeep is Management's GetUpkeep for this member alone.

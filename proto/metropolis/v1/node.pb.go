@@ -143,7 +143,7 @@ type Node struct {
 	// PKIX, DER.
 	PublicKey []byte    `protobuf:"bytes,3,opt,name=public_key,json=publicKey,proto3" json:"public_key,omitempty"`
 	State     NodeState `protobuf:"varint,4,opt,name=state,proto3,enum=metropolis.v1.NodeState" json:"state,omitempty"`
-	// What the operator wishes. status.running says what the node does.
+	// The desired roles. status.running says what the node does.
 	Roles *Roles `protobuf:"bytes,5,opt,name=roles,proto3" json:"roles,omitempty"`
 	// Copied to the Kubernetes Node.
 	Labels map[string]string `protobuf:"bytes,6,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -400,6 +400,8 @@ type NodeStatus struct {
 	MaxEtcdQuotaBytes int64 `protobuf:"varint,9,opt,name=max_etcd_quota_bytes,json=maxEtcdQuotaBytes,proto3" json:"max_etcd_quota_bytes,omitempty"`
 	// As a worker, it agrees with the others on who holds an address by probing them.
 	ProbesHolders bool `protobuf:"varint,10,opt,name=probes_holders,json=probesHolders,proto3" json:"probes_holders,omitempty"`
+	// The roles in which a service fails its probes, keeps crashing, or has not come up in 3 minutes.
+	Failing       *Roles `protobuf:"bytes,11,opt,name=failing,proto3" json:"failing,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -502,6 +504,13 @@ func (x *NodeStatus) GetProbesHolders() bool {
 		return x.ProbesHolders
 	}
 	return false
+}
+
+func (x *NodeStatus) GetFailing() *Roles {
+	if x != nil {
+		return x.Failing
+	}
+	return nil
 }
 
 // SettingsStatus says how a node fares with the settings that it was last served.
@@ -790,7 +799,7 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x10KubernetesWorker\"=\n" +
 	"\x04Seat\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12\x18\n" +
-	"\alearner\x18\x02 \x01(\bR\alearner\"\xc0\x03\n" +
+	"\alearner\x18\x02 \x01(\bR\alearner\"\xf0\x03\n" +
 	"\n" +
 	"NodeStatus\x12)\n" +
 	"\x10external_address\x18\x01 \x01(\tR\x0fexternalAddress\x12\x18\n" +
@@ -803,7 +812,8 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x04slot\x18\b \x01(\v2\x19.metropolis.v1.SlotStatusR\x04slot\x12/\n" +
 	"\x14max_etcd_quota_bytes\x18\t \x01(\x03R\x11maxEtcdQuotaBytes\x12%\n" +
 	"\x0eprobes_holders\x18\n" +
-	" \x01(\bR\rprobesHolders\"d\n" +
+	" \x01(\bR\rprobesHolders\x12.\n" +
+	"\afailing\x18\v \x01(\v2\x14.metropolis.v1.RolesR\afailing\"d\n" +
 	"\x0eSettingsStatus\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
@@ -873,11 +883,12 @@ var file_metropolis_v1_node_proto_depIdxs = []int32{
 	6,  // 11: metropolis.v1.NodeStatus.settings:type_name -> metropolis.v1.SettingsStatus
 	13, // 12: metropolis.v1.NodeStatus.release:type_name -> metropolis.v1.Release
 	14, // 13: metropolis.v1.NodeStatus.slot:type_name -> metropolis.v1.SlotStatus
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	3,  // 14: metropolis.v1.NodeStatus.failing:type_name -> metropolis.v1.Roles
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_proto_init() }

@@ -1431,8 +1431,9 @@ func (*GetTreeRequest) Descriptor() ([]byte, []int) {
 }
 
 type ServiceStatus struct {
-	state     protoimpl.MessageState `protogen:"open.v1"`
-	Path      string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Path  string                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// starting, healthy, unready, idle, done, backoff, stopping or stopped.
 	State     string                 `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
 	Since     *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=since,proto3" json:"since,omitempty"`
 	Restarts  uint32                 `protobuf:"varint,4,opt,name=restarts,proto3" json:"restarts,omitempty"`

@@ -460,7 +460,7 @@ func (x *SignedManifest) GetSignature() []byte {
 	return nil
 }
 
-// Update is the wish that all nodes run one release, and how far that has come.
+// Update names the release that all nodes should run, and says how far they have come.
 type Update struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	BundleId string                 `protobuf:"bytes,1,opt,name=bundle_id,json=bundleId,proto3" json:"bundle_id,omitempty"`

@@ -559,7 +559,7 @@ func (*RepairMemberResponse) Descriptor() ([]byte, []int) {
 
 type ReplaceSeatRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The seat whose data is damaged. If the caller no longer has it, nothing is done.
+	// The member whose data is damaged. If the caller is no longer that one, nothing is done.
 	MemberId      uint64 `protobuf:"varint,1,opt,name=member_id,json=memberId,proto3" json:"member_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -145,7 +145,7 @@ type Vitals struct {
 	Answered     *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=answered,proto3" json:"answered,omitempty"`
 	Disks        []*DiskVitals          `protobuf:"bytes,3,rep,name=disks,proto3" json:"disks,omitempty"`
 	Certificates []*CertificateVitals   `protobuf:"bytes,4,rep,name=certificates,proto3" json:"certificates,omitempty"`
-	// Present while the node has a seat.
+	// Present while the node is a member of etcd.
 	Etcd *EtcdVitals `protobuf:"bytes,5,opt,name=etcd,proto3" json:"etcd,omitempty"`
 	// The node should be in the built-in pod network.
 	PodNetwork bool `protobuf:"varint,6,opt,name=pod_network,json=podNetwork,proto3" json:"pod_network,omitempty"`

@@ -160,7 +160,7 @@ func stateStyle(s *pb.ServiceStatus) style {
 	switch state := s.GetState(); {
 	case state == "healthy":
 		return good
-	case state == "backoff", state == "starting" && s.GetRestarts() > 0:
+	case state == "backoff", state == "unready", state == "starting" && s.GetRestarts() > 0:
 		return bad
 	case state == "starting", state == "stopping":
 		return doubtful

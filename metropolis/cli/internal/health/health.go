@@ -23,7 +23,8 @@ type Survey struct {
 	// NoCurator says why the nodes have no records, and is empty if they do.
 	NoCurator string
 	// Nodes is sorted by name.
-	Nodes []*Node
+	Nodes      []*Node
+	Kubernetes Kubernetes
 }
 
 // Node is one node of a Survey.
@@ -73,7 +74,7 @@ func Judge(s *Survey) []Finding {
 	findings := slices.Concat(q.judge(s), judgeSilence(s), s.each(q.judgeMember), judgeSpace(s), s.each(judgeSyncs), s.each(judgeDisks),
 		judgeVolumes(s), judgeClocks(s), s.each(judgeCertificates), judgeVersions(s), judgePodNetwork(s))
 	if q.held {
-		findings = slices.Concat(findings, s.each(judgeHeartbeat), s.each(judgeServices), s.each(s.judgeRoles))
+		findings = slices.Concat(findings, s.each(judgeHeartbeat), s.each(judgeServices), s.each(s.judgeRoles), judgeKubernetes(s))
 	}
 	return slices.Concat(findings, s.each(noticeStall), s.each(noticeCrash))
 }

@@ -17,6 +17,8 @@ import (
 
 const kubeletPath = "roleserver.worker.kubelet"
 
+const starting, healthy = "starting", "healthy"
+
 func now() time.Time                             { return time.Unix(2e9, 0) }
 func ago(d time.Duration) *timestamppb.Timestamp { return timestamppb.New(now().Add(-d)) }
 
@@ -51,6 +53,11 @@ func sound(count int) world {
 	}
 	w.probe(func(_, _ *Node) pb.Reach { return pb.Reach_REACH_EVERYTHING })
 	return w
+}
+
+func (n *Node) service(path string) *pb.ServiceStatus {
+	services := n.Reply.GetServices()
+	return services[slices.IndexFunc(services, func(s *pb.ServiceStatus) bool { return s.GetPath() == path })]
 }
 
 func (w world) n(i int) *Node { return w.Nodes[i-1] }
@@ -285,12 +292,20 @@ func TestServices(t *testing.T) {
 		is("a failure a day", func(w world) { w.fail(4, kubeletPath, "backoff", 3e5, 2e5, 1e5, 1) }),
 		is("a service that does not come back", func(w world) { s := w.n(4).service(kubeletPath); s.State, s.Note = starting, "not ready" },
 			"problem service n4: for 1h0m0s, roleserver.worker.kubelet is starting (not ready)"),
+		is("a process that hangs", func(w world) {
+			s := w.n(4).service(kubeletPath)
+			s.State, s.Note, s.Since = "unready", "no answer", ago(time.Second)
+		},
+			"problem service n4: for 1s, roleserver.worker.kubelet is unready (no answer)"),
+		is("a Node that is not Ready", func(w world) { w.Kubernetes.NotReady = map[string]string{"n4": "PLEG is not healthy", "gone": ""} },
+			"problem kubernetes n4: its Node is not Ready: PLEG is not healthy => describe node n4"),
+		is("the Node of a dead worker", func(w world) { w.kill(4); w.Kubernetes.NotReady = map[string]string{"n4": ""} }, "problem node n4"),
 		is("a crash of the node process", func(w world) { w.n(4).vitals().Crashed = ago(time.Minute) }, "notice service n4: the node process crashed 1m0s ago => --previous"),
 
 		is("a role that does not start", func(w world) {
 			w.n(4).status().Running, w.n(4).service("roleserver.worker").State = nil, starting
 			w.fail(4, kubeletPath, "backoff", 1)
-		}, "problem role n4: KubernetesWorker is one of its roles, but does not run: roleserver.worker.kubelet is backoff (boom) => node logs n4 roleserver.worker"),
+		}, "problem role n4: it has the role KubernetesWorker, but does not run it: roleserver.worker.kubelet is backoff (boom) => node logs n4 roleserver.worker"),
 		is("a role that does not stop", func(w world) { w.n(4).Record.Roles = nil }, "problem role n4: KubernetesWorker was removed, but still runs"),
 		is("a worker with no controller", func(w world) {
 			for _, n := range w.Nodes {

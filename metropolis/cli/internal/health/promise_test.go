@@ -24,6 +24,7 @@ var promisedChecks = map[string]func(world){
 	"version":     func(w world) { w.n(4).status().Version, w.n(4).Record.Status.Version = "v2", "v2" },
 	"pod network": func(w world) { w.cut(pb.Reach_REACH_NOTHING, 4, 1, 2, 3) },
 	"service":     func(w world) { w.fail(4, kubeletPath, "backoff", 4, 3, 2, 1) },
+	"kubernetes":  func(w world) { w.Kubernetes.Silence = "timed out" },
 	"role":        func(w world) { w.n(4).status().Running, w.n(4).Record.Status.Running = nil, nil },
 }
 

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"slices"
 
+	nodehealth "metropolis.local/metropolis/internal/health"
+	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -49,8 +51,15 @@ func inQuorum(n *Node) bool { return n.etcd().GetInQuorum() }
 // standsBy reports whether a member lacks nothing but a quorum. An etcd that started without one
 // answers no client.
 func standsBy(n *Node) bool {
-	etcd := n.service(etcdPath)
-	return n.etcd().GetAnswers() || etcd.GetState() == starting && !n.loops(etcd)
+	return n.etcd().GetAnswers() || n.etcdIs(func(s nodehealth.Service) bool {
+		return s.State == supervisor.StateStarting && s.Condition != nodehealth.CrashLooping
+	})
+}
+
+// etcdIs reports whether the node has an etcd service for which the condition holds.
+func (n *Node) etcdIs(condition func(nodehealth.Service) bool) bool {
+	etcd := n.verdict().Within(etcdPath)
+	return len(etcd) > 0 && condition(etcd[0])
 }
 
 func (q quorum) judge(s *Survey) []Finding {
@@ -103,7 +112,6 @@ func compareLogs(a, b *Node) int {
 
 // judgeMember says why a node that is a member takes no part in the quorum.
 func (q quorum) judgeMember(n *Node) []Finding {
-	etcd := n.service(etcdPath)
 	switch {
 	case n.etcd() == nil, inQuorum(n), !q.held && standsBy(n):
 		return nil
@@ -112,7 +120,9 @@ func (q quorum) judgeMember(n *Node) []Finding {
 			"wait for it to catch up; if it does not, open TCP port 7834 to it, or `metroctl node remove role cm,kc NODE`")
 	case n.etcd().GetAnswers():
 		return n.problem("etcd", "its etcd is cut off from the quorum, or lags behind it", "check TCP port 7834 to the other members; "+etcdLogs)
-	case etcd.GetState() == healthy:
+	case n.etcdIs(func(s nodehealth.Service) bool {
+		return s.State == supervisor.StateHealthy || s.State == supervisor.StateUnready
+	}):
 		return n.problem("etcd", "its etcd runs, but is stalled or too slow to answer",
 			"check its disk and load in "+etcdLogs+"; if it lasts, `metroctl node reboot NODE`")
 	}

@@ -85,7 +85,7 @@ type server struct {
 
 // Run serves until ctx ends. It is healthy once it takes calls.
 func (c *Curator) Run(ctx context.Context) error {
-	supervisor.Note(ctx, "waiting for etcd's quorum")
+	supervisor.WaitingFor(ctx, "etcd's quorum")
 	s, err := c.open(ctx)
 	if err != nil {
 		return err

@@ -51,10 +51,13 @@ func newAgent(files credentials.Files) (*agent, error) {
 func (a *agent) probeAPIServer(answering *event.Value[struct{}]) func(context.Context) error {
 	url := localURL(ports.APIServer) + "/readyz"
 	return func(ctx context.Context) error {
-		if err := a.probe(url + "/informer-sync")(ctx); err != nil {
-			return err
+		// Only /readyz itself is exempt from the apiserver's queues.
+		if _, known := answering.Lookup(); !known {
+			if err := a.probe(url + "/informer-sync")(ctx); err != nil {
+				return err
+			}
+			answering.Set(struct{}{})
 		}
-		answering.Set(struct{}{})
 		return a.probe(url)(ctx)
 	}
 }

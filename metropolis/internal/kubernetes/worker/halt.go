@@ -40,7 +40,7 @@ func (w *Worker) halt(ctx context.Context, s *session, containerd *supervisor.Ch
 	}
 	left := w.whileLeaving(ctx, s, "taking pods out of their Services", endpoints.Departure.Begin)
 
-	supervisor.Note(ctx, "waiting for pods to stop")
+	supervisor.WaitingFor(ctx, "pods to stop")
 	deadline := time.Now().Add(ordinaryGrace + criticalGrace)
 	stopping, cancel := context.WithDeadline(ctx, deadline)
 	defer cancel()

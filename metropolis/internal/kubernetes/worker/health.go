@@ -38,9 +38,9 @@ func get(ctx context.Context, transport *http.Transport, url string) error {
 }
 
 // healthz probes a component's health port on localhost.
-func healthz(port int) func(context.Context) error {
+func httpProbe(port int, path string) func(context.Context) error {
 	transport := &http.Transport{DisableKeepAlives: true}
 	return func(ctx context.Context) error {
-		return get(ctx, transport, "http://"+ports.On(localhost, port)+"/healthz")
+		return get(ctx, transport, "http://"+ports.On(localhost, port)+path)
 	}
 }

@@ -46,7 +46,7 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 	)
 	p.Args = append(p.Args, w.Settings.GetExtraArgs().GetKubelet()...)
 	p.Env = append(p.Env, logind.Env(logindSocket))
-	p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeletHealthPort)
+	p.Parse, p.Ready = supervisor.ParseKlog, httpProbe(kubeletHealthPort, "/healthz")
 	bus, err := logind.Listen(logindSocket)
 	if err != nil {
 		return err

@@ -41,13 +41,14 @@ func (s *session) runKubeProxy(ctx context.Context, w *Worker) error {
 		Transport: &http.Transport{DisableKeepAlives: true},
 	})
 	p := component(append(w.kubeProxyArgs(kubeconfig), w.Settings.GetExtraArgs().GetKubeProxy()...)...)
-	p.Parse, p.Ready = supervisor.ParseKlog, healthz(kubeProxyHealthPort)
+	// Its /healthz also fails while the Node is being deleted.
+	p.Parse, p.Ready = supervisor.ParseKlog, httpProbe(kubeProxyHealthPort, "/livez")
 	return p.Run(ctx)
 }
 
 // awaitServiceRules returns once kube-proxy has synced in this boot. Its health does not tell.
 func awaitServiceRules(ctx context.Context) error {
-	supervisor.Note(ctx, "waiting for kube-proxy's rules")
+	supervisor.WaitingFor(ctx, "kube-proxy's rules")
 	defer supervisor.Note(ctx, "")
 	return wait.PollUntilContextCancel(ctx, 250*time.Millisecond, true, func(context.Context) (bool, error) {
 		tables, err := new(nftables.Conn).ListTablesOfFamily(nftables.TableFamilyIPv4)

@@ -95,7 +95,7 @@ func (w *Worker) serve(ctx context.Context, s *session, containerd *supervisor.C
 	}
 
 	supervisor.Start(ctx, "credentials", func(ctx context.Context) error { return w.keepIdentities(ctx, &s.issued) })
-	supervisor.Note(ctx, "waiting for certificates")
+	supervisor.WaitingFor(ctx, "certificates")
 	ids, err := s.issued.Await(ctx, nil)
 	if err != nil {
 		return err
@@ -109,7 +109,7 @@ func (w *Worker) serve(ctx context.Context, s *session, containerd *supervisor.C
 
 	// Kubernetes' clients back off for up to 30 s from an API that is not there
 	// yet, so starting them sooner would make them later.
-	supervisor.Note(ctx, "waiting for an apiserver")
+	supervisor.WaitingFor(ctx, "an apiserver")
 	if err := s.proxy.awaitAPI(ctx); err != nil {
 		return err
 	}

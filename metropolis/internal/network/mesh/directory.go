@@ -61,7 +61,7 @@ func (d *Directory) Run(ctx context.Context) error {
 }
 
 func (d *Directory) watch(ctx context.Context) error {
-	supervisor.Note(ctx, "waiting for a curator")
+	supervisor.WaitingFor(ctx, "a curator")
 	stream, err := d.Curator.WatchPeers(ctx, &pb.WatchPeersRequest{}, grpc.WaitForReady(true))
 	if err != nil {
 		return fmt.Errorf("watching peers: %w", err)

@@ -124,11 +124,11 @@ func (n *Network) publish(ctx context.Context, state State) {
 	if !known || old.Config != state.Config || !reflect.DeepEqual(old, state) {
 		n.State.Set(state)
 	}
-	note := strings.Join(state.Addresses, ", ")
 	if len(state.Waiting) > 0 {
-		note = "waiting for " + strings.Join(state.Waiting, ", ")
+		supervisor.WaitingFor(ctx, strings.Join(state.Waiting, ", "))
+	} else {
+		supervisor.Note(ctx, strings.Join(state.Addresses, ", "))
 	}
-	supervisor.Note(ctx, note)
 	if state.Address.IsValid() {
 		supervisor.Healthy(ctx)
 	}

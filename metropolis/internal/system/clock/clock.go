@@ -72,7 +72,7 @@ func (c *Clock) Run(ctx context.Context) error {
 		if len(servers) == 0 {
 			supervisor.Note(ctx, "no time server is known")
 		} else if offset, err := measure(ctx, servers); err != nil {
-			supervisor.Note(ctx, "waiting for a time server: "+strings.Join(servers, ", "))
+			supervisor.WaitingFor(ctx, "a time server: "+strings.Join(servers, ", "))
 			supervisor.Log(ctx).Debug("no time server answered", zap.Error(err))
 		} else if err := c.correct(ctx, offset); err != nil {
 			return err

@@ -139,13 +139,13 @@ func (e *Enrolment) enrol(ctx context.Context, key *ecdsa.PrivateKey, saved *sto
 	}
 	a := &applicant{key: key, publicKey: publicKey, id: identity.NodeID(publicKey)}
 	if e.Parameters.GetEnrolment() == nil {
-		const idle = "waiting for an operator: this node is in no cluster, and has no ticket; install it again"
-		supervisor.Note(ctx, idle)
-		supervisor.Log(ctx).Warn(idle)
+		const awaited = "an operator: this node is in no cluster, and has no ticket; install it again"
+		supervisor.WaitingFor(ctx, awaited)
+		supervisor.Log(ctx).Warn("waiting for " + awaited)
 		<-ctx.Done()
 		return ctx.Err()
 	}
-	supervisor.Note(ctx, "waiting for an address")
+	supervisor.WaitingFor(ctx, "an address")
 	if a.address, err = e.Address.Await(ctx, nil); err != nil {
 		return err
 	}

@@ -91,7 +91,7 @@ func (a *applicant) register(ctx context.Context, seed string, t *storedv1.Ticke
 			return err
 		}
 		if !announced {
-			supervisor.Note(ctx, "waiting for approval")
+			supervisor.WaitingFor(ctx, "approval")
 			supervisor.Log(ctx).Info("registered, and waiting for approval", zap.String("name", a.name), zap.String("id", a.id))
 		}
 		select {

@@ -14,9 +14,8 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
-	"metropolis.local/pkg/supervisor"
+	"metropolis.local/metropolis/internal/health"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -36,27 +35,7 @@ type debug struct {
 }
 
 func (d *debug) GetTree(context.Context, *pb.GetTreeRequest) (*pb.GetTreeResponse, error) {
-	return &pb.GetTreeResponse{Services: describeTree(d.node.Tree)}, nil
-}
-
-func describeTree(tree *supervisor.Tree) (services []*pb.ServiceStatus) {
-	for _, s := range tree.Snapshot() {
-		service := &pb.ServiceStatus{
-			Path:      s.Path,
-			State:     s.State.String(),
-			Since:     timestamppb.New(s.Since),
-			Restarts:  uint32(s.Restarts),
-			LastError: s.LastError,
-			Note:      s.Note,
-		}
-		for _, failed := range s.Failures {
-			if !failed.IsZero() {
-				service.Failures = append(service.Failures, timestamppb.New(failed))
-			}
-		}
-		services = append(services, service)
-	}
-	return services
+	return &pb.GetTreeResponse{Services: health.ToProto(d.node.Tree.Snapshot())}, nil
 }
 
 func (*debug) GetProfile(req *pb.GetProfileRequest, stream pb.NodeDebug_GetProfileServer) error {

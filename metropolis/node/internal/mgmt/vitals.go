@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/internal/kubernetes/builtin/volumes"
 	"metropolis.local/metropolis/internal/network/mesh"
 	"metropolis.local/metropolis/internal/storage"
@@ -42,7 +43,7 @@ func (m *management) GetVitals(ctx context.Context, _ *pb.GetVitalsRequest) (*pb
 	if info, err := os.Stat(m.node.PreviousOutputFile); err == nil {
 		vitals.Crashed = timestamppb.New(info.ModTime())
 	}
-	services := describeTree(m.node.Tree)
+	services := health.ToProto(m.node.Tree.Snapshot())
 	vitals.Answered = timestamppb.Now()
 	return &pb.GetVitalsResponse{Status: self, Services: services, Vitals: vitals}, nil
 }

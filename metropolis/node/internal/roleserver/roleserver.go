@@ -10,11 +10,13 @@ package roleserver
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/internal/kubernetes/worker"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/node/internal/uplink"
@@ -32,9 +34,10 @@ type Roleserver struct {
 	Peers *event.Value[map[string]*pb.Peer]
 	// Halting is set when the node is about to go down.
 	Halting *event.Value[bool]
-	// Tree is the one in which Run is the service "roleserver".
-	Tree *supervisor.Tree
 }
+
+// failingPoll also limits how often a flapping role can write to etcd.
+const failingPoll = 5 * time.Second
 
 // HaltTimeout is time enough for Run to return once Halting is set, unless something is stuck.
 const HaltTimeout = worker.HaltTimeout + 15*time.Second
@@ -65,12 +68,13 @@ func (r *Roleserver) runEpoch(ctx context.Context, epoch uint64) error {
 	controller := startRole(ctx, "controller", assignment, since(epoch, desiredController), readByController, r.controller)
 	worker := startRole(ctx, "worker", assignment, desiredWorker, readByWorker, r.worker)
 	supervisor.Start(ctx, "settings", supervisor.While(assignment, generation, func(ctx context.Context, generation uint64) error {
-		return r.vouch(ctx, generation, consensus, controller, worker)
+		return r.reportApplied(ctx, generation, consensus, controller, worker)
 	}))
 
 	go report(ctx, consensus.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_ConsensusMember) { roles.ConsensusMember = role })
 	go report(ctx, controller.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesController) { roles.KubernetesController = role })
 	go report(ctx, worker.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesWorker) { roles.KubernetesWorker = role })
+	go r.reportFailing(ctx, consensus.child, controller.child, worker.child)
 	supervisor.Healthy(ctx)
 	if _, err := r.Halting.Await(ctx, nil); err != nil {
 		return err
@@ -116,6 +120,36 @@ func report[Role any](ctx context.Context, service *supervisor.Child, running *e
 			return next
 		})
 	}
+}
+
+// reportFailing keeps the status' list of failing roles current, until ctx ends.
+func (r *Roleserver) reportFailing(ctx context.Context, consensus, controller, worker *supervisor.Child) {
+	defer r.Uplink.Failing.Set(nil)
+	for tick := time.Tick(failingPoll); ; {
+		failing := &pb.Roles{
+			ConsensusMember:      ifFailing[pb.Roles_ConsensusMember](consensus),
+			KubernetesController: ifFailing[pb.Roles_KubernetesController](controller),
+			KubernetesWorker:     ifFailing[pb.Roles_KubernetesWorker](worker),
+		}
+		if proto.Size(failing) == 0 {
+			failing = nil
+		}
+		if !proto.Equal(failing, r.Uplink.Failing.Get()) {
+			r.Uplink.Failing.Set(failing)
+		}
+		select {
+		case <-tick:
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func ifFailing[Role any](service *supervisor.Child) *Role {
+	if slices.ContainsFunc(health.Judge(service.Snapshot(), time.Now()), health.Service.Failing) {
+		return new(Role)
+	}
+	return nil
 }
 
 // Images is the worker's store of images, for the node's management.

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -41,28 +42,32 @@ type Summary struct {
 	Waiting, Errors []string
 }
 
-// Assess fills in Waiting and Errors, and Health unless that is set, from the node's services.
-func (s *Summary) Assess(services []supervisor.Status) {
-	health := "healthy"
-	for i, service := range services {
-		unready := service.State == supervisor.StateStarting || service.State == supervisor.StateBackoff
+// Assess fills in Waiting and Errors, and Health unless that is set.
+func (s *Summary) Assess(verdict health.Verdict) {
+	overall := "healthy"
+	for i, service := range verdict {
+		down := !service.Up() && service.State != supervisor.StateStopping
 		// A parent that is starting mostly waits for a child, which says more.
-		leaf := service.Path != "" && (i+1 == len(services) || !strings.HasPrefix(services[i+1].Path, service.Path+"."))
-		if what, waits := strings.CutPrefix(service.Note, "waiting for "); waits {
-			s.Waiting = append(s.Waiting, what)
-		} else if unready && leaf && service.LastError == "" {
-			s.Waiting = append(s.Waiting, service.Path)
-		}
-		if unready && service.LastError != "" {
+		leaf := service.Path != "" && (i+1 == len(verdict) || !verdict[i+1].Within(service.Path))
+		switch {
+		case service.Condition == health.Unready:
+			s.Errors = append(s.Errors, service.Path+": "+service.Note)
+		case service.Condition == health.CrashLooping, down && service.LastError != "":
 			s.Errors = append(s.Errors, service.Path+": "+service.LastError)
-		} else if unready {
-			health = "starting"
+		case down:
+			overall = "starting"
+			if leaf && service.WaitingFor == "" {
+				s.Waiting = append(s.Waiting, service.Path)
+			}
+		}
+		if service.WaitingFor != "" {
+			s.Waiting = append(s.Waiting, service.WaitingFor)
 		}
 	}
 	if len(s.Errors) > 0 {
-		health = "degraded"
+		overall = "degraded"
 	}
-	s.Health = cmp.Or(s.Health, health)
+	s.Health = cmp.Or(s.Health, overall)
 }
 
 type field struct {

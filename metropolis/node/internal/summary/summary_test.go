@@ -8,6 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )
@@ -16,20 +17,21 @@ func TestAssess(t *testing.T) {
 	root := supervisor.Status{State: supervisor.StateStarting}
 	for want, services := range map[string][]supervisor.Status{
 		`health=healthy waiting="DHCP on eth1"`: {
-			{Path: "machine.network", State: supervisor.StateHealthy, Note: "waiting for DHCP on eth1", LastError: "mended"},
+			{Path: "machine.network", State: supervisor.StateHealthy, WaitingFor: "DHCP on eth1", LastError: "mended"},
 		},
 		`health=starting waiting="approval; roles.etcd"`: {
 			root,
-			{Path: "enrol", State: supervisor.StateStarting, Note: "waiting for approval"},
+			{Path: "enrol", State: supervisor.StateStarting, WaitingFor: "approval"},
 			{Path: "roles", State: supervisor.StateStarting},
 			{Path: "roles.etcd", State: supervisor.StateStarting},
 		},
+		`health=degraded errors="kubelet: no answer"`: {{Path: "kubelet", State: supervisor.StateUnready, Note: "no answer"}},
 		`health=degraded errors="enrol: the \"ticket\" has expired"`: {
 			root, {Path: "enrol", State: supervisor.StateBackoff, LastError: `the "ticket" has expired`},
 		},
 	} {
 		var s Summary
-		if s.Assess(services); s.Line() != "summary: "+want {
+		if s.Assess(health.Judge(services, time.Now())); s.Line() != "summary: "+want {
 			t.Errorf("got %s, want %s", s.Line(), want)
 		}
 	}

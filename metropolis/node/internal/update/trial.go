@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 
 	"metropolis.local/metropolis/internal/control/consensus"
+	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/internal/system/machine"
 	"metropolis.local/metropolis/internal/system/slots"
 	"metropolis.local/metropolis/internal/version"
@@ -67,7 +68,8 @@ func (u *Updater) judgeTrial(ctx context.Context, trial *storedv1.Trial) error {
 	return errors.Join(machine.EndTrial(), consensus.DropCopy())
 }
 
-// prove waits until the cluster has stored this boot's report that its roles are up, or says why it will not.
+// prove waits until the cluster has stored this boot's report that its roles are up, and the essential
+// services are steady. Or it says why that will not happen.
 func (u *Updater) prove(ctx context.Context, guard pb.EtcdGuard) error {
 	if guard == pb.EtcdGuard_ETCD_GUARD_COPY {
 		if err := consensus.Copy(); err != nil {
@@ -84,7 +86,7 @@ func (u *Updater) prove(ctx context.Context, guard pb.EtcdGuard) error {
 		stored := u.Uplink.Assignment.Get().GetWatched().GetNode().GetStatus()
 		rejoined := stored.GetBootId() == u.Uplink.Status().GetBootId()
 		if rejoined && (held || stored.GetSettings().GetRunning()) {
-			return nil
+			return health.AwaitSteady(ctx, u.Essential...)
 		}
 		if why := u.Uplink.Applied.Get().GetFailure(); why != "" {
 			return errors.New(why)

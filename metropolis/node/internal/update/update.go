@@ -38,6 +38,8 @@ type Updater struct {
 	Machine     *machine.Machine
 	Slots       slots.Slots
 	Bundles     bundle.Store
+	// Essential has the services, beside the roles, without which a slot is not kept.
+	Essential []*supervisor.Child
 
 	mu sync.Mutex // is held while Slots is used
 }

@@ -26,6 +26,7 @@ func (u *Uplink) Status() *pb.NodeStatus {
 		ExternalAddress:    u.address.Get().Addr().String(),
 		Version:            version.String(),
 		Running:            u.Running.Get(),
+		Failing:            u.Failing.Get(),
 		WireguardPublicKey: u.wireGuardKey,
 		BootId:             u.bootID,
 		Settings:           u.Applied.Get(),
@@ -42,6 +43,7 @@ func (u *Uplink) report(ctx context.Context) error {
 	supervisor.Healthy(ctx)
 	for {
 		moved, ran, applied, tried, heard := u.address.Changed(), u.Running.Changed(), u.Applied.Changed(), u.Slot.Changed(), u.Assignment.Changed()
+		failed := u.Failing.Changed()
 		if status := u.Status(); !proto.Equal(status, u.Assignment.Get().GetWatched().GetNode().GetStatus()) {
 			if _, err := u.Curator.UpdateStatus(ctx, &pb.UpdateStatusRequest{Status: status}); err != nil {
 				return fmt.Errorf("report the status: %w", err)
@@ -50,6 +52,7 @@ func (u *Uplink) report(ctx context.Context) error {
 		select {
 		case <-moved:
 		case <-ran:
+		case <-failed:
 		case <-applied:
 		case <-tried:
 		case <-heard:

@@ -46,7 +46,8 @@ type Uplink struct {
 	Users event.Value[access.Users]
 	// Running is for the roleserver to set, and is reported.
 	Running event.Value[*pb.Roles]
-	// Applied is for the roleserver to set too.
+	// Failing and Applied are for the roleserver to set too.
+	Failing event.Value[*pb.Roles]
 	Applied event.Value[*pb.SettingsStatus]
 	// MaxEtcdQuota is reported, and must be set before any service runs.
 	MaxEtcdQuota int64

@@ -273,7 +273,7 @@ func (x *AddressBook) GetMoves() map[string]*AddressBook_Move {
 	return nil
 }
 
-// Membership says which seat the etcd data beside it belongs to. It is saved before etcd starts.
+// Membership says which member the etcd data beside it belongs to. It is saved before etcd starts.
 type Membership struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	MemberId uint64                 `protobuf:"varint,1,opt,name=member_id,json=memberId,proto3" json:"member_id,omitempty"`
@@ -282,9 +282,9 @@ type Membership struct {
 	Authority   []byte `protobuf:"bytes,3,opt,name=authority,proto3" json:"authority,omitempty"`
 	// etcd has served from this data, so the data's absence is damage and not a first start.
 	Joined bool `protobuf:"varint,4,opt,name=joined,proto3" json:"joined,omitempty"`
-	// This seat starts etcd's cluster, where any other joins it.
+	// This member starts etcd's cluster, where any other joins it.
 	Founder bool `protobuf:"varint,5,opt,name=founder,proto3" json:"founder,omitempty"`
-	// The epoch that the seat belongs to, or zero if it was not known.
+	// The epoch that the member belongs to, or zero if it was not known.
 	Epoch uint64 `protobuf:"varint,6,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	// The quota that the database needs beyond what its partition should allow, or zero. Absent until
 	// the database has been measured.

@@ -139,9 +139,9 @@ func (x *Cluster) GetRestoredEpoch() uint64 {
 // Rollout is a change of settings that is under way.
 type Rollout struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The one that is wished.
+	// The desired one.
 	Generation uint64 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
-	// By generation: the wished settings, and those of overtaken wishes that some node still has.
+	// By generation: the desired settings, and those of overtaken rollouts that some node still has.
 	Settings map[uint64]*v1.ClusterSettings `protobuf:"bytes,2,rep,name=settings,proto3" json:"settings,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The generation that a node is served, by node ID.
 	Reached       map[string]uint64 `protobuf:"bytes,3,rep,name=reached,proto3" json:"reached,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`

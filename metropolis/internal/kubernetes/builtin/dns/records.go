@@ -51,7 +51,7 @@ func (r *records) ServeDNS(ctx context.Context, w dns.ResponseWriter, query *dns
 
 // follow keeps the records current until ctx ends.
 func (r *records) follow(ctx context.Context, api *event.Value[*rest.Config]) error {
-	supervisor.Note(ctx, "waiting for an apiserver")
+	supervisor.WaitingFor(ctx, "an apiserver")
 	config, err := api.Await(ctx, nil)
 	if err != nil {
 		return err

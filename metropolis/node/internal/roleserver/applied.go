@@ -1,35 +1,23 @@
 package roleserver
 
 import (
-	"cmp"
 	"context"
-	"fmt"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-const (
-	// A role has come up when all of its services have been ready for steadyTime.
-	steadyTime = 3 * time.Second
-	// It is failing when one of them has been restarted maxRestarts times, or is not ready after startTimeout.
-	maxRestarts  = 6
-	startTimeout = 3 * time.Minute
-
-	treePoll        = 250 * time.Millisecond
-	maxFailureBytes = 1 << 10
-)
+const maxFailureBytes = 1 << 10
 
 // A role is one supervisor.While, and what is known of its latest run.
 type role struct {
-	name    string
 	child   *supervisor.Child
 	desired func(*storedv1.Assignment) (key any, run bool)
 	reads   config.Part
@@ -55,7 +43,7 @@ type trial struct {
 func startRole[K comparable](ctx context.Context, name string, assignment *event.Value[*storedv1.Assignment],
 	key func(*storedv1.Assignment) (K, bool), reads config.Part, serve func(context.Context, K) error,
 ) *role {
-	r := &role{name: name, reads: reads, desired: func(a *storedv1.Assignment) (any, bool) { return key(a) }}
+	r := &role{reads: reads, desired: func(a *storedv1.Assignment) (any, bool) { return key(a) }}
 	r.child = supervisor.Start(ctx, name, supervisor.While(assignment, key, func(ctx context.Context, k K) error {
 		r.latest.Store(&roleRun{key: k})
 		return serve(ctx, k)
@@ -64,36 +52,34 @@ func startRole[K comparable](ctx context.Context, name string, assignment *event
 }
 
 // unsteady returns the services that keep the role from counting as up with what a calls for.
-func (r *role) unsteady(a *storedv1.Assignment, snapshot func() []supervisor.Status) []supervisor.Status {
-	path := "roleserver." + r.name
+func (r *role) unsteady(a *storedv1.Assignment) health.Verdict {
+	snapshot := r.child.Snapshot()
+	restarting := health.Verdict{{Status: supervisor.Status{Path: snapshot[0].Path, State: supervisor.StateStopping}, Condition: health.Pending}}
 	key, wanted := r.desired(a)
 	latest := r.latest.Load()
 	switch {
 	case !wanted:
 		return nil
 	case latest == nil || latest.key != key:
-		return []supervisor.Status{{Path: path, State: supervisor.StateStopping}}
+		return restarting
 	}
 	t := latest.trialOf(r.reads.Of(a.GetWatched().GetSettings()), snapshot)
 	if t.cameUp.Load() {
 		return nil
 	}
-	services := slices.DeleteFunc(snapshot(), func(s supervisor.Status) bool {
-		steady := s.State == supervisor.StateHealthy && time.Since(s.Since) >= steadyTime
-		return !strings.HasPrefix(s.Path+".", path+".") || steady || s.State == supervisor.StateIdle || s.State == supervisor.StateDone
-	})
+	services := health.Judge(snapshot, time.Now()).Unsteady(time.Now())
 	for i, s := range services {
 		services[i].Restarts -= t.restarts[s.Path]
 	}
 	// The services that read a change may have yet to stop.
-	if len(services) == 0 && t.restarts != nil && time.Since(t.began) < steadyTime {
-		return []supervisor.Status{{Path: path, State: supervisor.StateStopping}}
+	if len(services) == 0 && t.restarts != nil && time.Since(t.began) < health.SteadyTime {
+		return restarting
 	}
 	t.cameUp.Store(len(services) == 0)
 	return services
 }
 
-func (run *roleRun) trialOf(settings config.Key, snapshot func() []supervisor.Status) *trial {
+func (run *roleRun) trialOf(settings config.Key, snapshot []supervisor.Status) *trial {
 	last := run.trial.Load()
 	if last != nil && last.settings == settings {
 		return last
@@ -101,7 +87,7 @@ func (run *roleRun) trialOf(settings config.Key, snapshot func() []supervisor.St
 	next := &trial{settings: settings, began: time.Now()}
 	if last != nil {
 		next.restarts = map[string]int{}
-		for _, s := range snapshot() {
+		for _, s := range snapshot {
 			next.restarts[s.Path] = s.Restarts
 		}
 	}
@@ -113,22 +99,22 @@ func generation(a *storedv1.Assignment) (uint64, bool) {
 	return a.GetWatched().GetSettingsGeneration(), a.GetWatched() != nil
 }
 
-// vouch reports how the roles fare with one generation of the settings, and is done once they run it.
-func (r *Roleserver) vouch(ctx context.Context, generation uint64, roles ...*role) error {
+// reportApplied reports how the roles fare with one generation of the settings, and is done once they run it.
+func (r *Roleserver) reportApplied(ctx context.Context, generation uint64, roles ...*role) error {
 	supervisor.Healthy(ctx)
 	report, began := &pb.SettingsStatus{Generation: generation}, time.Now()
 	r.Uplink.Applied.Set(report)
-	for tick := time.Tick(treePoll); ; {
-		var unsteady []supervisor.Status
+	for tick := time.Tick(health.PollInterval); ; {
+		var unsteady health.Verdict
 		for _, role := range roles {
-			unsteady = append(unsteady, role.unsteady(r.Uplink.Assignment.Get(), r.Tree.Snapshot)...)
+			unsteady = append(unsteady, role.unsteady(r.Uplink.Assignment.Get())...)
 		}
 		if len(unsteady) == 0 {
 			r.Uplink.Applied.Set(&pb.SettingsStatus{Generation: generation, Running: true})
 			return nil
 		}
 		// Each report is a write to etcd, and errors tend to differ in their details.
-		if why := failure(unsteady, time.Since(began)); why != "" && report.GetFailure() == "" {
+		if why := unsteady.Failure(time.Since(began)); why != "" && report.GetFailure() == "" {
 			report = &pb.SettingsStatus{Generation: generation, Failure: strings.ToValidUTF8(why[:min(len(why), maxFailureBytes)], "")}
 			r.Uplink.Applied.Set(report)
 		}
@@ -138,24 +124,4 @@ func (r *Roleserver) vouch(ctx context.Context, generation uint64, roles ...*rol
 			return ctx.Err()
 		}
 	}
-}
-
-// failure says why the services are not expected to come up, or is empty while they may.
-func failure(unsteady []supervisor.Status, waited time.Duration) string {
-	for _, s := range unsteady {
-		if s.State == supervisor.StateBackoff && s.Restarts >= maxRestarts {
-			return fmt.Sprintf("%s keeps failing: %s", s.Path, s.LastError)
-		}
-	}
-	if waited < startTimeout {
-		return ""
-	}
-	// A parent comes before the children that it waits for.
-	s := unsteady[0]
-	for _, child := range unsteady {
-		if strings.HasPrefix(child.Path, s.Path+".") {
-			s = child
-		}
-	}
-	return fmt.Sprintf("%s is not up after %s: %s", s.Path, startTimeout, cmp.Or(s.Note, s.LastError, s.State.String()))
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/node/internal/uplink"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -33,9 +34,9 @@ func pretendKubelet(flag string) supervisor.Service {
 	}
 }
 
-func TestANodeVouchesOnlyForSettingsThatRun(t *testing.T) {
+func TestANodeReportsOnlySettingsThatRunAsApplied(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		r := &Roleserver{Uplink: &uplink.Uplink{}, Tree: supervisor.New(logtree.New())}
+		r, tree := &Roleserver{Uplink: &uplink.Uplink{}}, supervisor.New(logtree.New())
 		var starts atomic.Int32
 		roleserver := func(ctx context.Context) error {
 			worker := startRole(ctx, "worker", &r.Uplink.Assignment, desiredWorker, readByWorker, func(ctx context.Context, key config.Key) error {
@@ -46,7 +47,7 @@ func TestANodeVouchesOnlyForSettingsThatRun(t *testing.T) {
 				starts.Add(1)
 				return supervisor.Wait(ctx)
 			})
-			return supervisor.While(&r.Uplink.Assignment, generation, func(ctx context.Context, n uint64) error { return r.vouch(ctx, n, worker) })(ctx)
+			return supervisor.While(&r.Uplink.Assignment, generation, func(ctx context.Context, n uint64) error { return r.reportApplied(ctx, n, worker) })(ctx)
 		}
 		steps := []struct {
 			kubelet, apiserver, failure string
@@ -60,7 +61,7 @@ func TestANodeVouchesOnlyForSettingsThatRun(t *testing.T) {
 		ctx, stop := context.WithCancel(t.Context())
 		defer stop()
 		go func() {
-			_ = r.Tree.Run(ctx, func(ctx context.Context) error {
+			_ = tree.Run(ctx, func(ctx context.Context) error {
 				supervisor.Start(ctx, "roleserver", roleserver)
 				return supervisor.Wait(ctx)
 			})
@@ -70,7 +71,7 @@ func TestANodeVouchesOnlyForSettingsThatRun(t *testing.T) {
 			s.ExtraArgs = &pb.ClusterSettings_ExtraArgs{Kubelet: []string{step.kubelet}, Apiserver: []string{step.apiserver}}
 			node := &pb.Node{Roles: &pb.Roles{KubernetesWorker: &pb.Roles_KubernetesWorker{}}}
 			r.Uplink.Assignment.Set(&storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: node, Settings: s, SettingsGeneration: uint64(i)}})
-			time.Sleep(2 * startTimeout)
+			time.Sleep(2 * health.StartTimeout)
 			got := r.Uplink.Applied.Get()
 			if got.GetGeneration() != uint64(i) || got.GetRunning() != (step.failure == "") || !strings.HasPrefix(got.GetFailure(), step.failure) || starts.Load() != 1 {
 				t.Errorf("after %+v the node reports %v, and has started the role %d times", step, got, starts.Load())
