@@ -46,6 +46,7 @@ func newRootCommand(env *environment) *cobra.Command {
 		newLocalCommand(env),
 		newInstallCommand(env),
 		newNodeCommand(env),
+		newOperationCommand(env),
 		newTicketCommand(env),
 		newUserCommand(env),
 		newClusterCommand(env),

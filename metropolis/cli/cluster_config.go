@@ -188,6 +188,8 @@ func describeRollout(r *pb.Rollout) string {
 	switch {
 	case r.GetFailure() != "":
 		return fmt.Sprintf("stopped at %s, with %s: %s", r.GetNode(), done, r.GetFailure())
+	case r.GetWaiting() != "":
+		return fmt.Sprintf("waiting, with %s: %s", done, r.GetWaiting())
 	case r.GetNode() != "":
 		return fmt.Sprintf("at %s, with %s", r.GetNode(), done)
 	}

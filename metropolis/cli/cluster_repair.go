@@ -58,8 +58,9 @@ func (s *session) repair(ctx context.Context, chosen int64) error {
 	if err != nil {
 		return err
 	}
-	// A full etcd cannot store its own new setting, so the members are told directly first.
-	if slices.ContainsFunc(members, isBlocked) {
+	// A full etcd cannot store its own new setting, and a rollout waits for a member that is off. So
+	// the members are told directly first.
+	if slices.ContainsFunc(members, isBlocked) || quota > setting && slices.ContainsFunc(members, (*pb.MemberUpkeep).GetOff) {
 		if _, err := s.askForRepair(ctx, &pb.RepairEtcdRequest{QuotaBytes: running}); err != nil {
 			return err
 		}
@@ -154,6 +155,8 @@ func (s *session) storeQuota(ctx context.Context, quota int64) error {
 			settings.Etcd.QuotaBytes = quota
 			_, err := s.api.UpdateSettings(ctx, &pb.UpdateSettingsRequest{Settings: settings, ExpectedGeneration: &cluster.SettingsGeneration})
 			return cmp.Or[error](err, notYet("it has just been stored"))
+		case cluster.GetRollout().GetWaiting() != "":
+			s.env.notef("The nodes will take the setting later: %s.", cluster.GetRollout().GetWaiting())
 		case cluster.GetRollout() != nil:
 			return notYet(describeRollout(cluster.GetRollout()))
 		}

@@ -183,9 +183,6 @@ func describeUpdate(reply *pb.GetUpdateResponse) string {
 		total += len(batch.GetNodes())
 	}
 	parts := []string{fmt.Sprintf("%s, with %d of %d nodes done", stateName(u), len(plan.GetDone()), total), u.GetFailure(), u.GetWaiting()}
-	if u.GetState() == pb.UpdateState_UPDATE_STATE_RUNNING && !u.GetSnapshotDone() {
-		parts = append(parts, "taking a snapshot")
-	}
 	return strings.Join(slices.DeleteFunc(parts, func(part string) bool { return part == "" }), "; ")
 }
 

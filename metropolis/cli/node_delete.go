@@ -42,8 +42,9 @@ func (s *session) deleteNodes(ctx context.Context, names []string, force, noWait
 		return err
 	}
 	var doomed []string
+	removal := s.newFollower()
 	for o := range results.pending() {
-		if o.err = s.requestDeletion(checking, o.node, true); o.err == nil {
+		if o.err = s.previewDeletion(checking, removal, o.node, force); o.err == nil {
 			doomed = append(doomed, fmt.Sprintf("%s (%s)", o.name, o.node.GetId()))
 		}
 	}
@@ -62,7 +63,7 @@ func (s *session) deleteNodes(ctx context.Context, names []string, force, noWait
 		case errors.Is(o.err, errDeletedNode):
 			o.err = s.awaitRefusal(ctx, o.node)
 		case o.err == nil:
-			o.err = s.deleteNode(ctx, o.node, force, noWait)
+			o.err = s.deleteNode(ctx, removal, o.node, force, noWait)
 			lostMember = lostMember || (o.err == nil && holds(o.node, consensusMember))
 		}
 	}
@@ -72,16 +73,10 @@ func (s *session) deleteNodes(ctx context.Context, names []string, force, noWait
 	return s.env.report(results, "is deleted")
 }
 
-func (s *session) deleteNode(ctx context.Context, node *pb.Node, force, noWait bool) error {
-	request := func() error { return s.requestDeletion(ctx, node, false) }
-	var err error
-	if holds(node, kubernetesWorker) && !dead(node) && node.GetState() == pb.NodeState_NODE_STATE_UP {
-		// An earlier deletion in this command may have changed the answer.
-		if err = s.requestDeletion(ctx, node, true); err == nil {
-			err = s.drainThen(ctx, node, force, request)
-		}
-	} else {
-		err = request()
+func (s *session) deleteNode(ctx context.Context, removal *follower, node *pb.Node, force, noWait bool) error {
+	reply, err := call(ctx, s, s.api.DeleteNode, &pb.DeleteNodeRequest{Node: selector(node), Drain: drainMode(force)})
+	if err == nil {
+		err = removal.awaitRemoval(ctx, reply.GetOperation())
 	}
 	if err != nil || noWait {
 		return err
@@ -117,7 +112,11 @@ func (s *session) awaitRefusal(ctx context.Context, deleted *pb.Node) error {
 	return nil
 }
 
-func (s *session) requestDeletion(ctx context.Context, node *pb.Node, dryRun bool) error {
-	_, err := call(ctx, s, s.api.DeleteNode, &pb.DeleteNodeRequest{Node: selector(node), DryRun: dryRun})
+// previewDeletion checks that a node could be deleted, and warns of the pods that its drain would lose.
+func (s *session) previewDeletion(ctx context.Context, removal *follower, node *pb.Node, force bool) error {
+	reply, err := call(ctx, s, s.api.DeleteNode, &pb.DeleteNodeRequest{Node: selector(node), Drain: drainMode(force), DryRun: true})
+	if removal.see(reply.GetOperation()); err == nil && reply.GetOperation() == nil {
+		return s.checkCanDrain(ctx, node, force)
+	}
 	return err
 }

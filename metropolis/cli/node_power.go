@@ -1,195 +1,196 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"slices"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// A shutdown is one run of `node reboot`, `poweroff` or `reset`.
-type shutdown struct {
+// electionPatience is how long a command waits for a curator before it calls the node directly.
+const electionPatience = 8 * time.Second
+
+// A powerCommand is one run of `node reboot`, `poweroff` or `rollback`.
+type powerCommand struct {
 	*session
-	action                  pb.ShutdownAction
-	noWait, force, wipeOnly bool
-
-	target contexts.Node
-	before *pb.GetStatusResponse
+	request                 *pb.StartOperationRequest
+	noWait, noDrain, direct bool
+	// result is the message for each node that is done, with %s for its name.
+	result string
 }
 
-func newShutdownCommand(env *environment, d *shutdown, verb, short string) *cobra.Command {
-	cmd := &cobra.Command{
-		Use:               verb + " NODE",
-		Short:             short,
-		Args:              arguments(1, 1),
-		ValidArgsFunction: byPosition(env.completeNodes, nil),
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if d.session, err = env.connect(cmd.Context()); err != nil {
-				return err
-			}
-			defer d.close()
-			if err := d.run(cmd.Context(), args[0]); err != nil {
-				return fmt.Errorf("%s: %w", args[0], err)
-			}
-			return nil
-		},
+func newPowerCommand(env *environment, kind pb.OperationKind, cmd *cobra.Command, run func(context.Context, *powerCommand, []string) error) (*cobra.Command, *powerCommand) {
+	p := &powerCommand{request: &pb.StartOperationRequest{Kind: kind}}
+	cmd.RunE = func(cmd *cobra.Command, names []string) (err error) {
+		if p.request.GetAll() == (len(names) > 0) {
+			return fmt.Errorf("an argument is missing, or comes with --all; usage: %s", cmd.UseLine())
+		}
+		if p.session, err = env.connect(cmd.Context()); err != nil {
+			return err
+		}
+		defer p.close()
+		return run(cmd.Context(), p, names)
 	}
-	cmd.Flags().BoolVar(&d.noWait, "no-wait", false, "return once the node has begun to stop")
-	return cmd
+	cmd.ValidArgsFunction = env.completeNodes
+	cmd.Flags().BoolVar(&p.noWait, "no-wait", false, "return once the node has begun to stop, or with several, once the cluster has the request")
+	cmd.Flags().BoolVar(&p.noDrain, "no-drain", false, "do not move a worker's pods first")
+	cmd.Flags().BoolVar(&p.direct, "direct", false, "call one node itself, with no drain and no wait for other operations")
+	return cmd, p
 }
+
+const powerHelp = "The cluster carries it out, so this command may be interrupted: see `metroctl operation list`.\n" +
+	"If the cluster cannot, as with no quorum, one node is called directly and is not drained."
 
 func newRebootCommand(env *environment) *cobra.Command {
-	return newShutdownCommand(env, &shutdown{action: pb.ShutdownAction_SHUTDOWN_ACTION_REBOOT}, "reboot", "Let a node's pods finish, and reboot it")
+	cmd := &cobra.Command{Use: "reboot NODE...", Short: "Drain nodes and reboot them, in turn", Long: powerHelp}
+	cmd, p := newPowerCommand(env, pb.OperationKind_OPERATION_KIND_REBOOT, cmd, shutDown(pb.ShutdownAction_SHUTDOWN_ACTION_REBOOT))
+	p.result = "%s has rebooted"
+	cmd.Flags().BoolVar(&p.request.All, "all", false, "every node that sends heartbeats, the members first")
+	cmd.Flags().Uint32Var(&p.request.BatchSize, "batch", 1, "how many nodes that are not members go at once")
+	return cmd
 }
 
 func newPowerOffCommand(env *environment) *cobra.Command {
-	return newShutdownCommand(env, &shutdown{action: pb.ShutdownAction_SHUTDOWN_ACTION_POWER_OFF}, "poweroff", "Let a node's pods finish, and power it off")
-}
-
-func newResetCommand(env *environment) *cobra.Command {
-	d := &shutdown{action: pb.ShutdownAction_SHUTDOWN_ACTION_RESET}
-	cmd := newShutdownCommand(env, d, "reset", "Delete a node from the cluster, and wipe its disk")
-	addForceFlag(cmd, &d.force)
-	cmd.Flags().BoolVar(&d.wipeOnly, "wipe-only", false, "do not ask the cluster: for its last member, or when it is gone")
+	cmd := &cobra.Command{Use: "poweroff NODE...", Short: "Drain nodes and power them off, in turn", Long: powerHelp}
+	cmd, p := newPowerCommand(env, pb.OperationKind_OPERATION_KIND_POWER_OFF, cmd, shutDown(pb.ShutdownAction_SHUTDOWN_ACTION_POWER_OFF))
+	p.result = "%s has stopped, and is powering off"
 	return cmd
 }
 
-// run starts the timeout afresh after it has asked, since thinking takes time.
-func (d *shutdown) run(ctx context.Context, name string) (err error) {
-	checking, cancel := d.env.limit(ctx, queryTimeout)
-	defer cancel()
-	if d.target, d.before, err = d.reach(checking, name); err != nil {
-		return err
+func shutDown(action pb.ShutdownAction) func(context.Context, *powerCommand, []string) error {
+	return func(ctx context.Context, p *powerCommand, names []string) error {
+		nodes, preview, err := p.preview(ctx, names)
+		if err != nil {
+			return err
+		}
+		if preview == nil {
+			d := &shutdown{session: p.session, action: action, noWait: p.noWait}
+			return aboutNode(names[0], d.run(ctx, names[0]))
+		}
+		return p.run(ctx, nodes, preview, "", 2*changeTimeout) // pods stop, then a server's firmware starts
 	}
-	if err := d.request(checking, true); err != nil {
-		return err
-	}
-	leaving, loss, err := d.consequences(checking)
-	if err == nil && loss != "" {
-		err = d.env.confirm(ctx, loss)
-	}
-	if err != nil {
-		return err
-	}
+}
 
-	ctx, cancel = d.env.limit(ctx, 2*changeTimeout) // pods stop, then a server's firmware starts
+// preview returns the nodes in the operation's order, and the cluster's answer to a dry run. With no
+// answer and no error, the one node is to be called directly.
+func (p *powerCommand) preview(ctx context.Context, names []string) ([]*pb.Node, *pb.StartOperationResponse, error) {
+	if p.direct && len(names) != 1 {
+		return nil, nil, errors.New("--direct takes one node")
+	} else if p.direct {
+		return nil, nil, nil
+	}
+	patience := electionPatience
+	if len(names) != 1 {
+		patience = queryTimeout
+	}
+	finding, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	if leaving != nil {
-		if err := d.deleteNode(ctx, leaving, d.force, false); err != nil {
+	all, err := p.nodes(finding)
+	for _, name := range names {
+		if err == nil {
+			var found contexts.Node
+			found, err = lookup(p.remembered(), name)
+			p.request.Nodes, err = append(p.request.Nodes, selector(&pb.Node{Id: found.ID})), aboutNode(name, err)
+		}
+	}
+	var preview *pb.StartOperationResponse
+	if err == nil {
+		if p.request.DryRun = true; p.noDrain {
+			p.request.Drain = pb.DrainMode_DRAIN_MODE_NONE
+		}
+		asking, cancel := p.env.limit(ctx, queryTimeout)
+		defer cancel()
+		preview, err = call(asking, p.session, p.api.StartOperation, p.request)
+	}
+	if err != nil && len(names) == 1 && ctx.Err() == nil && needsDirectCall(err, names[0]) {
+		p.env.warnf("calling %s directly, with no drain: %s", names[0], explain(err))
+		return nil, nil, nil
+	}
+	var nodes []*pb.Node
+	for _, id := range preview.GetOperation().GetPending() {
+		nodes = append(nodes, cmp.Or(nodeByID(all, id), &pb.Node{Id: id, Name: id}))
+	}
+	return nodes, preview, err
+}
+
+// needsDirectCall reports whether an error leaves the node itself to be asked.
+func needsDirectCall(err error, name string) bool {
+	return transient(err) || status.Code(err) == codes.Unimplemented || errors.Is(err, errDeletedNode) || errors.Is(err, errUnknownNode) && isAddress(name) ||
+		slices.ContainsFunc(status.Convert(err).Details(), func(detail any) bool { _, is := detail.(*pb.NeedsDirectCall); return is })
+}
+
+// run asks if there is a question or the quorum is at stake, and then starts the operation and follows it.
+func (p *powerCommand) run(ctx context.Context, nodes []*pb.Node, preview *pb.StartOperationResponse, question string, timeoutEach time.Duration) error {
+	f := p.newFollower()
+	f.see(preview.GetOperation())
+	if needed := preview.GetQuorumNeeds(); len(needed) > 0 {
+		p.request.AcceptQuorumLoss = true
+		question += " " + quorumWarning(strings.Join(needed, " or "))
+	}
+	if question != "" {
+		if err := p.env.confirm(ctx, strings.TrimSpace(question)); err != nil {
 			return err
 		}
 	}
-	if err := d.request(ctx, false); err != nil {
+	ctx, cancel := p.env.limit(ctx, time.Duration(len(nodes))*timeoutEach)
+	defer cancel()
+	p.request.DryRun, p.request.Id = false, preview.GetOperation().GetId()
+	started, err := call(ctx, p.session, p.api.StartOperation, p.request)
+	if err != nil {
 		return err
 	}
-	return d.awaitResult(ctx)
+	if f.see(started.GetOperation()); p.noWait && len(nodes) > 1 {
+		return p.env.done("The operation %s has begun; see `metroctl operation list`.", f.op.GetId())
+	}
+	return p.follow(ctx, f, nodes)
 }
 
-func (d *shutdown) request(ctx context.Context, dryRun bool) error {
-	return d.ask(ctx, d.target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
-		_, err := node.Shutdown(ctx, &pb.ShutdownRequest{Action: d.action, DryRun: dryRun})
+func (p *powerCommand) follow(ctx context.Context, f *follower, nodes []*pb.Node) error {
+	last, poweringOff := nodes[len(nodes)-1], p.request.GetKind() == pb.OperationKind_OPERATION_KIND_POWER_OFF
+	var cutShort bool
+	err := p.await(ctx, "the operation "+f.op.GetId(), func(ctx context.Context) error {
+		err := f.poll(ctx)
+		acting := slices.ContainsFunc(f.op.GetTurns(), func(turn *pb.Turn) bool { return turn.GetStep() == pb.TurnStep_TURN_STEP_ACT })
+		// The last node may have taken the quorum with it, and then no curator can tell.
+		unanswered := err != nil && !isNotYet(err) && int(f.op.GetNodesDone())+1 >= len(nodes)
+		if cutShort = p.noWait && acting || unanswered && (poweringOff || p.noWait) && p.isSilent(ctx, last); cutShort {
+			return nil
+		}
 		return err
 	})
-}
-
-// consequences returns the node's record if it has to be deleted first, and what will be lost, if anything.
-func (d *shutdown) consequences(ctx context.Context) (leaving *pb.Node, loss string, err error) {
-	if d.action != pb.ShutdownAction_SHUTDOWN_ACTION_RESET {
-		return nil, d.quorumLoss(ctx), nil
-	}
-	loss = fmt.Sprintf("This erases %s (%s): its identity, its copy of etcd, its images and all data in its volumes.", d.target.Name, d.target.ID)
-	volumes := d.volumesAtStake(ctx, &pb.Node{Id: d.target.ID, Name: d.target.Name, Status: &pb.NodeStatus{ExternalAddress: d.target.Address}})
-	if d.wipeOnly {
-		return nil, loss + " The cluster is not told, and is lost if it needs this member." + volumes, nil
-	}
-	if d.before.GetDeleted() {
-		return nil, loss + volumes, nil
-	}
-	nodes, err := d.nodes(ctx)
-	if leaving = nodeByID(nodes, d.target.ID); leaving != nil {
-		err = d.requestDeletion(ctx, leaving, true)
-	}
-	if err != nil {
-		return nil, "", fmt.Errorf("it cannot leave the cluster: %w; to wipe it regardless, give --wipe-only", err)
-	}
-	return leaving, loss + " It leaves the cluster for good." + volumes, nil
-}
-
-// quorumLoss warns if other members depend on this one, or if no curator can tell. The second is
-// likeliest just after another member has gone down, when the warning matters most.
-func (d *shutdown) quorumLoss(ctx context.Context) string {
-	seat := d.before.GetNode().GetSeat()
-	if seat == nil || seat.GetLearner() || len(d.before.GetBackends().GetMembers()) == 1 {
-		return ""
-	}
-	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
-	defer cancel()
-	switch cluster, err := d.api.GetCluster(ctx, &pb.GetClusterRequest{}); {
-	case err != nil:
-		return fmt.Sprintf("No curator answers, so the cluster may have no quorum without %s.", d.target.Name)
-	case cluster.GetFailuresTolerated() == 0:
-		return fmt.Sprintf("The cluster has no quorum without %s. Until it is back, pods run on but nothing can be changed.", d.target.Name)
-	}
-	return ""
-}
-
-func (d *shutdown) awaitResult(ctx context.Context) error {
-	name := d.target.Name
-	if d.noWait {
-		return d.env.done("%s is stopping", name)
-	}
-	what, check, result := "it to stop", d.stopped, "%s has stopped, and is powering off"
-	switch d.action {
-	case pb.ShutdownAction_SHUTDOWN_ACTION_REBOOT:
-		what, check, result = "it to reboot", d.returned, "%s has rebooted"
-	case pb.ShutdownAction_SHUTDOWN_ACTION_RESET:
-		result = "%s has stopped, and is erasing its disk"
-	}
-	if err := d.env.await(ctx, what, check); err != nil {
-		return err
-	}
-	return d.env.done(result, name)
-}
-
-// stopped takes silence for the result. The node answers until its pods and roles have stopped.
-func (d *shutdown) stopped(ctx context.Context) error {
-	asking, cancel := context.WithTimeout(ctx, attemptTimeout/2)
-	defer cancel()
-	now, err := d.nodeStatus(asking, d.target)
 	switch {
-	case transient(err) && !expired(ctx):
-		return nil
 	case err != nil:
-		return err
-	case now.GetShuttingDown() != d.action:
-		return fmt.Errorf("its node process restarted before it had stopped; see `metroctl node logs %s --previous`", d.target.Name)
+		return fmt.Errorf("%w\nThe cluster goes on with it. To stop it, run `metroctl operation abort %s`", err, f.op.GetId())
+	case cutShort && p.noWait:
+		return p.env.done("%s is stopping", last.GetName())
+	case !cutShort:
+		err = f.outcome()
 	}
-	return notYet("its pods and roles are stopping")
+	for _, node := range nodes {
+		if err == nil {
+			err = p.env.done(p.result, node.GetName())
+		}
+	}
+	return err
 }
 
-// returned passes once the node runs again those of its roles that it ran before.
-func (d *shutdown) returned(ctx context.Context) error {
-	now, err := d.nodeStatus(ctx, d.target)
-	if err != nil {
-		// DHCP may have given it another address.
-		d.glance(ctx)
-		if known, err := lookup(d.remembered(), d.target.ID); err == nil && d.target.Address == d.before.GetNode().GetStatus().GetExternalAddress() {
-			d.target.Address = known.Address
-		}
-		return notYet("it is down")
-	}
-	was, is := d.before.GetNode().GetStatus(), now.GetNode().GetStatus()
-	if is.GetBootId() == was.GetBootId() {
-		return notYet("its pods and roles are stopping")
-	}
-	for _, r := range rolesOf(was.GetRunning()) {
-		if holds(now.GetNode(), r) && !rolesOf(is.GetRunning()).has(r) {
-			return notYetf("%s has not started; see `metroctl debug tree %s`", r, d.target.Name)
-		}
-	}
-	return nil
+func (p *powerCommand) isSilent(ctx context.Context, node *pb.Node) bool {
+	asking, cancel := context.WithTimeout(context.WithoutCancel(ctx), attemptTimeout/2)
+	defer cancel()
+	_, err := p.nodeStatus(asking, contexts.Node{ID: node.GetId(), Address: node.GetStatus().GetExternalAddress()})
+	return transient(err)
+}
+
+func quorumWarning(member string) string {
+	return fmt.Sprintf("The cluster has no quorum without %s. Until it is back, pods run on but nothing can be changed.", member)
 }

@@ -6,7 +6,11 @@ import (
 	"sync"
 
 	"github.com/spf13/cobra"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
 
+	"metropolis.local/metropolis/internal/kubernetes/drain"
+	"metropolis.local/metropolis/internal/trust/identity"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -111,35 +115,34 @@ func (s *session) storeRoles(ctx context.Context, change roleChange, node *pb.No
 		}
 		return new(!change.remove)
 	}
-	stored := node
-	update := func(dryRun bool) error {
-		reply, err := call(ctx, s, s.api.UpdateNodeRoles, &pb.UpdateNodeRolesRequest{
-			Node:                 selector(node),
-			ConsensusMember:      desired(consensusMember),
-			KubernetesController: desired(kubernetesController),
-			KubernetesWorker:     desired(kubernetesWorker),
-			DryRun:               dryRun,
-		})
-		stored = reply.GetNode()
-		return err
+	request := &pb.UpdateNodeRolesRequest{
+		Node:                 selector(node),
+		ConsensusMember:      desired(consensusMember),
+		KubernetesController: desired(kubernetesController),
+		KubernetesWorker:     desired(kubernetesWorker),
 	}
-	if !change.remove || !change.roles.has(kubernetesWorker) || !holds(node, kubernetesWorker) {
-		err := update(false)
-		return stored, err
+	removal := s.newFollower()
+	if change.remove && change.roles.has(kubernetesWorker) {
+		request.Drain, request.DryRun = drainMode(change.force), true
+		preview, err := call(ctx, s, s.api.UpdateNodeRoles, request)
+		if err == nil && preview.GetOperation() == nil {
+			err = s.checkCanDrain(ctx, node, change.force)
+		}
+		if err != nil {
+			return nil, err
+		}
+		removal.see(preview.GetOperation())
+		request.DryRun = false
 	}
-	if err := update(true); err != nil {
+	reply, err := call(ctx, s, s.api.UpdateNodeRoles, request)
+	if err != nil {
 		return nil, err
 	}
-	err := s.drainThen(ctx, node, change.force, func() error { return update(false) })
-	return stored, err
+	return reply.GetNode(), removal.awaitRemoval(ctx, reply.GetOperation())
 }
 
 func (s *session) awaitRoles(ctx context.Context, change roleChange, node *pb.Node) (*pb.Node, error) {
-	addsWorker := !change.remove && change.roles.has(kubernetesWorker)
 	if change.noWait {
-		if addsWorker {
-			s.liftCordon(ctx, node)
-		}
 		return node, nil
 	}
 	what := fmt.Sprintf("%s to run %s", node.GetName(), change.roles)
@@ -150,14 +153,7 @@ func (s *session) awaitRoles(ctx context.Context, change roleChange, node *pb.No
 	if err != nil || change.remove {
 		return node, err
 	}
-	controllers := holders(nodes, kubernetesController)
-	// Workers that came back while there was no controller are still cordoned.
-	if change.roles.has(kubernetesController) && len(controllers) == 1 {
-		for _, worker := range holders(nodes, kubernetesWorker) {
-			s.liftCordon(ctx, worker)
-		}
-	}
-	if addsWorker && len(controllers) > 0 {
+	if change.roles.has(kubernetesWorker) && len(holders(nodes, kubernetesController)) > 0 {
 		return node, s.awaitSchedulable(ctx, node)
 	}
 	return node, nil
@@ -215,4 +211,22 @@ func (s *session) warnOfEvenMembers(ctx context.Context) {
 	if n := len(holders(nodes, consensusMember)); n > 0 && n%2 == 0 {
 		s.env.warnf("%d consensus members survive no more failures than %d would; an odd number is better", n, n-1)
 	}
+}
+
+// awaitSchedulable waits for a worker's Node to be Ready, and free of any cordon that a drain has left.
+func (s *session) awaitSchedulable(ctx context.Context, node *pb.Node) error {
+	name := node.GetName()
+	return s.awaitKubernetes(ctx, name+" to be Ready in Kubernetes", func(ctx context.Context, kube kubernetes.Interface) error {
+		object, err := kubernetesNode(ctx, kube, name)
+		if err == nil {
+			err = s.nodeReady(ctx, object)
+		}
+		switch ours := err == nil && metav1.HasAnnotation(object.ObjectMeta, identity.CordonAnnotation); {
+		case ours && drain.IsReady(object):
+			return notYet("it is cordoned for an operation; see `metroctl operation list`")
+		case err == nil && !ours && object.Spec.Unschedulable:
+			s.env.warnf("%s stays cordoned, since no operation cordoned it; see `metroctl kubectl uncordon %[1]s`", name)
+		}
+		return err
+	})
 }

@@ -12,28 +12,25 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
+// rollbackTimeout covers a trial, and a boot on either side.
+const rollbackTimeout = 6 * changeTimeout
+
 // rollback is a reboot into the node's other slot.
 type rollback struct{ shutdown }
 
 func newRollbackCommand(env *environment) *cobra.Command {
-	r := &rollback{}
 	cmd := &cobra.Command{
-		Use: "rollback NODE", Short: "Reboot a node into the release that it ran before", Args: arguments(1, 1),
-		Long:              "That release is on trial, as in an update. The node is not drained, and needs a quorum only to keep it.",
-		ValidArgsFunction: byPosition(env.completeNodes, nil),
-		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
-			r.session = s
-			if err := r.run(ctx, args[0]); err != nil {
-				return fmt.Errorf("%s: %w", args[0], err)
-			}
-			return nil
-		}),
+		Use: "rollback NODE", Short: "Drain a node, and reboot it into the release that it ran before", Args: arguments(1, 1),
+		Long: "That release is on trial, as in an update.\n" + powerHelp,
 	}
-	cmd.Flags().BoolVar(&r.noWait, "no-wait", false, "return once the node has begun to stop")
+	cmd, _ = newPowerCommand(env, pb.OperationKind_OPERATION_KIND_ROLLBACK, cmd, func(ctx context.Context, p *powerCommand, names []string) error {
+		r := &rollback{shutdown{session: p.session, noWait: p.noWait}}
+		return aboutNode(names[0], r.run(ctx, p, names[0]))
+	})
 	return cmd
 }
 
-func (r *rollback) run(ctx context.Context, name string) (err error) {
+func (r *rollback) run(ctx context.Context, p *powerCommand, name string) (err error) {
 	checking, cancel := r.env.limit(ctx, queryTimeout)
 	defer cancel()
 	if r.target, r.before, err = r.reach(checking, name); err != nil {
@@ -45,11 +42,20 @@ func (r *rollback) run(ctx context.Context, name string) (err error) {
 	}
 	// It always asks, since a second run would undo the first.
 	to := reply.GetRelease().GetVersion()
-	question := fmt.Sprintf("This reboots %s from %s into %s. %s", r.target.Name, r.before.GetNode().GetStatus().GetVersion(), to, r.quorumLoss(checking))
-	if err := r.env.confirm(ctx, strings.TrimSpace(question)); err != nil {
+	question := fmt.Sprintf("This reboots %s from %s into %s.", r.target.Name, r.before.GetNode().GetStatus().GetVersion(), to)
+	nodes, preview, err := p.preview(ctx, []string{name})
+	if err != nil {
 		return err
 	}
-	ctx, cancel = r.env.limit(ctx, 6*changeTimeout) // a trial, and a boot on either side
+	if preview != nil {
+		p.result = "%s runs " + strings.ReplaceAll(to, "%", "%%")
+		return p.run(ctx, nodes, preview, question, rollbackTimeout)
+	}
+	if err := r.env.confirm(ctx, strings.TrimSpace(question+" "+r.quorumLoss(ctx))); err != nil {
+		return err
+	}
+
+	ctx, cancel = r.env.limit(ctx, rollbackTimeout)
 	defer cancel()
 	if reply, err = r.request(ctx, false); err != nil {
 		return err

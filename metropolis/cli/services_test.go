@@ -102,6 +102,10 @@ func (s *services) UpdateNodeRoles(_ context.Context, request *pb.UpdateNodeRole
 	return &pb.UpdateNodeRolesResponse{Node: proto.CloneOf(node)}, nil
 }
 
+func (*services) ListOperations(context.Context, *pb.ListOperationsRequest) (*pb.ListOperationsResponse, error) {
+	return &pb.ListOperationsResponse{}, nil
+}
+
 func (s *services) UpdateNodeLabels(_ context.Context, request *pb.UpdateNodeLabelsRequest) (*pb.UpdateNodeLabelsResponse, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -17,6 +18,9 @@ import (
 	"metropolis.local/metropolis/internal/trust/identity"
 	pb "metropolis.local/proto/metropolis/v1"
 )
+
+// courtesyTimeout bounds work in Kubernetes without which a command can still succeed.
+const courtesyTimeout = 3 * time.Second
 
 // A volume is a built-in one, as Kubernetes and its node know it.
 type volume struct {

@@ -14,6 +14,7 @@
 //	   ├─ gauge         times a member's etcd and its disk, for cluster health
 //	   ├─ metrics       for Prometheus; needs no quorum either
 //	   ├─ status        heartbeats and status reports
+//	   ├─ operation     takes the node down when its turn in an operation comes
 //	   ├─ peers         the cluster's nodes, saved for the next start
 //	   ├─ podnet        the WireGuard mesh
 //	   ├─ update        writes and tries the other slot, and judges one that is on trial
@@ -130,6 +131,7 @@ func (n *node) boot(ctx context.Context) error {
 	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, memberID, func(ctx context.Context, _ uint64) error { return n.etcdMonitor.Run(ctx) }))
 	metrics := supervisor.Start(ctx, "metrics", n.metrics)
 	supervisor.Start(ctx, "status", n.uplink.Report)
+	supervisor.Start(ctx, "operation", supervisor.While(&n.uplink.Assignment, n.orderedDown, n.obey))
 	n.peers = &mesh.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
 	if err := supervisor.Start(ctx, "peers", n.uplink.UntilDeleted(n.peers.Run)).Ready(ctx); err != nil {
 		return err

@@ -2,6 +2,7 @@ package node
 
 import (
 	"context"
+	"fmt"
 	"time"
 
 	"go.uber.org/zap"
@@ -9,6 +10,8 @@ import (
 	"metropolis.local/metropolis/internal/system/machine"
 	"metropolis.local/metropolis/node/internal/roleserver"
 	"metropolis.local/pkg/supervisor"
+	storedv1 "metropolis.local/proto/metropolis/stored/v1"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // power is the service that takes the node down when its operator or its button asks. The roles
@@ -55,4 +58,29 @@ func awaitDone(ctx context.Context, service *supervisor.Child, timeout time.Dura
 		}
 	}
 	return false
+}
+
+// powerOrder is a pb.PowerOrder that can be a key.
+type powerOrder struct {
+	kind    pb.OperationKind
+	attempt string
+}
+
+// orderedDown holds while an operation tells this very node process to go down.
+func (n *node) orderedDown(a *storedv1.Assignment) (powerOrder, bool) {
+	order := a.GetWatched().GetPower()
+	return powerOrder{order.GetKind(), order.GetAttempt()}, order.GetBootId() == n.uplink.Status().GetBootId()
+}
+
+func (n *node) obey(_ context.Context, order powerOrder) error {
+	switch order.kind {
+	case pb.OperationKind_OPERATION_KIND_REBOOT:
+		return n.machine.GoDown(machine.Reboot)
+	case pb.OperationKind_OPERATION_KIND_POWER_OFF:
+		return n.machine.GoDown(machine.PowerOff)
+	case pb.OperationKind_OPERATION_KIND_ROLLBACK:
+		n.updater.RollBackFor(order.attempt)
+		return nil
+	}
+	return fmt.Errorf("this release cannot carry out an operation of kind %d", order.kind)
 }

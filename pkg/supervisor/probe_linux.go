@@ -10,8 +10,6 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-
-	"metropolis.local/pkg/logtree"
 )
 
 const (
@@ -87,12 +85,13 @@ func (p *prober) run(ctx context.Context) error {
 				Log(ctx).Info("ready", zap.Duration("after", time.Since(began).Round(time.Millisecond)))
 			}
 			p.started, passed, pause = true, time.Now(), probeInterval
-			setProbed(ctx, StateHealthy, "")
+			Note(ctx, "")
+			Healthy(ctx)
 		case !p.started:
-			setProbed(ctx, StateStarting, "not ready: "+err.Error())
+			Note(ctx, "not ready: "+err.Error())
 			pause = min(minStartInterval+time.Since(began)/50, maxStartInterval)
 		case time.Since(passed) >= unreadyAfter:
-			setProbed(ctx, StateUnready, err.Error())
+			Unready(ctx, err.Error())
 		}
 		select {
 		case <-time.After(pause):
@@ -100,14 +99,6 @@ func (p *prober) run(ctx context.Context) error {
 			return nil
 		}
 	}
-}
-
-func setProbed(ctx context.Context, state State, note string) {
-	report(ctx, func(s *Status) {
-		if s.State != StateStopping {
-			s.State, s.Note, s.WaitingFor = state, logtree.Line(note), ""
-		}
-	})
 }
 
 // probeOnce samples the process while it waits for the answer. A panic in the probe is one more failure.

@@ -117,8 +117,18 @@ func report(ctx context.Context, change func(*Status)) {
 // Healthy signals that the service has started and can be relied on.
 func Healthy(ctx context.Context) {
 	report(ctx, func(s *Status) {
-		if s.State == StateStarting {
+		if s.State == StateStarting || s.State == StateUnready {
 			s.State = StateHealthy
+		}
+	})
+}
+
+// Unready signals that a service which was healthy cannot do its work, until it calls Healthy again.
+func Unready(ctx context.Context, why string) {
+	Note(ctx, why)
+	report(ctx, func(s *Status) {
+		if s.State == StateHealthy {
+			s.State = StateUnready
 		}
 	})
 }

@@ -8,7 +8,7 @@
 //	   ▲                        ├───────► Stopped  it was told to stop
 //	   └─────── Backoff ◄───────┘                  it failed
 //
-// A [Process] goes between Healthy and Unready, as its probes pass or fail.
+// A service can go from Healthy to [Unready] and back, as a [Process] does with its probes.
 //
 // A service starts children with [Start]. They outlive its context, so it can
 // use them while it winds down. Once it has returned they are stopped one by
@@ -45,7 +45,7 @@ const (
 	StateBackoff               // failed, and waits to run again
 	StateStopping              // it or its children are winding down
 	StateStopped               // ended for good without being done
-	StateUnready               // was healthy, and now fails its probes
+	StateUnready               // was healthy, and cannot do its work just now
 )
 
 var stateNames = []string{"starting", "healthy", "idle", "done", "backoff", "stopping", "stopped", "unready"}

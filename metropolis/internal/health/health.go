@@ -25,7 +25,7 @@ const (
 	Ready        Condition = iota // healthy, idle or done
 	Pending                       // on its way up or down
 	Stuck                         // pending for StartTimeout
-	Unready                       // it runs, and fails its probes
+	Unready                       // it runs, and fails its probes or cannot do its work
 	CrashLooping                  // it keeps failing, even if it is up at this moment
 )
 

@@ -125,7 +125,7 @@ func (f *fleet) slowRoleChange(t *testing.T) time.Duration {
 	for i := range took {
 		n := f.nodes[rand.N(len(f.nodes))]
 		want, began := !n.isWorker.Get(), time.Now()
-		_, err := f.api.UpdateNodeRoles(t.Context(), &pb.UpdateNodeRolesRequest{Node: &pb.NodeSelector{By: &pb.NodeSelector_Id{Id: n.id}}, KubernetesWorker: &want})
+		_, err := f.api.UpdateNodeRoles(t.Context(), &pb.UpdateNodeRolesRequest{Node: &pb.NodeSelector{By: &pb.NodeSelector_Id{Id: n.id}}, KubernetesWorker: &want, Drain: pb.DrainMode_DRAIN_MODE_NONE})
 		must(t, err)
 		_, err = n.isWorker.Await(t.Context(), func(is bool) bool { return is == want })
 		must(t, err)

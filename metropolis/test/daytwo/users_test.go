@@ -228,7 +228,7 @@ func (s team) recount(t *testing.T) {
 		}
 		return cluster.Contains(strings.Join(lines, "\n"),
 			"/node-1: its curator is the leader", "/node-2: it has joined", "ann/: InviteUser name=vic role=viewer", "ann/node-1: GetKubeconfig",
-			"olga/node-2: UpdateNodeRoles kubernetes_worker=false", "olga/node-2: Shutdown action=reboot", "owner/: RevokeUser name=ann")
+			"olga/node-2: UpdateNodeRoles kubernetes_worker=false", "olga/: StartOperation kind=reboot", "subject=node-2", "owner/: RevokeUser name=ann")
 	})
 	t.Log(s.Metroctl(t, "cluster events"))
 }

@@ -19,7 +19,6 @@ func controlPlane() []string {
 func (s *singleNode) cycleController(t *testing.T) {
 	objects := s.objects(t)
 	check := undisturbed(t, s.node, "metropolis-node", "etcd", "containerd", "kubelet", "kube-proxy")
-	leaveCordon(t, s.Cluster, "node-1")
 
 	s.Metroctl(t, "node remove role kc node-1")
 	processes, err := s.node.Processes()
@@ -34,7 +33,6 @@ func (s *singleNode) cycleController(t *testing.T) {
 
 	s.Metroctl(t, "node add role kc node-1")
 	cluster.Equal(t, "the objects", s.objects(t), objects)
-	cluster.Equal(t, "cordoned, once a controller could lift that", cordoned(t, s.Cluster, "node-1"), false)
 	cluster.Equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
 	check()
 }

@@ -20,7 +20,7 @@ func TestWorker(t *testing.T) {
 	w.Up(t, "--nodes 2")
 
 	step(t, "its seeds serve when its address book is spoilt", w.spoilAddressBook)
-	step(t, "only a cordon of metroctl's is lifted", w.liftCordons)
+	step(t, "only a cordon of an operation's is lifted", w.liftCordons)
 	step(t, "a drain evicts once, and leaves a DaemonSet's pod", w.drain)
 	step(t, "only a live node's pods are waited for", w.drainDead)
 	step(t, "with no apiserver, only --force takes the role", w.drainWithoutAPI)
@@ -70,7 +70,7 @@ func cordoned(t *testing.T, c *cluster.Cluster, node string) bool {
 	return c.Kubectl(t, "get node -o jsonpath={.spec.unschedulable}", node) == "true"
 }
 
-// leaveCordon leaves a Node as a metroctl that is killed during a drain does.
+// leaveCordon leaves a Node as a leader that is deposed during a drain can.
 func leaveCordon(t *testing.T, c *cluster.Cluster, node string) {
 	t.Helper()
 	c.Kubectl(t, "patch node", node, "--patch",
@@ -80,7 +80,7 @@ func leaveCordon(t *testing.T, c *cluster.Cluster, node string) {
 func (w worker) liftCordons(t *testing.T) {
 	leaveCordon(t, w.Cluster, "node-2")
 	w.Metroctl(t, "node add role kw node-2")
-	cluster.Equal(t, "cordoned by metroctl", cordoned(t, w.Cluster, "node-2"), false)
+	cluster.Equal(t, "cordoned by an operation", cordoned(t, w.Cluster, "node-2"), false)
 
 	w.RunPod(t, "guarded", "node-2")
 	w.Kubectl(t, "create poddisruptionbudget guard --selector name=guarded --min-available 1")
@@ -171,7 +171,7 @@ func (w worker) drainDead(t *testing.T) {
 func (w worker) drainWithoutAPI(t *testing.T) {
 	w.Metroctl(t, "node add role kw node-2")
 	undo := dropAPIServerPackets(t, w.Node(t, "node-1"))
-	contains(t, w.Refusal(t, "node remove role kw node-2 --timeout 5s"), "no apiserver is ready", "--force")
+	contains(t, w.Refusal(t, "node remove role kw node-2 --timeout 15s"), "no apiserver is ready", "--force")
 	contains(t, w.Warnings(t, "node remove role kw node-2 --force"), "not drained")
 	undo()
 

@@ -141,10 +141,7 @@ func (s *story) resume(t *testing.T) {
 }
 
 func (s *story) rollBack(t *testing.T) {
-	// A rollback does not drain, and the traffic must not notice it.
-	s.Kubectl(t, "drain node-4 --force --ignore-daemonsets")
 	contains(t, s.Metroctl(t, "node rollback --yes node-4"), "node-4 runs "+s.old)
-	s.Kubectl(t, "uncordon node-4")
 	s.checkVersions(t, len(controllers))
 }
 

@@ -156,6 +156,7 @@ type WatchNodeResponse struct {
 	Settings           *ClusterSettings `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
 	SettingsGeneration uint64           `protobuf:"varint,4,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
 	Update             *UpdateOrder     `protobuf:"bytes,5,opt,name=update,proto3" json:"update,omitempty"`
+	Power              *PowerOrder      `protobuf:"bytes,6,opt,name=power,proto3" json:"power,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
 }
@@ -221,6 +222,13 @@ func (x *WatchNodeResponse) GetSettingsGeneration() uint64 {
 func (x *WatchNodeResponse) GetUpdate() *UpdateOrder {
 	if x != nil {
 		return x.Update
+	}
+	return nil
+}
+
+func (x *WatchNodeResponse) GetPower() *PowerOrder {
+	if x != nil {
+		return x.Power
 	}
 	return nil
 }
@@ -500,7 +508,9 @@ type RosterEntry struct {
 	// The node's own, which no Service may be given.
 	Address string `protobuf:"bytes,6,opt,name=address,proto3" json:"address,omitempty"`
 	// It is a worker of a release that holds load balancers' addresses by Lease.
-	NeedsLeases   bool `protobuf:"varint,7,opt,name=needs_leases,json=needsLeases,proto3" json:"needs_leases,omitempty"`
+	NeedsLeases bool `protobuf:"varint,7,opt,name=needs_leases,json=needsLeases,proto3" json:"needs_leases,omitempty"`
+	// No operation has a use for a cordon on it.
+	MayUncordon   bool `protobuf:"varint,8,opt,name=may_uncordon,json=mayUncordon,proto3" json:"may_uncordon,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -580,6 +590,13 @@ func (x *RosterEntry) GetAddress() string {
 func (x *RosterEntry) GetNeedsLeases() bool {
 	if x != nil {
 		return x.NeedsLeases
+	}
+	return false
+}
+
+func (x *RosterEntry) GetMayUncordon() bool {
+	if x != nil {
+		return x.MayUncordon
 	}
 	return false
 }
@@ -1222,15 +1239,16 @@ var File_metropolis_v1_curator_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\r\n" +
+	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1dmetropolis/v1/operation.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\r\n" +
 	"\vNodeDeleted\"\x12\n" +
-	"\x10WatchNodeRequest\"\x92\x02\n" +
+	"\x10WatchNodeRequest\"\xc3\x02\n" +
 	"\x11WatchNodeResponse\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x12'\n" +
 	"\x04node\x18\x02 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x12:\n" +
 	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x12/\n" +
 	"\x13settings_generation\x18\x04 \x01(\x04R\x12settingsGeneration\x122\n" +
-	"\x06update\x18\x05 \x01(\v2\x1a.metropolis.v1.UpdateOrderR\x06update\"\x16\n" +
+	"\x06update\x18\x05 \x01(\v2\x1a.metropolis.v1.UpdateOrderR\x06update\x12/\n" +
+	"\x05power\x18\x06 \x01(\v2\x19.metropolis.v1.PowerOrderR\x05power\"\x16\n" +
 	"\x14WatchBackendsRequest\"L\n" +
 	"\x15WatchBackendsResponse\x123\n" +
 	"\bbackends\x18\x01 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\"\xd5\x01\n" +
@@ -1247,7 +1265,7 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x12WatchPeersResponse\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x12-\n" +
 	"\achanged\x18\x02 \x03(\v2\x13.metropolis.v1.PeerR\achanged\x12\x18\n" +
-	"\aremoved\x18\x03 \x03(\tR\aremoved\"\xb9\x02\n" +
+	"\aremoved\x18\x03 \x03(\tR\aremoved\"\xdc\x02\n" +
 	"\vRosterEntry\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12*\n" +
@@ -1255,7 +1273,8 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x06labels\x18\x04 \x03(\v2&.metropolis.v1.RosterEntry.LabelsEntryR\x06labels\x12\x19\n" +
 	"\bpod_cidr\x18\x05 \x01(\tR\apodCidr\x12\x18\n" +
 	"\aaddress\x18\x06 \x01(\tR\aaddress\x12!\n" +
-	"\fneeds_leases\x18\a \x01(\bR\vneedsLeases\x1a9\n" +
+	"\fneeds_leases\x18\a \x01(\bR\vneedsLeases\x12!\n" +
+	"\fmay_uncordon\x18\b \x01(\bR\vmayUncordon\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x14\n" +
@@ -1362,82 +1381,84 @@ var file_metropolis_v1_curator_proto_goTypes = []any{
 	(*Node)(nil),                               // 27: metropolis.v1.Node
 	(*ClusterSettings)(nil),                    // 28: metropolis.v1.ClusterSettings
 	(*UpdateOrder)(nil),                        // 29: metropolis.v1.UpdateOrder
-	(*Backends)(nil),                           // 30: metropolis.v1.Backends
-	(*Roles)(nil),                              // 31: metropolis.v1.Roles
-	(*NodeStatus)(nil),                         // 32: metropolis.v1.NodeStatus
-	(KubernetesIdentity)(0),                    // 33: metropolis.v1.KubernetesIdentity
-	(*User)(nil),                               // 34: metropolis.v1.User
-	(*KubernetesAuthorities)(nil),              // 35: metropolis.v1.KubernetesAuthorities
-	(*durationpb.Duration)(nil),                // 36: google.protobuf.Duration
-	(*WatchUsersRequest)(nil),                  // 37: metropolis.v1.WatchUsersRequest
-	(*RecordEventRequest)(nil),                 // 38: metropolis.v1.RecordEventRequest
-	(*ReplaceSeatRequest)(nil),                 // 39: metropolis.v1.ReplaceSeatRequest
-	(*GetMemberUpkeepRequest)(nil),             // 40: metropolis.v1.GetMemberUpkeepRequest
-	(*RepairMemberRequest)(nil),                // 41: metropolis.v1.RepairMemberRequest
-	(*FetchBundleRequest)(nil),                 // 42: metropolis.v1.FetchBundleRequest
-	(*WatchUsersResponse)(nil),                 // 43: metropolis.v1.WatchUsersResponse
-	(*RecordEventResponse)(nil),                // 44: metropolis.v1.RecordEventResponse
-	(*ReplaceSeatResponse)(nil),                // 45: metropolis.v1.ReplaceSeatResponse
-	(*GetMemberUpkeepResponse)(nil),            // 46: metropolis.v1.GetMemberUpkeepResponse
-	(*RepairMemberResponse)(nil),               // 47: metropolis.v1.RepairMemberResponse
-	(*FetchBundleResponse)(nil),                // 48: metropolis.v1.FetchBundleResponse
+	(*PowerOrder)(nil),                         // 30: metropolis.v1.PowerOrder
+	(*Backends)(nil),                           // 31: metropolis.v1.Backends
+	(*Roles)(nil),                              // 32: metropolis.v1.Roles
+	(*NodeStatus)(nil),                         // 33: metropolis.v1.NodeStatus
+	(KubernetesIdentity)(0),                    // 34: metropolis.v1.KubernetesIdentity
+	(*User)(nil),                               // 35: metropolis.v1.User
+	(*KubernetesAuthorities)(nil),              // 36: metropolis.v1.KubernetesAuthorities
+	(*durationpb.Duration)(nil),                // 37: google.protobuf.Duration
+	(*WatchUsersRequest)(nil),                  // 38: metropolis.v1.WatchUsersRequest
+	(*RecordEventRequest)(nil),                 // 39: metropolis.v1.RecordEventRequest
+	(*ReplaceSeatRequest)(nil),                 // 40: metropolis.v1.ReplaceSeatRequest
+	(*GetMemberUpkeepRequest)(nil),             // 41: metropolis.v1.GetMemberUpkeepRequest
+	(*RepairMemberRequest)(nil),                // 42: metropolis.v1.RepairMemberRequest
+	(*FetchBundleRequest)(nil),                 // 43: metropolis.v1.FetchBundleRequest
+	(*WatchUsersResponse)(nil),                 // 44: metropolis.v1.WatchUsersResponse
+	(*RecordEventResponse)(nil),                // 45: metropolis.v1.RecordEventResponse
+	(*ReplaceSeatResponse)(nil),                // 46: metropolis.v1.ReplaceSeatResponse
+	(*GetMemberUpkeepResponse)(nil),            // 47: metropolis.v1.GetMemberUpkeepResponse
+	(*RepairMemberResponse)(nil),               // 48: metropolis.v1.RepairMemberResponse
+	(*FetchBundleResponse)(nil),                // 49: metropolis.v1.FetchBundleResponse
 }
 var file_metropolis_v1_curator_proto_depIdxs = []int32{
 	26, // 0: metropolis.v1.WatchNodeResponse.position:type_name -> metropolis.v1.Position
 	27, // 1: metropolis.v1.WatchNodeResponse.node:type_name -> metropolis.v1.Node
 	28, // 2: metropolis.v1.WatchNodeResponse.settings:type_name -> metropolis.v1.ClusterSettings
 	29, // 3: metropolis.v1.WatchNodeResponse.update:type_name -> metropolis.v1.UpdateOrder
-	30, // 4: metropolis.v1.WatchBackendsResponse.backends:type_name -> metropolis.v1.Backends
-	0,  // 5: metropolis.v1.Peer.announcing:type_name -> metropolis.v1.Announcing
-	26, // 6: metropolis.v1.WatchPeersResponse.position:type_name -> metropolis.v1.Position
-	6,  // 7: metropolis.v1.WatchPeersResponse.changed:type_name -> metropolis.v1.Peer
-	31, // 8: metropolis.v1.RosterEntry.roles:type_name -> metropolis.v1.Roles
-	24, // 9: metropolis.v1.RosterEntry.labels:type_name -> metropolis.v1.RosterEntry.LabelsEntry
-	26, // 10: metropolis.v1.WatchRosterResponse.position:type_name -> metropolis.v1.Position
-	9,  // 11: metropolis.v1.WatchRosterResponse.changed:type_name -> metropolis.v1.RosterEntry
-	32, // 12: metropolis.v1.UpdateStatusRequest.status:type_name -> metropolis.v1.NodeStatus
-	33, // 13: metropolis.v1.IssueKubernetesCertificateRequest.identity:type_name -> metropolis.v1.KubernetesIdentity
-	34, // 14: metropolis.v1.IssueKubernetesCertificateRequest.user:type_name -> metropolis.v1.User
-	35, // 15: metropolis.v1.IssueKubernetesCertificateResponse.authorities:type_name -> metropolis.v1.KubernetesAuthorities
-	25, // 16: metropolis.v1.GetHeartbeatsResponse.ages:type_name -> metropolis.v1.GetHeartbeatsResponse.AgesEntry
-	36, // 17: metropolis.v1.GetHeartbeatsResponse.AgesEntry.value:type_name -> google.protobuf.Duration
-	2,  // 18: metropolis.v1.Curator.WatchNode:input_type -> metropolis.v1.WatchNodeRequest
-	4,  // 19: metropolis.v1.Curator.WatchBackends:input_type -> metropolis.v1.WatchBackendsRequest
-	7,  // 20: metropolis.v1.Curator.WatchPeers:input_type -> metropolis.v1.WatchPeersRequest
-	10, // 21: metropolis.v1.Curator.WatchRoster:input_type -> metropolis.v1.WatchRosterRequest
-	37, // 22: metropolis.v1.Curator.WatchUsers:input_type -> metropolis.v1.WatchUsersRequest
-	38, // 23: metropolis.v1.Curator.RecordEvent:input_type -> metropolis.v1.RecordEventRequest
-	12, // 24: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
-	14, // 25: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
-	16, // 26: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
-	39, // 27: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
-	40, // 28: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
-	41, // 29: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
-	18, // 30: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
-	20, // 31: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
-	42, // 32: metropolis.v1.Curator.FetchBundle:input_type -> metropolis.v1.FetchBundleRequest
-	22, // 33: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
-	3,  // 34: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
-	5,  // 35: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
-	8,  // 36: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
-	11, // 37: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
-	43, // 38: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
-	44, // 39: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
-	13, // 40: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
-	15, // 41: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
-	17, // 42: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
-	45, // 43: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
-	46, // 44: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
-	47, // 45: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
-	19, // 46: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
-	21, // 47: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
-	48, // 48: metropolis.v1.Curator.FetchBundle:output_type -> metropolis.v1.FetchBundleResponse
-	23, // 49: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
-	34, // [34:50] is the sub-list for method output_type
-	18, // [18:34] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	30, // 4: metropolis.v1.WatchNodeResponse.power:type_name -> metropolis.v1.PowerOrder
+	31, // 5: metropolis.v1.WatchBackendsResponse.backends:type_name -> metropolis.v1.Backends
+	0,  // 6: metropolis.v1.Peer.announcing:type_name -> metropolis.v1.Announcing
+	26, // 7: metropolis.v1.WatchPeersResponse.position:type_name -> metropolis.v1.Position
+	6,  // 8: metropolis.v1.WatchPeersResponse.changed:type_name -> metropolis.v1.Peer
+	32, // 9: metropolis.v1.RosterEntry.roles:type_name -> metropolis.v1.Roles
+	24, // 10: metropolis.v1.RosterEntry.labels:type_name -> metropolis.v1.RosterEntry.LabelsEntry
+	26, // 11: metropolis.v1.WatchRosterResponse.position:type_name -> metropolis.v1.Position
+	9,  // 12: metropolis.v1.WatchRosterResponse.changed:type_name -> metropolis.v1.RosterEntry
+	33, // 13: metropolis.v1.UpdateStatusRequest.status:type_name -> metropolis.v1.NodeStatus
+	34, // 14: metropolis.v1.IssueKubernetesCertificateRequest.identity:type_name -> metropolis.v1.KubernetesIdentity
+	35, // 15: metropolis.v1.IssueKubernetesCertificateRequest.user:type_name -> metropolis.v1.User
+	36, // 16: metropolis.v1.IssueKubernetesCertificateResponse.authorities:type_name -> metropolis.v1.KubernetesAuthorities
+	25, // 17: metropolis.v1.GetHeartbeatsResponse.ages:type_name -> metropolis.v1.GetHeartbeatsResponse.AgesEntry
+	37, // 18: metropolis.v1.GetHeartbeatsResponse.AgesEntry.value:type_name -> google.protobuf.Duration
+	2,  // 19: metropolis.v1.Curator.WatchNode:input_type -> metropolis.v1.WatchNodeRequest
+	4,  // 20: metropolis.v1.Curator.WatchBackends:input_type -> metropolis.v1.WatchBackendsRequest
+	7,  // 21: metropolis.v1.Curator.WatchPeers:input_type -> metropolis.v1.WatchPeersRequest
+	10, // 22: metropolis.v1.Curator.WatchRoster:input_type -> metropolis.v1.WatchRosterRequest
+	38, // 23: metropolis.v1.Curator.WatchUsers:input_type -> metropolis.v1.WatchUsersRequest
+	39, // 24: metropolis.v1.Curator.RecordEvent:input_type -> metropolis.v1.RecordEventRequest
+	12, // 25: metropolis.v1.Curator.Heartbeat:input_type -> metropolis.v1.HeartbeatRequest
+	14, // 26: metropolis.v1.Curator.UpdateStatus:input_type -> metropolis.v1.UpdateStatusRequest
+	16, // 27: metropolis.v1.Curator.IssuePeerCertificate:input_type -> metropolis.v1.IssuePeerCertificateRequest
+	40, // 28: metropolis.v1.Curator.ReplaceSeat:input_type -> metropolis.v1.ReplaceSeatRequest
+	41, // 29: metropolis.v1.Curator.GetMemberUpkeep:input_type -> metropolis.v1.GetMemberUpkeepRequest
+	42, // 30: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
+	18, // 31: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
+	20, // 32: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
+	43, // 33: metropolis.v1.Curator.FetchBundle:input_type -> metropolis.v1.FetchBundleRequest
+	22, // 34: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
+	3,  // 35: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
+	5,  // 36: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
+	8,  // 37: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
+	11, // 38: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
+	44, // 39: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
+	45, // 40: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
+	13, // 41: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
+	15, // 42: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
+	17, // 43: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
+	46, // 44: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
+	47, // 45: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
+	48, // 46: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
+	19, // 47: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
+	21, // 48: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
+	49, // 49: metropolis.v1.Curator.FetchBundle:output_type -> metropolis.v1.FetchBundleResponse
+	23, // 50: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
+	35, // [35:51] is the sub-list for method output_type
+	19, // [19:35] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_curator_proto_init() }
@@ -1448,6 +1469,7 @@ func file_metropolis_v1_curator_proto_init() {
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_events_proto_init()
 	file_metropolis_v1_node_proto_init()
+	file_metropolis_v1_operation_proto_init()
 	file_metropolis_v1_permission_proto_init()
 	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_upkeep_proto_init()

@@ -181,7 +181,9 @@ type Rollout struct {
 	// The name of the node whose turn it is.
 	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
 	// Why that node is unhealthy. The rollout goes no further while it is.
-	Failure       string `protobuf:"bytes,4,opt,name=failure,proto3" json:"failure,omitempty"`
+	Failure string `protobuf:"bytes,4,opt,name=failure,proto3" json:"failure,omitempty"`
+	// Why that node may not have them yet.
+	Waiting       string `protobuf:"bytes,5,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -240,6 +242,13 @@ func (x *Rollout) GetNode() string {
 func (x *Rollout) GetFailure() string {
 	if x != nil {
 		return x.Failure
+	}
+	return ""
+}
+
+func (x *Rollout) GetWaiting() string {
+	if x != nil {
+		return x.Waiting
 	}
 	return ""
 }
@@ -688,7 +697,8 @@ type UpdateNodeRolesRequest struct {
 	KubernetesController *bool `protobuf:"varint,3,opt,name=kubernetes_controller,json=kubernetesController,proto3,oneof" json:"kubernetes_controller,omitempty"`
 	KubernetesWorker     *bool `protobuf:"varint,4,opt,name=kubernetes_worker,json=kubernetesWorker,proto3,oneof" json:"kubernetes_worker,omitempty"`
 	// Check the change and return its result, but store nothing.
-	DryRun        bool `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	DryRun        bool      `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	Drain         DrainMode `protobuf:"varint,6,opt,name=drain,proto3,enum=metropolis.v1.DrainMode" json:"drain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -758,9 +768,19 @@ func (x *UpdateNodeRolesRequest) GetDryRun() bool {
 	return false
 }
 
+func (x *UpdateNodeRolesRequest) GetDrain() DrainMode {
+	if x != nil {
+		return x.Drain
+	}
+	return DrainMode_DRAIN_MODE_UNSPECIFIED
+}
+
 type UpdateNodeRolesResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Node          *Node                  `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// With its new roles.
+	Node *Node `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// Present if the node has those only once this is done.
+	Operation     *Operation `protobuf:"bytes,2,opt,name=operation,proto3" json:"operation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -798,6 +818,13 @@ func (*UpdateNodeRolesResponse) Descriptor() ([]byte, []int) {
 func (x *UpdateNodeRolesResponse) GetNode() *Node {
 	if x != nil {
 		return x.Node
+	}
+	return nil
+}
+
+func (x *UpdateNodeRolesResponse) GetOperation() *Operation {
+	if x != nil {
+		return x.Operation
 	}
 	return nil
 }
@@ -998,7 +1025,8 @@ type DeleteNodeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  *NodeSelector          `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// Check that the node could be deleted, but store nothing.
-	DryRun        bool `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	DryRun        bool      `protobuf:"varint,2,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	Drain         DrainMode `protobuf:"varint,3,opt,name=drain,proto3,enum=metropolis.v1.DrainMode" json:"drain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1047,8 +1075,17 @@ func (x *DeleteNodeRequest) GetDryRun() bool {
 	return false
 }
 
+func (x *DeleteNodeRequest) GetDrain() DrainMode {
+	if x != nil {
+		return x.Drain
+	}
+	return DrainMode_DRAIN_MODE_UNSPECIFIED
+}
+
 type DeleteNodeResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Present if the node is deleted only once this is done.
+	Operation     *Operation `protobuf:"bytes,1,opt,name=operation,proto3" json:"operation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1081,6 +1118,13 @@ func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use DeleteNodeResponse.ProtoReflect.Descriptor instead.
 func (*DeleteNodeResponse) Descriptor() ([]byte, []int) {
 	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *DeleteNodeResponse) GetOperation() *Operation {
+	if x != nil {
+		return x.Operation
+	}
+	return nil
 }
 
 // Ticket describes a right to register. It does not hold the secret.
@@ -1626,7 +1670,7 @@ var File_metropolis_v1_management_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
-	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\x13\n" +
+	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1dmetropolis/v1/operation.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\x13\n" +
 	"\x11GetClusterRequest\"\xc1\x04\n" +
 	"\x12GetClusterResponse\x12:\n" +
 	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x123\n" +
@@ -1643,14 +1687,15 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
 	"\alearner\x18\x03 \x01(\bR\alearner\x12\x14\n" +
-	"\x05alive\x18\x04 \x01(\bR\x05alive\"w\n" +
+	"\x05alive\x18\x04 \x01(\bR\x05alive\"\x91\x01\n" +
 	"\aRollout\x12\x1d\n" +
 	"\n" +
 	"nodes_done\x18\x01 \x01(\rR\tnodesDone\x12\x1f\n" +
 	"\vnodes_total\x18\x02 \x01(\rR\n" +
 	"nodesTotal\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x18\n" +
-	"\afailure\x18\x04 \x01(\tR\afailure\"\xa1\x01\n" +
+	"\afailure\x18\x04 \x01(\tR\afailure\x12\x18\n" +
+	"\awaiting\x18\x05 \x01(\tR\awaiting\"\xa1\x01\n" +
 	"\x15UpdateSettingsRequest\x12:\n" +
 	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x124\n" +
 	"\x13expected_generation\x18\x02 \x01(\x04H\x00R\x12expectedGeneration\x88\x01\x01B\x16\n" +
@@ -1679,18 +1724,20 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x0fGetNodesRequest\x12\x16\n" +
 	"\x06filter\x18\x01 \x01(\tR\x06filter\";\n" +
 	"\x10GetNodesResponse\x12'\n" +
-	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\xc3\x02\n" +
+	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\xf3\x02\n" +
 	"\x16UpdateNodeRolesRequest\x12/\n" +
 	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\x12.\n" +
 	"\x10consensus_member\x18\x02 \x01(\bH\x00R\x0fconsensusMember\x88\x01\x01\x128\n" +
 	"\x15kubernetes_controller\x18\x03 \x01(\bH\x01R\x14kubernetesController\x88\x01\x01\x120\n" +
 	"\x11kubernetes_worker\x18\x04 \x01(\bH\x02R\x10kubernetesWorker\x88\x01\x01\x12\x17\n" +
-	"\adry_run\x18\x05 \x01(\bR\x06dryRunB\x13\n" +
+	"\adry_run\x18\x05 \x01(\bR\x06dryRun\x12.\n" +
+	"\x05drain\x18\x06 \x01(\x0e2\x18.metropolis.v1.DrainModeR\x05drainB\x13\n" +
 	"\x11_consensus_memberB\x18\n" +
 	"\x16_kubernetes_controllerB\x14\n" +
-	"\x12_kubernetes_worker\"B\n" +
+	"\x12_kubernetes_worker\"z\n" +
 	"\x17UpdateNodeRolesResponse\x12'\n" +
-	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\xe9\x01\n" +
+	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x126\n" +
+	"\toperation\x18\x02 \x01(\v2\x18.metropolis.v1.OperationR\toperation\"\xe9\x01\n" +
 	"\x17UpdateNodeLabelsRequest\x12/\n" +
 	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\x12G\n" +
 	"\x03set\x18\x02 \x03(\v2/.metropolis.v1.UpdateNodeLabelsRequest.SetEntryB\x04ا\x19\x01R\x03set\x12\x1c\n" +
@@ -1703,11 +1750,13 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x12ApproveNodeRequest\x12/\n" +
 	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\">\n" +
 	"\x13ApproveNodeResponse\x12'\n" +
-	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"]\n" +
+	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\x8d\x01\n" +
 	"\x11DeleteNodeRequest\x12/\n" +
 	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\x12\x17\n" +
-	"\adry_run\x18\x02 \x01(\bR\x06dryRun\"\x14\n" +
-	"\x12DeleteNodeResponse\"\xd2\x01\n" +
+	"\adry_run\x18\x02 \x01(\bR\x06dryRun\x12.\n" +
+	"\x05drain\x18\x03 \x01(\x0e2\x18.metropolis.v1.DrainModeR\x05drain\"L\n" +
+	"\x12DeleteNodeResponse\x126\n" +
+	"\toperation\x18\x01 \x01(\v2\x18.metropolis.v1.OperationR\toperation\"\xd2\x01\n" +
 	"\x06Ticket\x12\x14\n" +
 	"\x02id\x18\x01 \x01(\tB\x04ا\x19\x01R\x02id\x124\n" +
 	"\aexpires\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x19\n" +
@@ -1734,7 +1783,7 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xc1\x11\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xfc\x13\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
@@ -1749,7 +1798,10 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"RepairEtcd\x12 .metropolis.v1.RepairEtcdRequest\x1a!.metropolis.v1.RepairEtcdResponse\"\x05ҧ\x19\x01\x05\x12]\n" +
 	"\vStartUpdate\x12!.metropolis.v1.StartUpdateRequest\x1a\".metropolis.v1.StartUpdateResponse\"\x05ҧ\x19\x01\x05(\x01\x12U\n" +
 	"\tGetUpdate\x12\x1f.metropolis.v1.GetUpdateRequest\x1a .metropolis.v1.GetUpdateResponse\"\x05ҧ\x19\x01\x04\x12d\n" +
-	"\x0eSetUpdateState\x12$.metropolis.v1.SetUpdateStateRequest\x1a%.metropolis.v1.SetUpdateStateResponse\"\x05ҧ\x19\x01\x05\x12T\n" +
+	"\x0eSetUpdateState\x12$.metropolis.v1.SetUpdateStateRequest\x1a%.metropolis.v1.SetUpdateStateResponse\"\x05ҧ\x19\x01\x05\x12d\n" +
+	"\x0eStartOperation\x12$.metropolis.v1.StartOperationRequest\x1a%.metropolis.v1.StartOperationResponse\"\x05ҧ\x19\x01\x06\x12d\n" +
+	"\x0eListOperations\x12$.metropolis.v1.ListOperationsRequest\x1a%.metropolis.v1.ListOperationsResponse\"\x05ҧ\x19\x01\x04\x12m\n" +
+	"\x11SetOperationState\x12'.metropolis.v1.SetOperationStateRequest\x1a(.metropolis.v1.SetOperationStateResponse\"\x05ҧ\x19\x01\x06\x12T\n" +
 	"\bGetNodes\x12\x1e.metropolis.v1.GetNodesRequest\x1a\x1f.metropolis.v1.GetNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
 	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x06\x12j\n" +
 	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
@@ -1818,28 +1870,36 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil),             // 34: google.protobuf.Timestamp
 	(*Node)(nil),                              // 35: metropolis.v1.Node
 	(*NodeSelector)(nil),                      // 36: metropolis.v1.NodeSelector
-	(*Roles)(nil),                             // 37: metropolis.v1.Roles
-	(*durationpb.Duration)(nil),               // 38: google.protobuf.Duration
-	(*TakeBackupRequest)(nil),                 // 39: metropolis.v1.TakeBackupRequest
-	(*GetUpkeepRequest)(nil),                  // 40: metropolis.v1.GetUpkeepRequest
-	(*RepairEtcdRequest)(nil),                 // 41: metropolis.v1.RepairEtcdRequest
-	(*StartUpdateRequest)(nil),                // 42: metropolis.v1.StartUpdateRequest
-	(*GetUpdateRequest)(nil),                  // 43: metropolis.v1.GetUpdateRequest
-	(*SetUpdateStateRequest)(nil),             // 44: metropolis.v1.SetUpdateStateRequest
-	(*InviteUserRequest)(nil),                 // 45: metropolis.v1.InviteUserRequest
-	(*ListUsersRequest)(nil),                  // 46: metropolis.v1.ListUsersRequest
-	(*RevokeUserRequest)(nil),                 // 47: metropolis.v1.RevokeUserRequest
-	(*GetEventsRequest)(nil),                  // 48: metropolis.v1.GetEventsRequest
-	(*TakeBackupResponse)(nil),                // 49: metropolis.v1.TakeBackupResponse
-	(*GetUpkeepResponse)(nil),                 // 50: metropolis.v1.GetUpkeepResponse
-	(*RepairEtcdResponse)(nil),                // 51: metropolis.v1.RepairEtcdResponse
-	(*StartUpdateResponse)(nil),               // 52: metropolis.v1.StartUpdateResponse
-	(*GetUpdateResponse)(nil),                 // 53: metropolis.v1.GetUpdateResponse
-	(*SetUpdateStateResponse)(nil),            // 54: metropolis.v1.SetUpdateStateResponse
-	(*InviteUserResponse)(nil),                // 55: metropolis.v1.InviteUserResponse
-	(*ListUsersResponse)(nil),                 // 56: metropolis.v1.ListUsersResponse
-	(*RevokeUserResponse)(nil),                // 57: metropolis.v1.RevokeUserResponse
-	(*GetEventsResponse)(nil),                 // 58: metropolis.v1.GetEventsResponse
+	(DrainMode)(0),                            // 37: metropolis.v1.DrainMode
+	(*Operation)(nil),                         // 38: metropolis.v1.Operation
+	(*Roles)(nil),                             // 39: metropolis.v1.Roles
+	(*durationpb.Duration)(nil),               // 40: google.protobuf.Duration
+	(*TakeBackupRequest)(nil),                 // 41: metropolis.v1.TakeBackupRequest
+	(*GetUpkeepRequest)(nil),                  // 42: metropolis.v1.GetUpkeepRequest
+	(*RepairEtcdRequest)(nil),                 // 43: metropolis.v1.RepairEtcdRequest
+	(*StartUpdateRequest)(nil),                // 44: metropolis.v1.StartUpdateRequest
+	(*GetUpdateRequest)(nil),                  // 45: metropolis.v1.GetUpdateRequest
+	(*SetUpdateStateRequest)(nil),             // 46: metropolis.v1.SetUpdateStateRequest
+	(*StartOperationRequest)(nil),             // 47: metropolis.v1.StartOperationRequest
+	(*ListOperationsRequest)(nil),             // 48: metropolis.v1.ListOperationsRequest
+	(*SetOperationStateRequest)(nil),          // 49: metropolis.v1.SetOperationStateRequest
+	(*InviteUserRequest)(nil),                 // 50: metropolis.v1.InviteUserRequest
+	(*ListUsersRequest)(nil),                  // 51: metropolis.v1.ListUsersRequest
+	(*RevokeUserRequest)(nil),                 // 52: metropolis.v1.RevokeUserRequest
+	(*GetEventsRequest)(nil),                  // 53: metropolis.v1.GetEventsRequest
+	(*TakeBackupResponse)(nil),                // 54: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 55: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 56: metropolis.v1.RepairEtcdResponse
+	(*StartUpdateResponse)(nil),               // 57: metropolis.v1.StartUpdateResponse
+	(*GetUpdateResponse)(nil),                 // 58: metropolis.v1.GetUpdateResponse
+	(*SetUpdateStateResponse)(nil),            // 59: metropolis.v1.SetUpdateStateResponse
+	(*StartOperationResponse)(nil),            // 60: metropolis.v1.StartOperationResponse
+	(*ListOperationsResponse)(nil),            // 61: metropolis.v1.ListOperationsResponse
+	(*SetOperationStateResponse)(nil),         // 62: metropolis.v1.SetOperationStateResponse
+	(*InviteUserResponse)(nil),                // 63: metropolis.v1.InviteUserResponse
+	(*ListUsersResponse)(nil),                 // 64: metropolis.v1.ListUsersResponse
+	(*RevokeUserResponse)(nil),                // 65: metropolis.v1.RevokeUserResponse
+	(*GetEventsResponse)(nil),                 // 66: metropolis.v1.GetEventsResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
 	31, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
@@ -1853,70 +1913,80 @@ var file_metropolis_v1_management_proto_depIdxs = []int32{
 	5,  // 8: metropolis.v1.GetSettingsHistoryResponse.history:type_name -> metropolis.v1.PastSettings
 	35, // 9: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
 	36, // 10: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
-	35, // 11: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
-	36, // 12: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
-	30, // 13: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	35, // 14: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
-	36, // 15: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	35, // 16: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
-	36, // 17: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	34, // 18: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
-	37, // 19: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
-	38, // 20: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
-	37, // 21: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
-	20, // 22: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
-	20, // 23: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
-	0,  // 24: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
-	3,  // 25: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
-	6,  // 26: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
-	8,  // 27: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
-	39, // 28: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
-	40, // 29: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
-	41, // 30: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
-	42, // 31: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
-	43, // 32: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
-	44, // 33: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
-	10, // 34: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	12, // 35: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	14, // 36: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	16, // 37: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	18, // 38: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	45, // 39: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
-	46, // 40: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
-	47, // 41: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
-	48, // 42: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
-	21, // 43: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	23, // 44: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	25, // 45: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	27, // 46: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 47: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 48: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	7,  // 49: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
-	9,  // 50: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
-	49, // 51: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	50, // 52: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
-	51, // 53: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
-	52, // 54: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
-	53, // 55: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
-	54, // 56: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
-	11, // 57: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	13, // 58: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	15, // 59: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	17, // 60: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	19, // 61: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	55, // 62: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
-	56, // 63: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
-	57, // 64: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
-	58, // 65: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
-	22, // 66: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	24, // 67: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	26, // 68: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	28, // 69: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	47, // [47:70] is the sub-list for method output_type
-	24, // [24:47] is the sub-list for method input_type
-	24, // [24:24] is the sub-list for extension type_name
-	24, // [24:24] is the sub-list for extension extendee
-	0,  // [0:24] is the sub-list for field type_name
+	37, // 11: metropolis.v1.UpdateNodeRolesRequest.drain:type_name -> metropolis.v1.DrainMode
+	35, // 12: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
+	38, // 13: metropolis.v1.UpdateNodeRolesResponse.operation:type_name -> metropolis.v1.Operation
+	36, // 14: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
+	30, // 15: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	35, // 16: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
+	36, // 17: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	35, // 18: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
+	36, // 19: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	37, // 20: metropolis.v1.DeleteNodeRequest.drain:type_name -> metropolis.v1.DrainMode
+	38, // 21: metropolis.v1.DeleteNodeResponse.operation:type_name -> metropolis.v1.Operation
+	34, // 22: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
+	39, // 23: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
+	40, // 24: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
+	39, // 25: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
+	20, // 26: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
+	20, // 27: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
+	0,  // 28: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
+	3,  // 29: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
+	6,  // 30: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
+	8,  // 31: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
+	41, // 32: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
+	42, // 33: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
+	43, // 34: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
+	44, // 35: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
+	45, // 36: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
+	46, // 37: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
+	47, // 38: metropolis.v1.Management.StartOperation:input_type -> metropolis.v1.StartOperationRequest
+	48, // 39: metropolis.v1.Management.ListOperations:input_type -> metropolis.v1.ListOperationsRequest
+	49, // 40: metropolis.v1.Management.SetOperationState:input_type -> metropolis.v1.SetOperationStateRequest
+	10, // 41: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	12, // 42: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	14, // 43: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	16, // 44: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	18, // 45: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	50, // 46: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
+	51, // 47: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
+	52, // 48: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
+	53, // 49: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
+	21, // 50: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	23, // 51: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	25, // 52: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	27, // 53: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 54: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 55: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	7,  // 56: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
+	9,  // 57: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
+	54, // 58: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	55, // 59: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	56, // 60: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	57, // 61: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
+	58, // 62: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
+	59, // 63: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
+	60, // 64: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
+	61, // 65: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
+	62, // 66: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
+	11, // 67: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	13, // 68: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	15, // 69: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	17, // 70: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	19, // 71: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	63, // 72: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
+	64, // 73: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
+	65, // 74: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
+	66, // 75: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
+	22, // 76: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	24, // 77: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	26, // 78: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	28, // 79: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	54, // [54:80] is the sub-list for method output_type
+	28, // [28:54] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_management_proto_init() }
@@ -1928,6 +1998,7 @@ func file_metropolis_v1_management_proto_init() {
 	file_metropolis_v1_cluster_proto_init()
 	file_metropolis_v1_events_proto_init()
 	file_metropolis_v1_node_proto_init()
+	file_metropolis_v1_operation_proto_init()
 	file_metropolis_v1_permission_proto_init()
 	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_upkeep_proto_init()

@@ -29,6 +29,9 @@ const (
 	Management_StartUpdate_FullMethodName               = "/metropolis.v1.Management/StartUpdate"
 	Management_GetUpdate_FullMethodName                 = "/metropolis.v1.Management/GetUpdate"
 	Management_SetUpdateState_FullMethodName            = "/metropolis.v1.Management/SetUpdateState"
+	Management_StartOperation_FullMethodName            = "/metropolis.v1.Management/StartOperation"
+	Management_ListOperations_FullMethodName            = "/metropolis.v1.Management/ListOperations"
+	Management_SetOperationState_FullMethodName         = "/metropolis.v1.Management/SetOperationState"
 	Management_GetNodes_FullMethodName                  = "/metropolis.v1.Management/GetNodes"
 	Management_UpdateNodeRoles_FullMethodName           = "/metropolis.v1.Management/UpdateNodeRoles"
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
@@ -76,19 +79,30 @@ type ManagementClient interface {
 	GetUpdate(ctx context.Context, in *GetUpdateRequest, opts ...grpc.CallOption) (*GetUpdateResponse, error)
 	// SetUpdateState pauses, resumes or aborts. A node that is booting finishes its turn regardless.
 	SetUpdateState(ctx context.Context, in *SetUpdateStateRequest, opts ...grpc.CallOption) (*SetUpdateStateResponse, error)
+	// StartOperation has the cluster drain nodes, and reboot them, power them off or roll them back.
+	// Any kind but a reboot needs PERMISSION_ADMIN. It fails with FAILED_PRECONDITION and a
+	// NeedsDirectCall if etcd takes no writes, or a node is silent or from before operations.
+	StartOperation(ctx context.Context, in *StartOperationRequest, opts ...grpc.CallOption) (*StartOperationResponse, error)
+	// ListOperations returns those that are under way, and the last 20 that have halted or ended.
+	ListOperations(ctx context.Context, in *ListOperationsRequest, opts ...grpc.CallOption) (*ListOperationsResponse, error)
+	// SetOperationState pauses, resumes or aborts. It needs the permission that starting the operation does.
+	// Aborting a rollout brings back the settings from before it.
+	SetOperationState(ctx context.Context, in *SetOperationStateRequest, opts ...grpc.CallOption) (*SetOperationStateResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error)
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
 	// FAILED_PRECONDITION if a controller would be no consensus member, or etcd would lose its last
-	// member or its quorum. It does not drain a worker, and does not wait for the node to follow.
-	// Any role but the worker's needs PERMISSION_ADMIN.
+	// member or its quorum. It fails with ABORTED while that is only because an operation has a member down.
+	// A worker that is to lose its role is drained first, by an operation that then stores the roles.
+	// It does not wait for that, or for the node to follow. Any role but the worker's needs PERMISSION_ADMIN.
 	UpdateNodeRoles(ctx context.Context, in *UpdateNodeRolesRequest, opts ...grpc.CallOption) (*UpdateNodeRolesResponse, error)
 	// UpdateNodeLabels sets and removes labels, which the node's Kubernetes Node then shows.
 	UpdateNodeLabels(ctx context.Context, in *UpdateNodeLabelsRequest, opts ...grpc.CallOption) (*UpdateNodeLabelsResponse, error)
 	// ApproveNode lets a NEW node fetch its certificate.
 	ApproveNode(ctx context.Context, in *ApproveNodeRequest, opts ...grpc.CallOption) (*ApproveNodeResponse, error)
 	// DeleteNode refuses a node's key for good. A member of etcd stays listed, as LEAVING, until it
-	// has been removed there. Deleting a deleted node succeeds.
+	// has been removed there. Deleting a deleted node succeeds. A worker that lives is drained first,
+	// by an operation that then deletes it.
 	DeleteNode(ctx context.Context, in *DeleteNodeRequest, opts ...grpc.CallOption) (*DeleteNodeResponse, error)
 	// InviteUser returns a string with which one key can become a user. It voids an earlier invitation
 	// for the name, and fails with ALREADY_EXISTS if a user has the name.
@@ -225,6 +239,36 @@ func (c *managementClient) SetUpdateState(ctx context.Context, in *SetUpdateStat
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SetUpdateStateResponse)
 	err := c.cc.Invoke(ctx, Management_SetUpdateState_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) StartOperation(ctx context.Context, in *StartOperationRequest, opts ...grpc.CallOption) (*StartOperationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(StartOperationResponse)
+	err := c.cc.Invoke(ctx, Management_StartOperation_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) ListOperations(ctx context.Context, in *ListOperationsRequest, opts ...grpc.CallOption) (*ListOperationsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListOperationsResponse)
+	err := c.cc.Invoke(ctx, Management_ListOperations_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *managementClient) SetOperationState(ctx context.Context, in *SetOperationStateRequest, opts ...grpc.CallOption) (*SetOperationStateResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SetOperationStateResponse)
+	err := c.cc.Invoke(ctx, Management_SetOperationState_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -411,19 +455,30 @@ type ManagementServer interface {
 	GetUpdate(context.Context, *GetUpdateRequest) (*GetUpdateResponse, error)
 	// SetUpdateState pauses, resumes or aborts. A node that is booting finishes its turn regardless.
 	SetUpdateState(context.Context, *SetUpdateStateRequest) (*SetUpdateStateResponse, error)
+	// StartOperation has the cluster drain nodes, and reboot them, power them off or roll them back.
+	// Any kind but a reboot needs PERMISSION_ADMIN. It fails with FAILED_PRECONDITION and a
+	// NeedsDirectCall if etcd takes no writes, or a node is silent or from before operations.
+	StartOperation(context.Context, *StartOperationRequest) (*StartOperationResponse, error)
+	// ListOperations returns those that are under way, and the last 20 that have halted or ended.
+	ListOperations(context.Context, *ListOperationsRequest) (*ListOperationsResponse, error)
+	// SetOperationState pauses, resumes or aborts. It needs the permission that starting the operation does.
+	// Aborting a rollout brings back the settings from before it.
+	SetOperationState(context.Context, *SetOperationStateRequest) (*SetOperationStateResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
 	// FAILED_PRECONDITION if a controller would be no consensus member, or etcd would lose its last
-	// member or its quorum. It does not drain a worker, and does not wait for the node to follow.
-	// Any role but the worker's needs PERMISSION_ADMIN.
+	// member or its quorum. It fails with ABORTED while that is only because an operation has a member down.
+	// A worker that is to lose its role is drained first, by an operation that then stores the roles.
+	// It does not wait for that, or for the node to follow. Any role but the worker's needs PERMISSION_ADMIN.
 	UpdateNodeRoles(context.Context, *UpdateNodeRolesRequest) (*UpdateNodeRolesResponse, error)
 	// UpdateNodeLabels sets and removes labels, which the node's Kubernetes Node then shows.
 	UpdateNodeLabels(context.Context, *UpdateNodeLabelsRequest) (*UpdateNodeLabelsResponse, error)
 	// ApproveNode lets a NEW node fetch its certificate.
 	ApproveNode(context.Context, *ApproveNodeRequest) (*ApproveNodeResponse, error)
 	// DeleteNode refuses a node's key for good. A member of etcd stays listed, as LEAVING, until it
-	// has been removed there. Deleting a deleted node succeeds.
+	// has been removed there. Deleting a deleted node succeeds. A worker that lives is drained first,
+	// by an operation that then deletes it.
 	DeleteNode(context.Context, *DeleteNodeRequest) (*DeleteNodeResponse, error)
 	// InviteUser returns a string with which one key can become a user. It voids an earlier invitation
 	// for the name, and fails with ALREADY_EXISTS if a user has the name.
@@ -483,6 +538,15 @@ func (UnimplementedManagementServer) GetUpdate(context.Context, *GetUpdateReques
 }
 func (UnimplementedManagementServer) SetUpdateState(context.Context, *SetUpdateStateRequest) (*SetUpdateStateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetUpdateState not implemented")
+}
+func (UnimplementedManagementServer) StartOperation(context.Context, *StartOperationRequest) (*StartOperationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method StartOperation not implemented")
+}
+func (UnimplementedManagementServer) ListOperations(context.Context, *ListOperationsRequest) (*ListOperationsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListOperations not implemented")
+}
+func (UnimplementedManagementServer) SetOperationState(context.Context, *SetOperationStateRequest) (*SetOperationStateResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetOperationState not implemented")
 }
 func (UnimplementedManagementServer) GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetNodes not implemented")
@@ -702,6 +766,60 @@ func _Management_SetUpdateState_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(ManagementServer).SetUpdateState(ctx, req.(*SetUpdateStateRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_StartOperation_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(StartOperationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).StartOperation(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_StartOperation_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).StartOperation(ctx, req.(*StartOperationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_ListOperations_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListOperationsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).ListOperations(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_ListOperations_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).ListOperations(ctx, req.(*ListOperationsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Management_SetOperationState_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SetOperationStateRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).SetOperationState(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_SetOperationState_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).SetOperationState(ctx, req.(*SetOperationStateRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -964,6 +1082,18 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SetUpdateState",
 			Handler:    _Management_SetUpdateState_Handler,
+		},
+		{
+			MethodName: "StartOperation",
+			Handler:    _Management_StartOperation_Handler,
+		},
+		{
+			MethodName: "ListOperations",
+			Handler:    _Management_ListOperations_Handler,
+		},
+		{
+			MethodName: "SetOperationState",
+			Handler:    _Management_SetOperationState_Handler,
 		},
 		{
 			MethodName: "UpdateNodeRoles",

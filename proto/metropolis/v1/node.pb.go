@@ -401,9 +401,11 @@ type NodeStatus struct {
 	// As a worker, it agrees with the others on who holds an address by probing them.
 	ProbesHolders bool `protobuf:"varint,10,opt,name=probes_holders,json=probesHolders,proto3" json:"probes_holders,omitempty"`
 	// The roles in which a service fails its probes, keeps crashing, or has not come up in 3 minutes.
-	Failing       *Roles `protobuf:"bytes,11,opt,name=failing,proto3" json:"failing,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Failing *Roles `protobuf:"bytes,11,opt,name=failing,proto3" json:"failing,omitempty"`
+	// It obeys a PowerOrder, and as the leader drives any Operation.
+	KnowsOperations bool `protobuf:"varint,12,opt,name=knows_operations,json=knowsOperations,proto3" json:"knows_operations,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *NodeStatus) Reset() {
@@ -511,6 +513,13 @@ func (x *NodeStatus) GetFailing() *Roles {
 		return x.Failing
 	}
 	return nil
+}
+
+func (x *NodeStatus) GetKnowsOperations() bool {
+	if x != nil {
+		return x.KnowsOperations
+	}
+	return false
 }
 
 // SettingsStatus says how a node fares with the settings that it was last served.
@@ -799,7 +808,7 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x10KubernetesWorker\"=\n" +
 	"\x04Seat\x12\x1b\n" +
 	"\tmember_id\x18\x01 \x01(\x04R\bmemberId\x12\x18\n" +
-	"\alearner\x18\x02 \x01(\bR\alearner\"\xf0\x03\n" +
+	"\alearner\x18\x02 \x01(\bR\alearner\"\x9b\x04\n" +
 	"\n" +
 	"NodeStatus\x12)\n" +
 	"\x10external_address\x18\x01 \x01(\tR\x0fexternalAddress\x12\x18\n" +
@@ -813,7 +822,8 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x14max_etcd_quota_bytes\x18\t \x01(\x03R\x11maxEtcdQuotaBytes\x12%\n" +
 	"\x0eprobes_holders\x18\n" +
 	" \x01(\bR\rprobesHolders\x12.\n" +
-	"\afailing\x18\v \x01(\v2\x14.metropolis.v1.RolesR\afailing\"d\n" +
+	"\afailing\x18\v \x01(\v2\x14.metropolis.v1.RolesR\afailing\x12)\n" +
+	"\x10knows_operations\x18\f \x01(\bR\x0fknowsOperations\"d\n" +
 	"\x0eSettingsStatus\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +

@@ -90,6 +90,8 @@ const (
 	// The node boots that slot once, and keeps it or falls back.
 	TurnStep_TURN_STEP_BOOT     TurnStep = 3
 	TurnStep_TURN_STEP_UNCORDON TurnStep = 4
+	// In the place of BOOT, outside updates: the node goes down, and unless it powers off, returns.
+	TurnStep_TURN_STEP_ACT TurnStep = 5
 )
 
 // Enum value maps for TurnStep.
@@ -100,6 +102,7 @@ var (
 		2: "TURN_STEP_DRAIN",
 		3: "TURN_STEP_BOOT",
 		4: "TURN_STEP_UNCORDON",
+		5: "TURN_STEP_ACT",
 	}
 	TurnStep_value = map[string]int32{
 		"TURN_STEP_UNSPECIFIED": 0,
@@ -107,6 +110,7 @@ var (
 		"TURN_STEP_DRAIN":       2,
 		"TURN_STEP_BOOT":        3,
 		"TURN_STEP_UNCORDON":    4,
+		"TURN_STEP_ACT":         5,
 	}
 )
 
@@ -566,15 +570,19 @@ func (x *Update) GetTurns() []*Turn {
 	return nil
 }
 
-// Turn is one node's way through an update.
+// Turn is one node's way through an update, or another operation.
 type Turn struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	NodeId string                 `protobuf:"bytes,1,opt,name=node_id,json=nodeId,proto3" json:"node_id,omitempty"`
 	Name   string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// Random, so that a report on an earlier turn is never taken for one on this.
-	Attempt       string    `protobuf:"bytes,3,opt,name=attempt,proto3" json:"attempt,omitempty"`
-	Step          TurnStep  `protobuf:"varint,4,opt,name=step,proto3,enum=metropolis.v1.TurnStep" json:"step,omitempty"`
-	EtcdGuard     EtcdGuard `protobuf:"varint,5,opt,name=etcd_guard,json=etcdGuard,proto3,enum=metropolis.v1.EtcdGuard" json:"etcd_guard,omitempty"`
+	Attempt   string    `protobuf:"bytes,3,opt,name=attempt,proto3" json:"attempt,omitempty"`
+	Step      TurnStep  `protobuf:"varint,4,opt,name=step,proto3,enum=metropolis.v1.TurnStep" json:"step,omitempty"`
+	EtcdGuard EtcdGuard `protobuf:"varint,5,opt,name=etcd_guard,json=etcdGuard,proto3,enum=metropolis.v1.EtcdGuard" json:"etcd_guard,omitempty"`
+	// From TURN_STEP_ACT on: the node's boot ID when it was told to go down, and what it ran.
+	BootId        string `protobuf:"bytes,6,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
+	RanController bool   `protobuf:"varint,7,opt,name=ran_controller,json=ranController,proto3" json:"ran_controller,omitempty"`
+	RanWorker     bool   `protobuf:"varint,8,opt,name=ran_worker,json=ranWorker,proto3" json:"ran_worker,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -642,6 +650,27 @@ func (x *Turn) GetEtcdGuard() EtcdGuard {
 		return x.EtcdGuard
 	}
 	return EtcdGuard_ETCD_GUARD_UNSPECIFIED
+}
+
+func (x *Turn) GetBootId() string {
+	if x != nil {
+		return x.BootId
+	}
+	return ""
+}
+
+func (x *Turn) GetRanController() bool {
+	if x != nil {
+		return x.RanController
+	}
+	return false
+}
+
+func (x *Turn) GetRanWorker() bool {
+	if x != nil {
+		return x.RanWorker
+	}
+	return false
 }
 
 // UpdateOrder is what an update asks of one node.
@@ -1459,14 +1488,18 @@ const file_metropolis_v1_update_proto_rawDesc = "" +
 	"\n" +
 	"batch_size\x18\x06 \x01(\rR\tbatchSize\x12#\n" +
 	"\rsnapshot_done\x18\a \x01(\bR\fsnapshotDone\x12)\n" +
-	"\x05turns\x18\b \x03(\v2\x13.metropolis.v1.TurnR\x05turns\"\xb3\x01\n" +
+	"\x05turns\x18\b \x03(\v2\x13.metropolis.v1.TurnR\x05turns\"\x92\x02\n" +
 	"\x04Turn\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
 	"\aattempt\x18\x03 \x01(\tR\aattempt\x12+\n" +
 	"\x04step\x18\x04 \x01(\x0e2\x17.metropolis.v1.TurnStepR\x04step\x127\n" +
 	"\n" +
-	"etcd_guard\x18\x05 \x01(\x0e2\x18.metropolis.v1.EtcdGuardR\tetcdGuard\"S\n" +
+	"etcd_guard\x18\x05 \x01(\x0e2\x18.metropolis.v1.EtcdGuardR\tetcdGuard\x12\x17\n" +
+	"\aboot_id\x18\x06 \x01(\tR\x06bootId\x12%\n" +
+	"\x0eran_controller\x18\a \x01(\bR\rranController\x12\x1d\n" +
+	"\n" +
+	"ran_worker\x18\b \x01(\bR\tranWorker\"S\n" +
 	"\vUpdateOrder\x12\x1b\n" +
 	"\tbundle_id\x18\x01 \x01(\tR\bbundleId\x12'\n" +
 	"\x04turn\x18\x02 \x01(\v2\x13.metropolis.v1.TurnR\x04turn\"p\n" +
@@ -1515,13 +1548,14 @@ const file_metropolis_v1_update_proto_rawDesc = "" +
 	"\x13UPDATE_STATE_PAUSED\x10\x02\x12\x17\n" +
 	"\x13UPDATE_STATE_HALTED\x10\x03\x12\x18\n" +
 	"\x14UPDATE_STATE_ABORTED\x10\x04\x12\x15\n" +
-	"\x11UPDATE_STATE_DONE\x10\x05*{\n" +
+	"\x11UPDATE_STATE_DONE\x10\x05*\x8e\x01\n" +
 	"\bTurnStep\x12\x19\n" +
 	"\x15TURN_STEP_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fTURN_STEP_WRITE\x10\x01\x12\x13\n" +
 	"\x0fTURN_STEP_DRAIN\x10\x02\x12\x12\n" +
 	"\x0eTURN_STEP_BOOT\x10\x03\x12\x16\n" +
-	"\x12TURN_STEP_UNCORDON\x10\x04*Q\n" +
+	"\x12TURN_STEP_UNCORDON\x10\x04\x12\x11\n" +
+	"\rTURN_STEP_ACT\x10\x05*Q\n" +
 	"\tEtcdGuard\x12\x1a\n" +
 	"\x16ETCD_GUARD_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fETCD_GUARD_HOLD\x10\x01\x12\x13\n" +

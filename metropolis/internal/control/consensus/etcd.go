@@ -87,6 +87,9 @@ func (m *Member) etcdArgs(quota int64) []string {
 
 		// With etcd's one, a learner that never catches up would keep out every other.
 		"--max-learners=" + strconv.Itoa(membership.MaxMembers),
+		// After a peer's quick restart etcd can take it for inactive for good, and then refuses every change
+		// of members. The leader probes the members itself before each.
+		"--strict-reconfig-check=false",
 		// The quota does not count the log. By default that keeps 10,000 entries, each of up to 1.5 MiB, and 5 files more.
 		"--snapshot-count=500",
 		"--max-wals=2",

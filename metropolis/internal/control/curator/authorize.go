@@ -66,3 +66,8 @@ func (s *server) asNode(ctx context.Context, handle func(context.Context, *store
 	}
 	return err
 }
+
+// require is for a call that needs more than its method declares.
+func (s *server) require(ctx context.Context, need pb.Permission) error {
+	return s.store.Admitted.Get().Check(rpc.CallerOf(ctx), need)
+}

@@ -40,6 +40,9 @@ func BeginEpoch(ctx context.Context, etcd *clientv3.Client, order *storedv1.Rebu
 		return nil, err
 	}
 	e.batch.DeleteUpdate() // Only the old members had its bundle.
+	if order.GetFromSnapshot() {
+		e.batch.DeleteOperations() // They were asked for long ago, and may have been carried out since.
+	}
 	if err := s.Overwrite(ctx, &e.batch); err != nil {
 		return nil, fmt.Errorf("write the new epoch's records: %w", err)
 	}

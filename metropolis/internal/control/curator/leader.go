@@ -41,8 +41,7 @@ func (s *server) lead(ctx context.Context, _ struct{}) error {
 		supervisor.Start(ctx, "recall", s.liveness.Recall)
 		supervisor.Start(ctx, "suspects", s.liveness.ProbeSuspects(s.kubernetes))
 		supervisor.Start(ctx, "health-events", s.liveness.RecordChanges)
-		supervisor.Start(ctx, "rollout", s.operations.RollOut(term))
-		supervisor.Start(ctx, "update", s.operations.DriveUpdates(term))
+		supervisor.Start(ctx, "operations", s.operations.Drive(term))
 		s.store.RecordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_ELECTION, NodeId: s.nodeID, Message: "its curator is the leader"})
 		<-ctx.Done()
 	}

@@ -67,6 +67,7 @@ func (n *node) startEtcd(members []*pb.Backend) {
 	}
 	config.QuotaBackendBytes, config.CompactHashCheckTime = n.c.quota, time.Second
 	check(t, config.ServerFeatureGate.(featuregate.MutableFeatureGate).Set("CompactHashCheck=true"))
+	config.StrictReconfigCheck = false
 	config.InitialCluster = n.id + "=" + membership.PeerURL(n.id)
 	if members != nil {
 		var peers []string

@@ -11,8 +11,10 @@ import (
 	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/internal/control/consensus/maintenance"
-	"metropolis.local/metropolis/internal/control/curator/membership"
+	"metropolis.local/metropolis/internal/control/curator/disruption"
+	"metropolis.local/metropolis/internal/control/curator/operations"
 	"metropolis.local/metropolis/internal/control/curator/store"
+	"metropolis.local/metropolis/internal/trust/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -49,31 +51,10 @@ func (s *server) describeNodes() []*pb.Node {
 }
 
 func (s *server) DeleteNode(ctx context.Context, request *pb.DeleteNodeRequest) (*pb.DeleteNodeResponse, error) {
-	id, err := store.SelectedID(request.GetNode())
-	if err != nil {
-		return nil, err
-	}
-	alive := s.liveness.ProbeMembers(ctx)
-	return &pb.DeleteNodeResponse{}, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
-		if r.Tombstones[id] != nil || r.Nodes[id].GetState() == pb.NodeState_NODE_STATE_LEAVING {
-			return nil
-		}
-		node, err := r.Select(request.GetNode())
-		if err != nil {
-			return err
-		}
-		if err := membership.CheckDeparture(r, node, alive); err != nil || request.GetDryRun() {
-			return err
-		}
-		if node.GetSeat() == nil {
-			b.DeleteNode(node)
-			return nil
-		}
-		// Its etcd must run on until its removal has committed, and that may need its vote.
-		node.State, node.Roles = pb.NodeState_NODE_STATE_LEAVING, &pb.Roles{}
-		b.PutNode(node)
-		return nil
+	_, op, err := s.operations.Apply(ctx, operations.Change{
+		User: rpc.CallerOf(ctx).Name, Node: request.GetNode(), Delete: true, Drain: request.GetDrain(), DryRun: request.GetDryRun(),
 	})
+	return &pb.DeleteNodeResponse{Operation: op}, err
 }
 
 func (s *server) GetCluster(ctx context.Context, _ *pb.GetClusterRequest) (*pb.GetClusterResponse, error) {
@@ -107,6 +88,6 @@ func (s *server) GetCluster(ctx context.Context, _ *pb.GetClusterRequest) (*pb.G
 			response.RaftLeaderId = id
 		}
 	}
-	response.FailuresTolerated = uint32(max(0, membership.SpareMembers(voters, alive)))
+	response.FailuresTolerated = uint32(max(0, disruption.SpareMembers(voters, alive)))
 	return response, nil
 }

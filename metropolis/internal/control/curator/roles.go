@@ -5,10 +5,8 @@ import (
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
-	"metropolis.local/metropolis/internal/control/curator/membership"
-	"metropolis.local/metropolis/internal/control/curator/store"
+	"metropolis.local/metropolis/internal/control/curator/operations"
 	"metropolis.local/metropolis/internal/trust/rpc"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -16,7 +14,7 @@ import (
 func (s *server) UpdateNodeRoles(ctx context.Context, request *pb.UpdateNodeRolesRequest) (*pb.UpdateNodeRolesResponse, error) {
 	// A member holds every key.
 	if request.ConsensusMember != nil || request.KubernetesController != nil {
-		if err := s.store.Admitted.Get().Check(rpc.CallerOf(ctx), pb.Permission_PERMISSION_ADMIN); err != nil {
+		if err := s.require(ctx, pb.Permission_PERMISSION_ADMIN); err != nil {
 			return nil, err
 		}
 	}
@@ -25,42 +23,26 @@ func (s *server) UpdateNodeRoles(ctx context.Context, request *pb.UpdateNodeRole
 			return nil, err
 		}
 	}
-	var alive map[string]bool
-	if request.ConsensusMember != nil && !request.GetConsensusMember() {
-		alive = s.liveness.ProbeMembers(ctx)
-	}
-	var response pb.UpdateNodeRolesResponse
-	return &response, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
-		node, err := r.Select(request.GetNode())
-		if err != nil {
-			return err
-		}
-		if node.Roles == nil {
-			node.Roles = &pb.Roles{}
-		}
-		setRole(&node.Roles.ConsensusMember, request.ConsensusMember)
-		setRole(&node.Roles.KubernetesController, request.KubernetesController)
-		setRole(&node.Roles.KubernetesWorker, request.KubernetesWorker)
-		response.Node = r.Describe(node)
-		if proto.Equal(node, r.Nodes[node.GetId()]) {
-			return nil
-		}
-		if err := membership.CheckRoles(r, node, alive); err != nil || request.GetDryRun() {
-			return err
-		}
-		b.PutNode(node)
-		return nil
+	node, op, err := s.operations.Apply(ctx, operations.Change{
+		User: rpc.CallerOf(ctx).Name, Node: request.GetNode(), Add: rolesSetTo(request, true), Remove: rolesSetTo(request, false),
+		Drain: request.GetDrain(), DryRun: request.GetDryRun(),
 	})
+	return &pb.UpdateNodeRolesResponse{Node: node, Operation: op}, err
 }
 
-func setRole[Role any](role **Role, hold *bool) {
-	switch {
-	case hold == nil:
-	case !*hold:
-		*role = nil
-	case *role == nil:
-		*role = new(Role)
+func rolesSetTo(request *pb.UpdateNodeRolesRequest, value bool) *pb.Roles {
+	return &pb.Roles{
+		ConsensusMember:      roleIf[pb.Roles_ConsensusMember](request.ConsensusMember, value),
+		KubernetesController: roleIf[pb.Roles_KubernetesController](request.KubernetesController, value),
+		KubernetesWorker:     roleIf[pb.Roles_KubernetesWorker](request.KubernetesWorker, value),
 	}
+}
+
+func roleIf[Role any](field *bool, value bool) *Role {
+	if field != nil && *field == value {
+		return new(Role)
+	}
+	return nil
 }
 
 // ReplaceSeat is how a member with damaged data starts over. It cannot do so under its old member ID: having

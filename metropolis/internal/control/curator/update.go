@@ -49,7 +49,8 @@ func (s *server) GetUpdate(context.Context, *pb.GetUpdateRequest) (*pb.GetUpdate
 }
 
 func (s *server) SetUpdateState(ctx context.Context, request *pb.SetUpdateStateRequest) (*pb.SetUpdateStateResponse, error) {
-	return s.operations.SetUpdateState(ctx, request.GetState())
+	_, err := s.operations.SetState(ctx, rpc.CallerOf(ctx).Name, store.UpdateID, pb.OperationState(request.GetState()))
+	return &pb.SetUpdateStateResponse{Update: s.operations.DescribeUpdate().GetUpdate()}, err
 }
 
 func (s *server) FetchBundle(request *pb.FetchBundleRequest, stream pb.Curator_FetchBundleServer) error {

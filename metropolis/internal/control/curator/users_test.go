@@ -56,9 +56,9 @@ func (c *cluster) look(who *identity.Credentials) error {
 
 func TestWhatEachRoleMayCall(t *testing.T) {
 	c := newCluster(t)
-	reads := []string{"GetCluster", "GetEvents", "GetNodes", "GetSettingsHistory", "GetUpdate", "GetUpkeep", "IssueKubernetesCredential"}
+	reads := []string{"GetCluster", "GetEvents", "GetNodes", "GetSettingsHistory", "GetUpdate", "GetUpkeep", "IssueKubernetesCredential", "ListOperations"}
 	olga := c.addUser("olga", operator)
-	for who, want := range map[*identity.Credentials][]string{c.addUser("vic", viewer): reads, olga: append(slices.Clone(reads), "UpdateNodeRoles")} {
+	for who, want := range map[*identity.Credentials][]string{c.addUser("vic", viewer): reads, olga: append(slices.Clone(reads), "SetOperationState", "StartOperation", "UpdateNodeRoles")} {
 		var got []string
 		for method, err := range c.callEverything(c.as(who)) {
 			if status.Code(err) != codes.PermissionDenied && !strings.HasPrefix(method, "Enrolment/") {

@@ -17,6 +17,7 @@ import (
 	coreinformers "k8s.io/client-go/informers/core/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"metropolis.local/metropolis/internal/kubernetes/drain"
 	"metropolis.local/metropolis/internal/kubernetes/endpoints"
 	"metropolis.local/metropolis/internal/kubernetes/informercache"
 	"metropolis.local/metropolis/internal/trust/identity"
@@ -45,7 +46,7 @@ type nodeReconciler struct {
 func (r *nodeReconciler) run(ctx context.Context) error {
 	var group informercache.Group
 	defer group.Close()
-	nodes, err := informercache.Follow(ctx, &group, coreinformers.NewNodeInformer(r.client, 0, nil), func(n *corev1.Node) { n.Status = corev1.NodeStatus{} })
+	nodes, err := informercache.Follow(ctx, &group, coreinformers.NewNodeInformer(r.client, 0, nil), trimNode)
 	if err != nil {
 		return err
 	}
@@ -61,6 +62,14 @@ func (r *nodeReconciler) run(ctx context.Context) error {
 		case <-ctx.Done():
 			return ctx.Err()
 		}
+	}
+}
+
+// trimNode keeps of the status only whether the Node is Ready.
+func trimNode(node *corev1.Node) {
+	ready := drain.IsReady(node)
+	if node.Status = (corev1.NodeStatus{}); ready {
+		node.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}
 	}
 }
 
@@ -145,6 +154,10 @@ func patchFor(node *corev1.Node, entry *pb.RosterEntry) map[string]any {
 	spec := map[string]any{}
 	if node.Spec.PodCIDR == "" && entry.GetPodCidr() != "" { // once set, it cannot change
 		spec["podCIDR"], spec["podCIDRs"] = entry.GetPodCidr(), []string{entry.GetPodCidr()}
+	}
+	// This mends what an operation could not: it was dropped, its leader was deposed, or it powered the node off.
+	if metav1.HasAnnotation(node.ObjectMeta, identity.CordonAnnotation) && entry.GetMayUncordon() && drain.IsReady(node) {
+		annotations[identity.CordonAnnotation], spec["unschedulable"] = nil, false
 	}
 	if len(labels)+len(annotations)+len(spec) == 0 {
 		return nil

@@ -3,6 +3,7 @@ package drain
 import (
 	"context"
 	"encoding/json"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -52,4 +53,11 @@ func patchIf(ctx context.Context, kube kubernetes.Interface, name string, unsche
 		return nil
 	}
 	return err
+}
+
+// IsReady reports whether a Node has its Ready condition.
+func IsReady(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+	})
 }

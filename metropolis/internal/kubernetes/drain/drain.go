@@ -28,28 +28,29 @@ type Drain struct {
 	Force bool
 	// Dead says that the kubelet is gone, and will never confirm that a pod has stopped.
 	Dead bool
+	// Returning says that the Node will be back. A pod that nothing would replace then stays, and the
+	// drain waits only until its disruption budget would let it go.
+	Returning bool
 	// Warn is told, once each, of what is lost and of what stands in the way.
 	Warn func(string)
 
-	started bool
 	// chosen is fixed by the first Step. A pod that is pinned to the Node ignores the cordon, and
 	// its replacements would otherwise be evicted without end.
 	chosen map[types.UID]bool
 	warned map[string]bool
 }
 
-// Started reports whether the Node may have been cordoned.
-func (d *Drain) Started() bool { return d.started }
-
 // Step cordons the Node and evicts what it can. It describes what remains, or returns "" when done.
 func (d *Drain) Step(ctx context.Context, kube kubernetes.Interface) (string, error) {
-	d.started = true
 	if err := cordon(ctx, kube, d.Node); err != nil {
 		return "", fmt.Errorf("cordoning: %w", err)
 	}
 	pods, err := d.pods(ctx, kube)
 	if err != nil {
 		return "", fmt.Errorf("listing pods: %w", err)
+	}
+	for _, warning := range d.irreplaceable(pods) {
+		d.warn(warning)
 	}
 	var blocked, stopping []string
 	for _, pod := range pods {
@@ -59,7 +60,7 @@ func (d *Drain) Step(ctx context.Context, kube kubernetes.Interface) (string, er
 			return "", fmt.Errorf("evicting pod %s: %w", nameOf(&pod), err)
 		case obstacle != "":
 			blocked = append(blocked, obstacle)
-		default:
+		case !d.spares(&pod):
 			stopping = append(stopping, fmt.Sprintf("pod %s is stopping", nameOf(&pod)))
 		}
 	}
@@ -73,6 +74,30 @@ func (d *Drain) Step(ctx context.Context, kube kubernetes.Interface) (string, er
 	}
 	return strings.Join(remaining, "; "), nil
 }
+
+// Preview returns the warnings with which the drain would begin, and changes nothing.
+func (d Drain) Preview(ctx context.Context, kube kubernetes.Interface) ([]string, error) {
+	pods, err := d.pods(ctx, kube)
+	return d.irreplaceable(pods), err
+}
+
+func (d *Drain) irreplaceable(pods []corev1.Pod) (warnings []string) {
+	for _, pod := range pods {
+		switch {
+		case d.spares(&pod):
+			warnings = append(warnings, fmt.Sprintf("pod %s has no controller to replace it, so it stays, and is down while %s is", nameOf(&pod), d.Node))
+		case isBare(&pod):
+			warnings = append(warnings, fmt.Sprintf("pod %s has no controller to replace it", nameOf(&pod)))
+		}
+	}
+	return warnings
+}
+
+func isBare(pod *corev1.Pod) bool {
+	return pod.DeletionTimestamp == nil && metav1.GetControllerOf(pod) == nil
+}
+
+func (d *Drain) spares(pod *corev1.Pod) bool { return d.Returning && isBare(pod) }
 
 func (d *Drain) pods(ctx context.Context, kube kubernetes.Interface) ([]corev1.Pod, error) {
 	helper := kubectldrain.Helper{Ctx: ctx, Client: kube, Force: true, IgnoreAllDaemonSets: true, DeleteEmptyDirData: true}
@@ -96,6 +121,9 @@ func (d *Drain) remove(ctx context.Context, kube kubernetes.Interface, pod *core
 		return "", nil
 	}
 	options := metav1.DeleteOptions{Preconditions: metav1.NewUIDPreconditions(string(pod.UID))}
+	if d.spares(pod) {
+		options.DryRun = []string{metav1.DryRunAll}
+	}
 	err = evict(ctx, kube, pod, &options)
 	if reason, refused := refusal(err); refused {
 		obstacle = fmt.Sprintf("pod %s cannot be evicted: %s", nameOf(pod), reason)
@@ -103,11 +131,11 @@ func (d *Drain) remove(ctx context.Context, kube kubernetes.Interface, pod *core
 			d.warn(obstacle)
 			return obstacle, nil
 		}
+		if d.spares(pod) {
+			return "", nil
+		}
 		d.warn(obstacle + "; deleting it")
 		err = kube.CoreV1().Pods(pod.Namespace).Delete(ctx, pod.Name, options)
-	}
-	if err == nil && metav1.GetControllerOf(pod) == nil {
-		d.warn(fmt.Sprintf("pod %s has no controller to replace it", nameOf(pod)))
 	}
 	if apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
 		return "", nil

@@ -39,9 +39,9 @@ func TestANodeReportsOnlySettingsThatRunAsApplied(t *testing.T) {
 		r, tree := &Roleserver{Uplink: &uplink.Uplink{}}, supervisor.New(logtree.New())
 		var starts atomic.Int32
 		roleserver := func(ctx context.Context) error {
-			worker := startRole(ctx, "worker", &r.Uplink.Assignment, desiredWorker, readByWorker, func(ctx context.Context, key config.Key) error {
-				settings := followSettings(ctx, &r.Uplink.Assignment, keyed(desiredWorker, key))
-				supervisor.Start(ctx, "kubelet", config.Reading(settings, readByWorker, func(ctx context.Context, s *pb.ClusterSettings) error {
+			worker := startRole(ctx, "worker", &r.Uplink.Assignment, desiredWorker, config.ReadByWorker, func(ctx context.Context, key config.Key) error {
+				settings := followSettings(ctx, &r.Uplink.Assignment, config.ReadByWorker, keyed(desiredWorker, key))
+				supervisor.Start(ctx, "kubelet", config.Reading(settings, config.ReadByWorker, func(ctx context.Context, s *pb.ClusterSettings) error {
 					return pretendKubelet(s.GetExtraArgs().GetKubelet()[0])(ctx)
 				}))
 				starts.Add(1)

@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/internal/kubernetes/worker"
 	"metropolis.local/metropolis/internal/trust/identity"
@@ -65,8 +66,8 @@ func (r *Roleserver) Run(ctx context.Context) error {
 func (r *Roleserver) runEpoch(ctx context.Context, epoch uint64) error {
 	assignment := &r.Uplink.Assignment
 	consensus := startRole(ctx, "consensus", assignment, since(epoch, desiredConsensus), readByNone, r.consensus)
-	controller := startRole(ctx, "controller", assignment, since(epoch, desiredController), readByController, r.controller)
-	worker := startRole(ctx, "worker", assignment, desiredWorker, readByWorker, r.worker)
+	controller := startRole(ctx, "controller", assignment, since(epoch, desiredController), config.ReadByController, r.controller)
+	worker := startRole(ctx, "worker", assignment, desiredWorker, config.ReadByWorker, r.worker)
 	supervisor.Start(ctx, "settings", supervisor.While(assignment, generation, func(ctx context.Context, generation uint64) error {
 		return r.reportApplied(ctx, generation, consensus, controller, worker)
 	}))

@@ -10,8 +10,20 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// Rollback boots the idle slot on trial, like any update. It calls going just before it acts.
-func (u *Updater) Rollback(dryRun bool, going func()) (*pb.RollbackResponse, error) {
+// Rollback boots the idle slot on trial, like any update. Once its checks have passed, and before the
+// node goes down, it calls beforeReboot.
+func (u *Updater) Rollback(dryRun bool, beforeReboot func()) (*pb.RollbackResponse, error) {
+	return u.rollBack(rand.Text(), dryRun, beforeReboot)
+}
+
+// RollBackFor is Rollback for an operation's turn, which learns the result from the node's status.
+func (u *Updater) RollBackFor(attempt string) {
+	if _, err := u.rollBack(attempt, false, func() {}); err != nil {
+		u.report(attempt, pb.SlotPhase_SLOT_PHASE_FAILED, err.Error())
+	}
+}
+
+func (u *Updater) rollBack(attempt string, dryRun bool, beforeReboot func()) (*pb.RollbackResponse, error) {
 	watched := u.Uplink.Assignment.Get().GetWatched()
 	if watched.GetUpdate().GetTurn() != nil || machine.OnTrial() || !u.mu.TryLock() {
 		return nil, errors.New("it is in the middle of an update: see `metroctl cluster update status`")
@@ -31,8 +43,8 @@ func (u *Updater) Rollback(dryRun bool, going func()) (*pb.RollbackResponse, err
 	if dryRun {
 		return response, nil
 	}
-	going()
-	response.Attempt = rand.Text()
+	beforeReboot()
+	response.Attempt = attempt
 	return response, u.try(response.GetAttempt(), pb.EtcdGuard_ETCD_GUARD_UNSPECIFIED)
 }
 

@@ -33,6 +33,7 @@ func (u *Uplink) Status() *pb.NodeStatus {
 		Release:            version.Running(),
 		Slot:               u.Slot.Get(),
 		MaxEtcdQuotaBytes:  u.MaxEtcdQuota,
+		KnowsOperations:    true,
 		ProbesHolders:      true,
 	}
 }

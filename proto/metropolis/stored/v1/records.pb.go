@@ -144,7 +144,12 @@ type Rollout struct {
 	// By generation: the desired settings, and those of overtaken rollouts that some node still has.
 	Settings map[uint64]*v1.ClusterSettings `protobuf:"bytes,2,rep,name=settings,proto3" json:"settings,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// The generation that a node is served, by node ID.
-	Reached       map[string]uint64 `protobuf:"bytes,3,rep,name=reached,proto3" json:"reached,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Reached map[string]uint64 `protobuf:"bytes,3,rep,name=reached,proto3" json:"reached,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The reached nodes whose roles read nothing that the desired generation changes, by node ID.
+	Unaffected map[string]bool `protobuf:"bytes,4,rep,name=unaffected,proto3" json:"unaffected,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Paused     bool            `protobuf:"varint,5,opt,name=paused,proto3" json:"paused,omitempty"`
+	// It brings earlier settings back after an abort, so a node that fails does not halt it.
+	Reverting     bool `protobuf:"varint,6,opt,name=reverting,proto3" json:"reverting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -198,6 +203,27 @@ func (x *Rollout) GetReached() map[string]uint64 {
 		return x.Reached
 	}
 	return nil
+}
+
+func (x *Rollout) GetUnaffected() map[string]bool {
+	if x != nil {
+		return x.Unaffected
+	}
+	return nil
+}
+
+func (x *Rollout) GetPaused() bool {
+	if x != nil {
+		return x.Paused
+	}
+	return false
+}
+
+func (x *Rollout) GetReverting() bool {
+	if x != nil {
+		return x.Reverting
+	}
+	return false
 }
 
 type Ticket struct {
@@ -622,19 +648,27 @@ const file_metropolis_stored_v1_records_proto_rawDesc = "" +
 	"\brecovery\x18\a \x01(\v2\x1e.metropolis.stored.v1.RecoveryR\brecovery\x12\x1d\n" +
 	"\n" +
 	"update_key\x18\b \x01(\tR\tupdateKey\x12%\n" +
-	"\x0erestored_epoch\x18\t \x01(\x04R\rrestoredEpoch\"\xd1\x02\n" +
+	"\x0erestored_epoch\x18\t \x01(\x04R\rrestoredEpoch\"\x95\x04\n" +
 	"\aRollout\x12\x1e\n" +
 	"\n" +
 	"generation\x18\x01 \x01(\x04R\n" +
 	"generation\x12G\n" +
 	"\bsettings\x18\x02 \x03(\v2+.metropolis.stored.v1.Rollout.SettingsEntryR\bsettings\x12D\n" +
-	"\areached\x18\x03 \x03(\v2*.metropolis.stored.v1.Rollout.ReachedEntryR\areached\x1a[\n" +
+	"\areached\x18\x03 \x03(\v2*.metropolis.stored.v1.Rollout.ReachedEntryR\areached\x12M\n" +
+	"\n" +
+	"unaffected\x18\x04 \x03(\v2-.metropolis.stored.v1.Rollout.UnaffectedEntryR\n" +
+	"unaffected\x12\x16\n" +
+	"\x06paused\x18\x05 \x01(\bR\x06paused\x12\x1c\n" +
+	"\treverting\x18\x06 \x01(\bR\treverting\x1a[\n" +
 	"\rSettingsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x124\n" +
 	"\x05value\x18\x02 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\x05value:\x028\x01\x1a:\n" +
 	"\fReachedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"X\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\x1a=\n" +
+	"\x0fUnaffectedEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\bR\x05value:\x028\x01\"X\n" +
 	"\x06Ticket\x12-\n" +
 	"\x06ticket\x18\x01 \x01(\v2\x15.metropolis.v1.TicketR\x06ticket\x12\x1f\n" +
 	"\vsecret_hash\x18\x02 \x01(\fR\n" +
@@ -675,7 +709,7 @@ func file_metropolis_stored_v1_records_proto_rawDescGZIP() []byte {
 	return file_metropolis_stored_v1_records_proto_rawDescData
 }
 
-var file_metropolis_stored_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_metropolis_stored_v1_records_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_metropolis_stored_v1_records_proto_goTypes = []any{
 	(*Cluster)(nil),                 // 0: metropolis.stored.v1.Cluster
 	(*Rollout)(nil),                 // 1: metropolis.stored.v1.Rollout
@@ -688,36 +722,38 @@ var file_metropolis_stored_v1_records_proto_goTypes = []any{
 	(*Founding)(nil),                // 8: metropolis.stored.v1.Founding
 	nil,                             // 9: metropolis.stored.v1.Rollout.SettingsEntry
 	nil,                             // 10: metropolis.stored.v1.Rollout.ReachedEntry
-	(*v1.ClusterSettings)(nil),      // 11: metropolis.v1.ClusterSettings
-	(*v1.ClaimClusterResponse)(nil), // 12: metropolis.v1.ClaimClusterResponse
-	(*Recovery)(nil),                // 13: metropolis.stored.v1.Recovery
-	(*v1.Ticket)(nil),               // 14: metropolis.v1.Ticket
-	(v1.UserRole)(0),                // 15: metropolis.v1.UserRole
-	(*v1.Node)(nil),                 // 16: metropolis.v1.Node
+	nil,                             // 11: metropolis.stored.v1.Rollout.UnaffectedEntry
+	(*v1.ClusterSettings)(nil),      // 12: metropolis.v1.ClusterSettings
+	(*v1.ClaimClusterResponse)(nil), // 13: metropolis.v1.ClaimClusterResponse
+	(*Recovery)(nil),                // 14: metropolis.stored.v1.Recovery
+	(*v1.Ticket)(nil),               // 15: metropolis.v1.Ticket
+	(v1.UserRole)(0),                // 16: metropolis.v1.UserRole
+	(*v1.Node)(nil),                 // 17: metropolis.v1.Node
 }
 var file_metropolis_stored_v1_records_proto_depIdxs = []int32{
-	11, // 0: metropolis.stored.v1.Cluster.settings:type_name -> metropolis.v1.ClusterSettings
-	12, // 1: metropolis.stored.v1.Cluster.claim:type_name -> metropolis.v1.ClaimClusterResponse
+	12, // 0: metropolis.stored.v1.Cluster.settings:type_name -> metropolis.v1.ClusterSettings
+	13, // 1: metropolis.stored.v1.Cluster.claim:type_name -> metropolis.v1.ClaimClusterResponse
 	1,  // 2: metropolis.stored.v1.Cluster.rollout:type_name -> metropolis.stored.v1.Rollout
-	13, // 3: metropolis.stored.v1.Cluster.recovery:type_name -> metropolis.stored.v1.Recovery
+	14, // 3: metropolis.stored.v1.Cluster.recovery:type_name -> metropolis.stored.v1.Recovery
 	9,  // 4: metropolis.stored.v1.Rollout.settings:type_name -> metropolis.stored.v1.Rollout.SettingsEntry
 	10, // 5: metropolis.stored.v1.Rollout.reached:type_name -> metropolis.stored.v1.Rollout.ReachedEntry
-	14, // 6: metropolis.stored.v1.Ticket.ticket:type_name -> metropolis.v1.Ticket
-	15, // 7: metropolis.stored.v1.User.role:type_name -> metropolis.v1.UserRole
-	5,  // 8: metropolis.stored.v1.ClusterPKI.cluster:type_name -> metropolis.stored.v1.Authority
-	5,  // 9: metropolis.stored.v1.ClusterPKI.etcd_peer:type_name -> metropolis.stored.v1.Authority
-	5,  // 10: metropolis.stored.v1.KubernetesPKI.identity:type_name -> metropolis.stored.v1.Authority
-	5,  // 11: metropolis.stored.v1.KubernetesPKI.aggregation:type_name -> metropolis.stored.v1.Authority
-	5,  // 12: metropolis.stored.v1.KubernetesPKI.kubelet_serving:type_name -> metropolis.stored.v1.Authority
-	6,  // 13: metropolis.stored.v1.Founding.pki:type_name -> metropolis.stored.v1.ClusterPKI
-	0,  // 14: metropolis.stored.v1.Founding.cluster:type_name -> metropolis.stored.v1.Cluster
-	16, // 15: metropolis.stored.v1.Founding.node:type_name -> metropolis.v1.Node
-	11, // 16: metropolis.stored.v1.Rollout.SettingsEntry.value:type_name -> metropolis.v1.ClusterSettings
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	11, // 6: metropolis.stored.v1.Rollout.unaffected:type_name -> metropolis.stored.v1.Rollout.UnaffectedEntry
+	15, // 7: metropolis.stored.v1.Ticket.ticket:type_name -> metropolis.v1.Ticket
+	16, // 8: metropolis.stored.v1.User.role:type_name -> metropolis.v1.UserRole
+	5,  // 9: metropolis.stored.v1.ClusterPKI.cluster:type_name -> metropolis.stored.v1.Authority
+	5,  // 10: metropolis.stored.v1.ClusterPKI.etcd_peer:type_name -> metropolis.stored.v1.Authority
+	5,  // 11: metropolis.stored.v1.KubernetesPKI.identity:type_name -> metropolis.stored.v1.Authority
+	5,  // 12: metropolis.stored.v1.KubernetesPKI.aggregation:type_name -> metropolis.stored.v1.Authority
+	5,  // 13: metropolis.stored.v1.KubernetesPKI.kubelet_serving:type_name -> metropolis.stored.v1.Authority
+	6,  // 14: metropolis.stored.v1.Founding.pki:type_name -> metropolis.stored.v1.ClusterPKI
+	0,  // 15: metropolis.stored.v1.Founding.cluster:type_name -> metropolis.stored.v1.Cluster
+	17, // 16: metropolis.stored.v1.Founding.node:type_name -> metropolis.v1.Node
+	12, // 17: metropolis.stored.v1.Rollout.SettingsEntry.value:type_name -> metropolis.v1.ClusterSettings
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_stored_v1_records_proto_init() }
@@ -732,7 +768,7 @@ func file_metropolis_stored_v1_records_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_stored_v1_records_proto_rawDesc), len(file_metropolis_stored_v1_records_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -18,6 +18,7 @@ import (
 	"go.uber.org/zap"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/control/curator/disruption"
 	"metropolis.local/metropolis/internal/control/curator/liveness"
 	"metropolis.local/metropolis/internal/control/curator/membership"
 	"metropolis.local/metropolis/internal/control/curator/store"
@@ -197,6 +198,9 @@ func (m *Maintainer) round(ctx context.Context) (obstacle string, err error) {
 // at the others, so of two that try at once, at least one sees the other. Only urgent work goes
 // ahead while a member is off, when a pause may stall the whole cluster.
 func (m *Maintainer) takeTurn(ctx context.Context, urgent bool) (obstacle string) {
+	if stopping := store.Read(m.store, disruption.Stopping); len(stopping) > 0 && !urgent {
+		return "waiting for an operation on " + m.store.Node(stopping[0]).GetName()
+	}
 	m.update(func(p *progress) { p.busy = true })
 	others := m.surveyOthers(ctx)
 	if i := slices.IndexFunc(others, func(other *pb.MemberUpkeep) bool { return other.GetBusy() || other.GetOff() && !urgent }); i >= 0 {

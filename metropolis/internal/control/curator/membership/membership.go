@@ -20,6 +20,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/control/curator/disruption"
 	"metropolis.local/metropolis/internal/control/curator/liveness"
 	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/ports"
@@ -31,6 +32,8 @@ import (
 // memberPoll paces what etcd has no event for: a learner catching up, a connection settling, a
 // change of raft leader.
 const memberPoll = 300 * time.Millisecond
+
+const stuckAfter = time.Minute
 
 // PeerURL is how etcd knows a node. The host name is the node's ID, so a new address changes
 // nothing in etcd, and a member can always be traced to its node.
@@ -50,12 +53,14 @@ func NewManager(nodeID string, etcd *clientv3.Client, s *store.Store, tracker *l
 }
 
 // Reconciler returns the leader's work for one term.
-func (m *Manager) Reconciler(term store.Term) *Reconciler { return &Reconciler{m, term} }
+func (m *Manager) Reconciler(term store.Term) *Reconciler { return &Reconciler{Manager: m, term: term} }
 
 // A Reconciler makes etcd's members the nodes that should be members.
 type Reconciler struct {
 	*Manager
 	term store.Term
+	// heldUpSince is when the changes that are left first met an obstacle, or zero.
+	heldUpSince time.Time
 }
 
 // Run reconciles until ctx ends, or the term does.
@@ -88,14 +93,30 @@ func (m *Reconciler) Round(ctx context.Context) (unfinished bool, err error) {
 		}
 		if err == nil {
 			supervisor.Log(ctx).Info("changed etcd's members", zap.Stringer("step", step))
+			m.report(ctx, nil)
 			err = m.recordChange(ctx)
 			m.store.RecordEvent(ctx, &pb.Event{Kind: pb.EventKind_EVENT_KIND_MEMBERSHIP, NodeId: step.nodeID, Message: step.outcome()})
 			return true, err
 		}
 		obstacles = append(obstacles, fmt.Sprintf("cannot yet %s: %v", step, err))
 	}
-	supervisor.Note(ctx, strings.Join(obstacles, "; "))
+	m.report(ctx, obstacles)
 	return len(steps) > 0, nil
+}
+
+// report makes the service unready once it has been held up for stuckAfter, which `cluster health` shows.
+func (m *Reconciler) report(ctx context.Context, obstacles []string) {
+	if len(obstacles) == 0 {
+		m.heldUpSince = time.Time{}
+	} else if m.heldUpSince.IsZero() {
+		m.heldUpSince = time.Now()
+	}
+	if why := strings.Join(obstacles, "; "); why != "" && time.Since(m.heldUpSince) >= stuckAfter {
+		supervisor.Unready(ctx, why)
+	} else {
+		supervisor.Note(ctx, why)
+		supervisor.Healthy(ctx)
+	}
 }
 
 // List returns etcd's members by node ID.
@@ -159,7 +180,7 @@ func (m *Reconciler) take(ctx context.Context, step step, members map[string]*pb
 	}
 
 	// A change of members cannot be part of a transaction, so this check is as close as a fence can
-	// get. Behind it, etcd applies one change at a time and has a quorum check of its own.
+	// get. Behind it, etcd applies one change at a time.
 	if err := m.store.CheckTerm(ctx, m.term); err != nil {
 		return err
 	}
@@ -190,13 +211,14 @@ func (m *Reconciler) checkPromotion(ctx context.Context, step step) error {
 
 func (m *Reconciler) checkRemoval(ctx context.Context, step step, members map[string]*pb.Seat) error {
 	alive := m.liveness.ProbeMembers(ctx)
+	available := func(r *store.Records) map[string]bool { return disruption.Available(r, alive) }
 	var staying []string
 	for id, member := range members {
 		if id != step.nodeID && !member.GetLearner() {
 			staying = append(staying, id)
 		}
 	}
-	if SpareMembers(staying, alive) < 0 {
+	if disruption.SpareMembers(staying, store.Read(m.store, available)) < 0 {
 		return errors.New("the other members would have no quorum")
 	}
 	if !alive[step.nodeID] {

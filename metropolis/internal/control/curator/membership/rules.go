@@ -1,12 +1,16 @@
 package membership
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 
+	"metropolis.local/metropolis/internal/control/curator/disruption"
 	"metropolis.local/metropolis/internal/control/curator/store"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -52,10 +56,11 @@ func CheckDeparture(r *store.Records, node *pb.Node, alive map[string]bool) erro
 		return nil
 	}
 	var staying, silent []string
+	available := disruption.Available(r, alive)
 	for id, other := range r.Nodes {
 		if id != node.GetId() && store.IsVoter(other) && store.ShouldBeMember(other) {
 			staying = append(staying, id)
-			if !alive[id] {
+			if !available[id] {
 				silent = append(silent, other.GetName())
 			}
 		}
@@ -64,23 +69,45 @@ func CheckDeparture(r *store.Records, node *pb.Node, alive map[string]bool) erro
 		return status.Errorf(codes.FailedPrecondition,
 			"%s is the last ConsensusMember: give that role to another node first, and let it join", node.GetName())
 	}
-	if SpareMembers(staying, alive) < 0 {
-		slices.Sort(silent)
-		return status.Errorf(codes.FailedPrecondition,
-			"etcd would lose its quorum without %s, since there is no answer from %s: bring back or remove what is down first",
-			node.GetName(), strings.Join(silent, ", "))
+	if disruption.SpareMembers(staying, available) >= 0 {
+		return nil
 	}
+	slices.Sort(silent)
+	for _, id := range disruption.Stopping(r) {
+		available[id] = true
+	}
+	if disruption.SpareMembers(staying, available) >= 0 {
+		return status.Errorf(codes.Aborted, "etcd needs %s until an operation has brought back %s", node.GetName(), strings.Join(silent, ", "))
+	}
+	return status.Errorf(codes.FailedPrecondition,
+		"etcd would lose its quorum without %s, since there is no answer from %s: bring back or remove what is down first",
+		node.GetName(), strings.Join(silent, ", "))
+}
+
+// Delete adds the deletion of a node to b, unless etcd cannot do without it.
+func Delete(r *store.Records, b *store.Batch, node *pb.Node, alive map[string]bool) error {
+	if err := CheckDeparture(r, node, alive); err != nil {
+		return err
+	}
+	if node.GetSeat() == nil {
+		b.DeleteNode(node)
+		return nil
+	}
+	// Its etcd must run on until its removal has committed, and that may need its vote.
+	node = proto.CloneOf(node)
+	node.State, node.Roles = pb.NodeState_NODE_STATE_LEAVING, &pb.Roles{}
+	b.PutNode(node)
 	return nil
 }
 
-// SpareMembers returns how many more of voters can fail before quorum is lost. It is negative if
-// they have none, or are none.
-func SpareMembers(voters []string, alive map[string]bool) int {
-	spare := -(len(voters)/2 + 1)
-	for _, id := range voters {
-		if alive[id] {
-			spare++
-		}
-	}
-	return spare
+// WithRoles returns a copy of node that has gained some roles and lost others.
+func WithRoles(node *pb.Node, add, remove *pb.Roles) *pb.Node {
+	node = proto.CloneOf(node)
+	node.Roles = cmp.Or(node.GetRoles(), &pb.Roles{})
+	proto.Merge(node.Roles, add)
+	remove.ProtoReflect().Range(func(role protoreflect.FieldDescriptor, _ protoreflect.Value) bool {
+		node.Roles.ProtoReflect().Clear(role)
+		return true
+	})
+	return node
 }

@@ -1,5 +1,9 @@
-// Package operations takes the cluster's nodes through a change, a few at a time: an update, or a
-// rollout of settings.
+// Package operations takes nodes out of service and brings them back: for an update, new settings, a
+// reboot, a power-off, a rollback, the loss of the worker role or deletion.
+//
+//	steps.go       the steps that they share, and the procedure that each kind supplies
+//	leader.go      the leader's rounds: work in Kubernetes, observe, advance, store
+//	rollout.go     settings, which need no drain
 //
 // An operation is a record. Pure functions decide its next step, and the leader stores that, fenced.
 // So an operation outlives whoever asked for it, and a new leader resumes where the last one died.

@@ -9,6 +9,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/control/curator/disruption"
 	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/trust/rpc"
 	"metropolis.local/pkg/supervisor"
@@ -16,80 +18,130 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// RollOut returns the leader's work of giving new settings to one node at a time. It keeps no
-// state, so a new leader resumes wherever the last one died.
-func (e *Engine) RollOut(term store.Term) supervisor.Service {
-	return func(ctx context.Context) error {
-		supervisor.Healthy(ctx)
-		return e.store.AtEachChange(ctx, func() (time.Duration, error) {
-			if store.Read(e.store, func(r *store.Records) bool { return r.Cluster.GetRollout() == nil }) {
-				supervisor.Note(ctx, "")
-				return 0, nil
-			}
-			return rpc.HeartbeatInterval, e.stepRollout(ctx, term) // A node that falls silent changes no record.
-		})
-	}
-}
-
-func (e *Engine) stepRollout(ctx context.Context, term store.Term) error {
-	return e.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
-		progress, next := advanceRollout(r, e.liveness.Health)
-		if next != nil {
-			b.PutCluster(next)
+// rollOut is the service that gives new settings to one node at a time. A node acts on its settings by
+// itself and its pods run on, so of the steps of an operation a rollout has only act and verify.
+func (d *driver) rollOut(ctx context.Context) error {
+	supervisor.Healthy(ctx)
+	return d.store.AtEachChange(ctx, func() (time.Duration, error) {
+		rollout := store.Read(d.store, func(r *store.Records) *storedv1.Rollout { return r.Cluster.GetRollout() })
+		if rollout == nil {
+			supervisor.Note(ctx, "")
+			return 0, nil
 		}
-		supervisor.Note(ctx, fmt.Sprintf("at %s %s", progress.GetNode(), progress.GetFailure()))
-		return nil
-	}, term)
+		o := d.observe(ctx)
+		// A node that falls silent changes no record.
+		return rpc.HeartbeatInterval, d.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
+			progress, next := advanceRollout(r, o)
+			if next != nil {
+				b.PutCluster(next)
+			}
+			supervisor.Note(ctx, fmt.Sprintf("at %s %s", progress.GetNode(), cmp.Or(progress.GetFailure(), progress.GetWaiting())))
+			return nil
+		}, d.term)
+	})
 }
 
-// DescribeRollout returns how far the rollout is, or nil if there is none.
+// DescribeRollout returns how far the rollout is, or nil if there is none. It goes by heartbeats, and probes no member.
 func (e *Engine) DescribeRollout(r *store.Records) *pb.Rollout {
-	progress, _ := advanceRollout(r, e.liveness.Health)
+	if r.Cluster.GetRollout() == nil {
+		return nil
+	}
+	o := disruption.Observation{Health: e.liveness.Health, Alive: map[string]bool{}}
+	for id := range r.Nodes {
+		o.Alive[id] = !o.Dead(id)
+	}
+	progress, _ := advanceRollout(r, o)
 	return progress
+}
+
+func (e *Engine) rolloutAsOperation(r *store.Records) *pb.Operation {
+	progress := e.DescribeRollout(r)
+	if progress == nil {
+		return nil
+	}
+	op := &pb.Operation{
+		Id: store.SettingsID, Kind: pb.OperationKind_OPERATION_KIND_SETTINGS, State: running,
+		Subject:   fmt.Sprint("generation ", r.Cluster.GetRollout().GetGeneration()),
+		NodesDone: progress.GetNodesDone(), NodesTotal: progress.GetNodesTotal(),
+	}
+	switch {
+	case r.Cluster.GetRollout().GetPaused():
+		op.State = paused
+	case progress.GetFailure() != "":
+		op.State, op.Failure = halted, progress.GetNode()+": "+progress.GetFailure()
+	case progress.GetNode() != "":
+		op.Waiting = progress.GetNode() + ": " + cmp.Or(progress.GetWaiting(), "it is taking the settings")
+	}
+	return op
+}
+
+// setRolloutState aborts by rolling out the settings from before, so that nodes return to them in turn.
+func setRolloutState(r *store.Records, b *store.Batch, user string, desired pb.OperationState) {
+	cluster := proto.CloneOf(r.Cluster)
+	cluster.Rollout.Paused = desired == paused
+	if desired == aborted {
+		keepInHistory(r, b, user)
+		_, latest := r.DesiredSettings()
+		cluster.Settings.KubernetesMinor = latest.GetKubernetesMinor() // Some controller may have taken it on.
+		cluster = withRollout(r, cluster.GetSettings())
+		cluster.Rollout.Reverting = true
+	}
+	b.PutCluster(cluster)
 }
 
 // advanceRollout returns how far the rollout is, if there is one, and the cluster's next record, if
 // it can go on.
 //
-// It goes on only while every node that it has reached is alive and runs the new settings. A node
-// that is dead before its turn is passed over, and gets them when the rollout is done.
-func advanceRollout(r *store.Records, health func(id string) pb.Health) (*pb.Rollout, *storedv1.Cluster) {
+// The nodes that read nothing of the change get it all at once. It goes on to the next of the others
+// only while each that it has reached is alive and runs the new settings. A node that is dead before
+// its turn is passed over, and gets them when the rollout is done.
+func advanceRollout(r *store.Records, o disruption.Observation) (*pb.Rollout, *storedv1.Cluster) {
 	rollout := r.Cluster.GetRollout()
 	if rollout == nil {
 		return nil, nil
 	}
-	progress := &pb.Rollout{}
-	var unwell, waiting []*pb.Node
+	progress, generation := &pb.Rollout{}, rollout.GetGeneration()
+	var taking, unaffected, waiting []*pb.Node
 	for _, node := range inRolloutOrder(r) {
 		id := node.GetId()
-		switch reached := rollout.GetReached()[id] == rollout.GetGeneration(); {
-		case reached && runsServed(r, id) && health(id) == pb.Health_HEALTH_HEALTHY:
+		switch reached := rollout.GetReached()[id] == generation; {
+		case reached && hasTaken(r, o, id):
 			progress.NodesDone++
 		case reached:
-			unwell = append(unwell, node)
-		case health(id) != pb.Health_HEALTH_HEARTBEAT_TIMEOUT:
+			taking = append(taking, node)
+		case o.Dead(id):
+		case isAffected(r, node):
 			waiting = append(waiting, node)
+		default:
+			unaffected = append(unaffected, node)
 		}
 	}
-	progress.NodesTotal = progress.GetNodesDone() + uint32(len(unwell)+len(waiting))
-
+	progress.NodesTotal = progress.GetNodesDone() + uint32(len(taking)+len(unaffected)+len(waiting))
 	next := proto.CloneOf(r.Cluster)
 	switch {
-	case len(unwell) > 0:
-		id := unwell[0].GetId()
-		progress.Node = unwell[0].GetName()
-		if report := r.Statuses[id].GetSettings(); health(id) == pb.Health_HEALTH_HEARTBEAT_TIMEOUT {
+	case len(taking) > 0:
+		id := taking[0].GetId()
+		progress.Node = taking[0].GetName()
+		if report := r.Statuses[id].GetSettings(); o.Dead(id) {
 			progress.Failure = "its heartbeats have stopped"
-		} else if report.GetGeneration() == rollout.GetGeneration() {
+		} else if report.GetGeneration() == generation {
 			progress.Failure = report.GetFailure()
 		}
 		return progress, nil
+	case rollout.GetPaused():
+		progress.Waiting = "it is paused: see `metroctl operation resume`"
+		return progress, nil
 	case len(waiting) > 0:
 		id := waiting[0].GetId()
-		if progress.Node = waiting[0].GetName(); health(id) != pb.Health_HEALTH_HEALTHY || rebootsForUpdate(r) {
+		progress.Node, progress.Waiting = waiting[0].GetName(), disruption.Obstacle(r, o, rolloutRequest(r, id))
+		if progress.GetWaiting() != "" || o.Health(id) != pb.Health_HEALTH_HEALTHY {
 			return progress, nil
 		}
-		proto.Merge(next.Rollout, &storedv1.Rollout{Reached: map[string]uint64{id: rollout.GetGeneration()}})
+		proto.Merge(next.Rollout, &storedv1.Rollout{Reached: map[string]uint64{id: generation}})
+	case len(unaffected) > 0:
+		for _, node := range unaffected {
+			proto.Merge(next.Rollout, &storedv1.Rollout{Reached: map[string]uint64{node.GetId(): generation}, Unaffected: map[string]bool{node.GetId(): true}})
+		}
 	case progress.GetNodesDone() == 0:
 		return progress, nil // No node is alive to try them.
 	default:
@@ -99,23 +151,42 @@ func advanceRollout(r *store.Records, health func(id string) pb.Health) (*pb.Rol
 	return progress, next
 }
 
-// rebootsForUpdate reports whether an update has a node down. New settings must not take a second.
-func rebootsForUpdate(r *store.Records) bool {
-	return slices.ContainsFunc(r.Update.GetTurns(), func(turn *pb.Turn) bool { return turn.GetStep() == pb.TurnStep_TURN_STEP_BOOT })
+// isAffected also counts a node that has the change from an overtaken rollout, which it may be failing with.
+func isAffected(r *store.Records, node *pb.Node) bool {
+	_, desired := r.DesiredSettings()
+	_, served := r.ServedSettings(node.GetId())
+	// A release from before operations restarts its roles for settings that they do not read.
+	return !r.Statuses[node.GetId()].GetKnowsOperations() ||
+		config.Affects(node.GetRoles(), served, desired) || config.Affects(node.GetRoles(), r.Cluster.GetSettings(), desired)
 }
 
-// runsServed reports whether a node has said that it runs the settings that it is served.
-func runsServed(r *store.Records, id string) bool {
-	generation, _ := r.ServedSettings(id)
-	report := r.Statuses[id].GetSettings()
-	return report.GetRunning() && report.GetGeneration() == generation
+// hasTaken reports whether a node that the rollout has reached lets it go on.
+func hasTaken(r *store.Records, o disruption.Observation, id string) bool {
+	rollout, report := r.Cluster.GetRollout(), r.Statuses[id].GetSettings()
+	heard := report.GetGeneration() == rollout.GetGeneration()
+	switch {
+	case rollout.GetUnaffected()[id]:
+		return heard || o.Dead(id)
+	case rollout.GetReverting() && (heard && report.GetFailure() != "" || o.Dead(id)):
+		return true
+	}
+	return r.RunsServedSettings(id) && o.Health(id) == pb.Health_HEALTH_HEALTHY
+}
+
+func rolloutRequest(r *store.Records, nodeID string) disruption.Request {
+	request := disruption.Request{OperationID: store.SettingsID, NodeID: nodeID}
+	_, desired := r.DesiredSettings()
+	if _, served := r.ServedSettings(nodeID); disruption.RestartsEtcd(served, desired) {
+		request.Margin = disruption.Quorum
+	}
+	return request
 }
 
 // inRolloutOrder puts first the nodes that are already broken, since the new settings may be their
 // cure, and then the members, since workers cannot come up without them.
 func inRolloutOrder(r *store.Records) []*pb.Node {
 	rank := func(node *pb.Node) (n int) {
-		if runsServed(r, node.GetId()) {
+		if r.RunsServedSettings(node.GetId()) {
 			n += 2
 		}
 		if node.GetSeat() == nil {

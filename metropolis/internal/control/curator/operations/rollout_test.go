@@ -3,12 +3,14 @@ package operations
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 
 	"google.golang.org/protobuf/proto"
 
 	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/control/curator/disruption"
 	"metropolis.local/metropolis/internal/control/curator/store"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -33,10 +35,10 @@ func TestRolloutBreaksOneNodeAtMost(t *testing.T) {
 		}
 		report := func(id string) {
 			generation, _ := r.ServedSettings(id)
-			r.Statuses[id] = &pb.NodeStatus{Settings: &pb.SettingsStatus{Generation: generation, Running: !isBad(id)}}
+			r.Statuses[id] = &pb.NodeStatus{KnowsOperations: true, Settings: &pb.SettingsStatus{Generation: generation, Running: !isBad(id)}}
 		}
 		for _, id := range ids {
-			r.Nodes[id] = &pb.Node{Id: id, Name: id, State: pb.NodeState_NODE_STATE_UP}
+			r.Nodes[id] = &pb.Node{Id: id, Name: id, State: pb.NodeState_NODE_STATE_UP, Roles: roles("kw")}
 			report(id)
 		}
 		for step := range 200 {
@@ -46,9 +48,9 @@ func TestRolloutBreaksOneNodeAtMost(t *testing.T) {
 				r.Cluster = must(withDesired(r, withPassword("good")))
 			}
 			report(ids[random.IntN(4)])
-			if _, next := advanceRollout(r, func(id string) pb.Health {
+			if _, next := advanceRollout(r, disruption.Observation{Health: func(id string) pb.Health {
 				return map[bool]pb.Health{false: pb.Health_HEALTH_HEALTHY, true: pb.Health_HEALTH_HEARTBEAT_TIMEOUT}[id == "dead"]
-			}); next != nil {
+			}}); next != nil {
 				r.Cluster = next
 			}
 			broken := 0
@@ -67,15 +69,63 @@ func TestRolloutBreaksOneNodeAtMost(t *testing.T) {
 	}
 }
 
-func TestRolloutWaitsForANodeThatAnUpdateReboots(t *testing.T) {
-	r := store.NewRecords()
-	r.Cluster = &storedv1.Cluster{Settings: withPassword("old")}
-	r.Nodes["a"] = &pb.Node{Id: "a", Name: "a", State: pb.NodeState_NODE_STATE_UP}
-	r.Cluster = must(withDesired(r, withPassword("new")))
-	for step, goesOn := range map[pb.TurnStep]bool{pb.TurnStep_TURN_STEP_BOOT: false, pb.TurnStep_TURN_STEP_UNCORDON: true} {
-		r.Update = &pb.Update{Turns: []*pb.Turn{{NodeId: "b", Step: step}}}
-		if _, next := advanceRollout(r, func(string) pb.Health { return pb.Health_HEALTH_HEALTHY }); (next != nil) != goesOn {
-			t.Errorf("at %s, the next record is %v", step, next)
+// rollOut runs a rollout for as long as it moves. The nodes that are broken fail with any settings.
+func (f *fleet) rollOut(change func(*pb.ClusterSettings), broken ...string) *pb.Rollout {
+	if change != nil {
+		_, settings := f.DesiredSettings()
+		settings = proto.CloneOf(settings)
+		change(settings)
+		f.Cluster = withRollout(f.Records, settings)
+	}
+	for {
+		for id, status := range f.Statuses {
+			generation, _ := f.ServedSettings(id)
+			if status.Settings = (&pb.SettingsStatus{Generation: generation, Running: true}); slices.Contains(broken, id) {
+				status.Settings = &pb.SettingsStatus{Generation: generation, Failure: "it is broken"}
+			}
 		}
+		progress, next := advanceRollout(f.Records, f.observe())
+		if next == nil {
+			return progress
+		}
+		f.Cluster = next
+	}
+}
+
+func TestABrokenWorkerBlocksOnlyWhatItReads(t *testing.T) {
+	f := newFleet(3, 2)
+	apiserver := func(s *pb.ClusterSettings) { s.ExtraArgs = &pb.ClusterSettings_ExtraArgs{Apiserver: []string{"--v=2"}} }
+	if left := f.rollOut(apiserver, "w0"); left != nil {
+		t.Errorf("a flag of the apiserver's is held up: %v", left)
+	}
+	if left := f.rollOut(func(s *pb.ClusterSettings) { s.Registries = withPassword("new").GetRegistries() }, "w0"); left.GetFailure() != "it is broken" {
+		t.Errorf("a registry is not held up: %v", left)
+	}
+	f.Update = must(newUpdate(f.Records, manifestOf(releaseOf("v1.1", "v3.7.0")), 1, f.observe()))
+	if f.Update.SnapshotDone = true; len(f.advance(store.UpdateID, findings{}).GetTurns()) == 0 {
+		t.Errorf("an update, which may be the cure, does not begin: %v", f.Update)
+	}
+	f.Update, f.Cluster = nil, withRollout(f.Records, f.Cluster.GetSettings())
+	if f.Cluster.Rollout.Reverting = true; f.rollOut(nil, "w0") != nil {
+		t.Errorf("an abort does not end it: %v", f.Cluster)
+	}
+}
+
+func TestSettingsRestartEtcdOnlyWithinTheQuorum(t *testing.T) {
+	grow := func(s *pb.ClusterSettings) { s.Etcd.QuotaBytes *= 2 }
+	f := newFleet(3, 1)
+	f.down["m2"] = true
+	if left := f.rollOut(grow); !strings.Contains(left.GetWaiting(), "no quorum without m0 while m2 is down") {
+		t.Errorf("with one of three off: %v", left)
+	}
+	f.down["m2"], f.Update = false, &pb.Update{Turns: []*pb.Turn{{NodeId: "w0", Name: "w0", Step: pb.TurnStep_TURN_STEP_BOOT}}}
+	if left := f.rollOut(nil); left.GetWaiting() != "the operation update is at w0" {
+		t.Errorf("while an update reboots a node: %v", left)
+	}
+	if f.Update = nil; f.rollOut(nil) != nil {
+		t.Errorf("with all well: %v", f.Cluster)
+	}
+	if left := newFleet(2, 1).rollOut(grow); left != nil {
+		t.Errorf("with two members: %v", left)
 	}
 }

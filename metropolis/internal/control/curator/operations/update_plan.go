@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 
+	"metropolis.local/metropolis/internal/control/curator/disruption"
 	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/system/bundle"
 	"metropolis.local/metropolis/internal/version"
@@ -15,14 +16,7 @@ import (
 // maxBatch keeps an update's record, which lists the nodes that are under way, small.
 const maxBatch = 500
 
-// observation is what the records do not say about the nodes.
-type observation struct {
-	health func(id string) pb.Health
-	// alive has the members that answered a probe just now.
-	alive map[string]bool
-}
-
-// upNodes returns the nodes that an update concerns: the members first, and each kind by name.
+// upNodes returns the nodes that an operation can concern. Controllers come before other members, and each kind by name.
 func upNodes(r *store.Records) (members, others []*pb.Node) {
 	for _, node := range r.Nodes {
 		switch {
@@ -35,6 +29,9 @@ func upNodes(r *store.Records) (members, others []*pb.Node) {
 	}
 	byName := func(a, b *pb.Node) int { return cmp.Compare(a.GetName(), b.GetName()) }
 	slices.SortFunc(members, byName)
+	slices.SortStableFunc(members, func(a, b *pb.Node) int {
+		return compareBool(a.GetRoles().GetKubernetesController() == nil, b.GetRoles().GetKubernetesController() == nil)
+	})
 	slices.SortFunc(others, byName)
 	return members, others
 }
@@ -113,7 +110,7 @@ func countWorkers(r *store.Records) (n int) {
 }
 
 // newUpdate returns the record of an update to a bundle, or says why there can be none now.
-func newUpdate(r *store.Records, m *bundle.Manifest, batchSize uint32, o observation) (*pb.Update, error) {
+func newUpdate(r *store.Records, m *bundle.Manifest, batchSize uint32, o disruption.Observation) (*pb.Update, error) {
 	_, settings := r.DesiredSettings()
 	if signer := m.Signer(); signer != r.Cluster.GetUpdateKey() && !slices.Contains(settings.GetUpdates().GetKeys(), signer) {
 		return nil, fmt.Errorf("the bundle is signed by %s, which the cluster does not trust: if it should, add that to updates.keys with `metroctl cluster config`", signer)
@@ -129,7 +126,7 @@ func newUpdate(r *store.Records, m *bundle.Manifest, batchSize uint32, o observa
 	if err := checkSkew(r, m.GetRelease()); err != nil {
 		return nil, err
 	}
-	if why := whyNoReboot(r, o, nil); why != "" {
+	if why := disruption.Obstacle(r, o, disruption.Request{OperationID: store.UpdateID, Margin: disruption.EveryMember, Starting: true, Urgent: true}); why != "" {
 		return nil, fmt.Errorf("the cluster is not fit to update: %s; see `metroctl cluster health`", why)
 	}
 	if _, others := upNodes(r); batchSize == 0 {
@@ -174,31 +171,13 @@ func etcdGuard(r *store.Records, node *pb.Node, to *pb.Release) pb.EtcdGuard {
 	return pb.EtcdGuard_ETCD_GUARD_HOLD
 }
 
-// whyNoReboot says why no node may reboot now, or is empty. It asks more than a quorum: every member must
-// be well, so that a reboot never takes the last spare one. The member whose turn it is may be excused.
-func whyNoReboot(r *store.Records, o observation, excused *pb.Turn) string {
-	if r.Cluster.GetRollout() != nil {
-		return "new settings are being rolled out"
+// compareBool puts false first.
+func compareBool(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case b:
+		return -1
 	}
-	members, others := upNodes(r)
-	for _, node := range slices.Concat(members, others) {
-		id := node.GetId()
-		switch {
-		case store.ShouldBeMember(node) != store.IsVoter(node) || node.GetSeat().GetLearner():
-			return node.GetName() + " is joining or leaving etcd"
-		case node.GetSeat() == nil || id == excused.GetNodeId():
-		case !o.alive[id] || o.health(id) != pb.Health_HEALTH_HEALTHY:
-			return "the member " + node.GetName() + " does not answer"
-		case !runsRoles(r, node):
-			return "the member " + node.GetName() + " does not run all its roles steadily"
-		}
-	}
-	return ""
-}
-
-func runsRoles(r *store.Records, node *pb.Node) bool {
-	desired, running := node.GetRoles(), r.Statuses[node.GetId()].GetRunning()
-	return runsServed(r, node.GetId()) &&
-		(desired.GetKubernetesController() == nil || running.GetKubernetesController() != nil) &&
-		(desired.GetKubernetesWorker() == nil || running.GetKubernetesWorker() != nil)
+	return 1
 }

@@ -8,58 +8,9 @@ import (
 	"strings"
 	"testing"
 
-	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/control/curator/store"
-	"metropolis.local/metropolis/internal/system/bundle"
-	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
-
-func releaseOf(version, etcd string) *pb.Release {
-	return &pb.Release{Version: version, Kubernetes: "v1.37.0", Etcd: etcd}
-}
-
-func manifestOf(release *pb.Release) *bundle.Manifest {
-	return &bundle.Manifest{BundleManifest: &pb.BundleManifest{Release: release}, Signed: &pb.SignedManifest{Manifest: []byte(release.GetVersion())}}
-}
-
-// fleet is records without etcd, and nodes that do as they are told.
-type fleet struct {
-	*store.Records
-	down map[string]bool
-}
-
-// newFleet has the members m0, m1, ... and the workers w0, w1, ...
-func newFleet(members, workers int) *fleet {
-	f := &fleet{Records: store.NewRecords(), down: map[string]bool{}}
-	f.Cluster = &storedv1.Cluster{Settings: config.Default(), UpdateKey: manifestOf(nil).Signer()}
-	for i := range members + workers {
-		node := &pb.Node{Name: fmt.Sprint("w", i-members), State: pb.NodeState_NODE_STATE_UP, Roles: roles("kw")}
-		if i < members {
-			node.Name, node.Roles, node.Seat = fmt.Sprint("m", i), roles("cm kc"), &pb.Seat{}
-		}
-		node.Id = node.GetName()
-		f.Nodes[node.GetId()] = node
-		f.run(node.GetId(), releaseOf("v1.0", "v3.7.0"), nil)
-	}
-	return f
-}
-
-func (f *fleet) run(id string, release *pb.Release, slot *pb.SlotStatus) {
-	f.Statuses[id] = &pb.NodeStatus{
-		Version: release.GetVersion(), Release: release, Slot: slot, Running: f.Nodes[id].GetRoles(), Settings: &pb.SettingsStatus{Running: true},
-	}
-}
-
-func (f *fleet) observe() observation {
-	alive := map[string]bool{}
-	for id := range f.Nodes {
-		alive[id] = !f.down[id]
-	}
-	return observation{alive: alive, health: func(id string) pb.Health {
-		return map[bool]pb.Health{true: pb.Health_HEALTH_HEALTHY, false: pb.Health_HEALTH_HEARTBEAT_TIMEOUT}[alive[id]]
-	}}
-}
 
 // obey has a node take one step of its turn.
 func (f *fleet) obey(id string, good bool) {
@@ -99,7 +50,7 @@ func TestUpdateIsSafeAndEnds(t *testing.T) {
 			}
 			f.obey(ids[random.IntN(len(ids))], good)
 			before, blocked := f.Update, random.IntN(3) == 0
-			f.Update = advanceUpdate(f.Records, f.observe(), func(*pb.Turn) findings { return findings{obstacle: map[bool]string{true: "a budget"}[blocked]} })
+			f.advance(store.UpdateID, findings{obstacle: map[bool]string{true: "a budget"}[blocked]})
 
 			for _, turn := range f.Update.GetTurns() {
 				id := turn.GetNodeId()
@@ -140,7 +91,6 @@ func TestUpdatePlanAndRefusals(t *testing.T) {
 		"w3 cannot take this bundle":    func(f *fleet) { f.run("w3", releaseOf("v1.2", "v3.8.0"), nil) },
 		"the second of two members":     func(f *fleet) { delete(f.Nodes, "m2") },
 		"still on Kubernetes 1.35":      func(f *fleet) { f.Cluster.Settings.KubernetesMinor = "1.35" },
-		"settings are being rolled out": func(f *fleet) { f.Cluster = withRollout(f.Records, config.Default()) },
 		"is running: wait for it":       func(f *fleet) { f.Update = &pb.Update{State: pb.UpdateState_UPDATE_STATE_RUNNING} },
 		"w0 has yet to finish its turn": func(f *fleet) { f.Update = &pb.Update{Turns: []*pb.Turn{{Name: "w0"}}} },
 	} {
@@ -149,7 +99,7 @@ func TestUpdatePlanAndRefusals(t *testing.T) {
 		update, err := newUpdate(f.Records, next, 2, f.observe())
 		got := fmt.Sprint(err)
 		if err == nil {
-			plan := describePlan(f.Records, update, f.observe().health)
+			plan := describePlan(f.Records, update, f.observe().Health)
 			got = ""
 			for _, batch := range plan.GetBatches() {
 				got += fmt.Sprint(batch.GetNodes(), " ")
@@ -165,8 +115,43 @@ func TestUpdatePlanAndRefusals(t *testing.T) {
 func TestTurnThatHangsHalts(t *testing.T) {
 	f := newFleet(1, 0)
 	f.Update = &pb.Update{State: pb.UpdateState_UPDATE_STATE_RUNNING, Turns: []*pb.Turn{{NodeId: "m0", Name: "m0", Step: pb.TurnStep_TURN_STEP_BOOT}}}
-	f.Update = advanceUpdate(f.Records, f.observe(), func(*pb.Turn) findings { return findings{age: stepTimeout + 1} })
+	f.advance(store.UpdateID, findings{age: stepTimeout + 1})
 	if f.Update.GetState() != pb.UpdateState_UPDATE_STATE_HALTED || f.Update.GetFailure() != "m0: gave up after 30m0s: it is rebooting" {
 		t.Errorf("got %v", f.Update)
+	}
+}
+
+func TestControllersTakeOnANewMinorBeforeAnyOtherWorkerIsUpdated(t *testing.T) {
+	f := newFleet(3, 2)
+	next := &pb.Release{Version: "v1.1", Kubernetes: "v1.38.0", Etcd: "v3.7.0"}
+	f.Update = &pb.Update{State: pb.UpdateState_UPDATE_STATE_RUNNING, Release: next, SnapshotDone: true}
+	for _, id := range []string{"m0", "m1", "m2"} {
+		f.run(id, next, nil)
+	}
+	if op := f.advance(store.UpdateID, findings{}); len(op.GetTurns()) > 0 || !strings.Contains(op.GetWaiting(), "Kubernetes 1.38") {
+		t.Fatalf("while the controllers emulate 1.37: %v", op)
+	}
+	f.Cluster.Settings.KubernetesMinor = "1.38"
+	if op := f.advance(store.UpdateID, findings{}); len(op.GetTurns()) != 1 {
+		t.Errorf("once they have stopped: %v", op)
+	}
+}
+
+func TestAnUpdateSparesTheOnlyControllerThatWorks(t *testing.T) {
+	f := newFleet(3, 1)
+	f.Update = &pb.Update{State: pb.UpdateState_UPDATE_STATE_RUNNING, Release: releaseOf("v1.1", "v3.7.0"), SnapshotDone: true}
+	f.Statuses["m1"].Failing = roles("kc")
+	if op := f.advance(store.UpdateID, findings{}); len(op.GetTurns()) > 0 || !strings.Contains(op.GetWaiting(), "m1 does not run") {
+		t.Errorf("while m1 fails: %v", op)
+	}
+}
+
+func TestADeadWorkerIsNowhereToDrainTo(t *testing.T) {
+	f := newFleet(1, 2)
+	reboot := &pb.Operation{Kind: pb.OperationKind_OPERATION_KIND_REBOOT}
+	for _, dead := range []bool{false, true} {
+		if f.down["w1"] = dead; drains(f.Records, f.observe().Health, reboot, "w0") == dead {
+			t.Errorf("w1 is dead: %v, and w0 is drained: %v", dead, dead)
+		}
 	}
 }

@@ -32,6 +32,17 @@ func (b *Batch) PutUpdate(update *pb.Update) { b.put(updateKey, update) }
 // DeleteUpdate forgets the latest update.
 func (b *Batch) DeleteUpdate() { b.delete(updateKey) }
 
+// PutOperation stores an operation other than an update or a rollout.
+func (b *Batch) PutOperation(op *pb.Operation) { b.put(operationKey+op.GetId(), op) }
+
+// DeleteOperation forgets one.
+func (b *Batch) DeleteOperation(id string) { b.delete(operationKey + id) }
+
+// DeleteOperations forgets them all.
+func (b *Batch) DeleteOperations() {
+	b.ops = append(b.ops, clientv3.OpDelete(operationKey, clientv3.WithPrefix()))
+}
+
 // PutNode stores a node's record, which must not hold its status.
 func (b *Batch) PutNode(node *pb.Node) { b.put(nodeKey+node.GetId(), node) }
 

@@ -30,6 +30,7 @@ type Records struct {
 	Tombstones map[string]*storedv1.Tombstone
 	Tickets    map[string]*storedv1.Ticket
 	Users      map[string]*storedv1.User
+	Operations map[string]*pb.Operation
 	// These are by name.
 	Invitations map[string]*storedv1.Invitation
 	Revoked     map[string]*storedv1.Tombstone
@@ -45,6 +46,7 @@ func NewRecords() *Records {
 		Tombstones: map[string]*storedv1.Tombstone{},
 		Tickets:    map[string]*storedv1.Ticket{},
 		Users:      map[string]*storedv1.User{},
+		Operations: map[string]*pb.Operation{},
 
 		Invitations: map[string]*storedv1.Invitation{},
 		Revoked:     map[string]*storedv1.Tombstone{},
@@ -87,6 +89,8 @@ func (r *Records) apply(kv *mvccpb.KeyValue, deleted bool) error {
 		err = decode(r.Revoked, id, &storedv1.Tombstone{}, kv.Value, deleted)
 	case kind == pastSettingsKey:
 		err = decode(r.pastSettings, id, &pb.PastSettings{}, kv.Value, deleted)
+	case kind == operationKey:
+		err = decode(r.Operations, id, &pb.Operation{}, kv.Value, deleted)
 	case kind == userKey:
 		err = decode(r.Users, id, &storedv1.User{}, kv.Value, deleted)
 	}
@@ -204,30 +208,6 @@ func EnrolledIDs(r *Records) (ids []string) {
 
 // IsWorker reports whether node should be a worker.
 func IsWorker(node *pb.Node) bool { return node.GetRoles().GetKubernetesWorker() != nil }
-
-// UnderWay reports whether an update has yet to end.
-func UnderWay(u *pb.Update) bool {
-	return u != nil && u.GetState() != pb.UpdateState_UPDATE_STATE_DONE && u.GetState() != pb.UpdateState_UPDATE_STATE_ABORTED
-}
-
-// TurnOf returns a node's progress in an update, or nil if the update is not at that node.
-func TurnOf(u *pb.Update, id string) *pb.Turn {
-	for _, turn := range u.GetTurns() {
-		if turn.GetNodeId() == id {
-			return turn
-		}
-	}
-	return nil
-}
-
-// UpdateOrder returns what the update asks of a node, or nil.
-func (r *Records) UpdateOrder(id string) *pb.UpdateOrder {
-	turn := TurnOf(r.Update, id)
-	if turn == nil && (!UnderWay(r.Update) || r.Nodes[id].GetSeat() == nil) {
-		return nil
-	}
-	return &pb.UpdateOrder{BundleId: r.Update.GetBundleId(), Turn: turn}
-}
 
 // SettingsHistory returns the settings that users have replaced, the oldest first.
 func (r *Records) SettingsHistory() []*pb.PastSettings {

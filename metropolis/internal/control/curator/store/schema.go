@@ -16,6 +16,7 @@ const (
 	tombstoneKey  = recordsPrefix + "tombstones/" // storedv1.Tombstone
 	ticketKey     = recordsPrefix + "tickets/"    // storedv1.Ticket
 	userKey       = recordsPrefix + "users/"      // storedv1.User
+	operationKey  = recordsPrefix + "operations/" // pb.Operation, other than an update or a rollout
 	// A name takes the place of the ID.
 	invitationKey = recordsPrefix + "invitations/" // storedv1.Invitation
 	revokedKey    = recordsPrefix + "revoked/"     // storedv1.Tombstone

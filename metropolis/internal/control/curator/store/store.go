@@ -13,6 +13,7 @@ import (
 	"maps"
 	"path"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -108,8 +109,16 @@ func (s *Store) apply(events []*clientv3.Event) error {
 	var touched []string
 	usersTouched := false
 	for _, e := range events {
+		// An operation changes the views of the nodes that it is at, and of those that it has just left.
+		turnsChange := string(e.Kv.Key) == updateKey || strings.HasPrefix(string(e.Kv.Key), operationKey)
+		if turnsChange {
+			touched = append(touched, s.records.nodesInTurn()...)
+		}
 		if err := s.records.apply(e.Kv, e.Type == clientv3.EventTypeDelete); err != nil {
 			return err
+		}
+		if turnsChange {
+			touched = append(touched, s.records.nodesInTurn()...)
 		}
 		if kind, id := path.Split(string(e.Kv.Key)); kind == nodeKey || kind == statusKey {
 			touched = append(touched, id)

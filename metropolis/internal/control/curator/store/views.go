@@ -43,7 +43,7 @@ func (v *views) publish(r *Records, touched []string) {
 	membersTouched := false
 	for _, id := range touched {
 		node := r.Nodes[id]
-		peers[id], roster[id] = peerOf(node, r.Statuses[id]), rosterEntryOf(node, r.Statuses[id])
+		peers[id], roster[id] = peerOf(node, r.Statuses[id]), rosterEntryOf(r, node)
 		membersTouched = membersTouched || node.GetSeat() != nil || BackendOf(v.Backends.Get(), id) != nil
 	}
 	// A member hears of the others before it hears that it is one itself.
@@ -78,7 +78,10 @@ func (v *views) publishNode(r *Records, id string) {
 	if node.GetRoles().GetKubernetesWorker() == nil {
 		settings = config.HidePasswords(settings)
 	}
-	view.Set(&pb.WatchNodeResponse{Position: r.Position(), Node: r.Describe(node), Settings: settings, SettingsGeneration: generation, Update: r.UpdateOrder(id)})
+	view.Set(&pb.WatchNodeResponse{
+		Position: r.Position(), Node: r.Describe(node), Settings: settings, SettingsGeneration: generation,
+		Update: r.UpdateOrder(id), Power: r.PowerOrder(id),
+	})
 }
 
 // publishUsers brings the views of the users up to r.
@@ -164,11 +167,11 @@ func announcingOf(node *pb.Node, report *pb.NodeStatus) pb.Announcing {
 	return pb.Announcing_ANNOUNCING_UNSPECIFIED
 }
 
-func rosterEntryOf(node *pb.Node, report *pb.NodeStatus) *pb.RosterEntry {
+func rosterEntryOf(r *Records, node *pb.Node) *pb.RosterEntry {
 	if !IsEnrolled(node) {
 		return nil
 	}
-	roles := &pb.Roles{}
+	roles, report := &pb.Roles{}, r.Statuses[node.GetId()]
 	proto.Merge(roles, node.GetRoles())
 	if node.GetSeat() != nil {
 		roles.ConsensusMember = &pb.Roles_ConsensusMember{}
@@ -176,6 +179,7 @@ func rosterEntryOf(node *pb.Node, report *pb.NodeStatus) *pb.RosterEntry {
 	return &pb.RosterEntry{
 		NodeId: node.GetId(), Name: node.GetName(), Roles: roles, Labels: node.GetLabels(), PodCidr: node.GetPodCidr(),
 		Address:     report.GetExternalAddress(),
+		MayUncordon: !r.needsCordon(node.GetId()),
 		NeedsLeases: report.GetVersion() != "" && announcingOf(node, report) == pb.Announcing_ANNOUNCING_UNSPECIFIED,
 	}
 }
