@@ -3,14 +3,9 @@ package cli
 import (
 	"context"
 	"fmt"
-	"sync"
 
 	"github.com/spf13/cobra"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/kubernetes"
 
-	"metropolis.local/metropolis/internal/kubernetes/drain"
-	"metropolis.local/metropolis/internal/trust/identity"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -92,20 +87,29 @@ func (s *session) changeRoles(ctx context.Context, change roleChange, names []st
 	}
 	// Nodes start roles side by side, but give them up in turn: each removal must be judged by
 	// the quorum and the disruption budgets that the last one left.
-	var wg sync.WaitGroup
 	for o := range results.pending() {
-		if o.node, o.err = s.storeRoles(ctx, change, o.node); o.err != nil {
-			continue
-		}
-		wait := func() { o.node, o.err = s.awaitRoles(ctx, change, o.node) }
-		if change.remove {
-			wait()
-		} else {
-			wg.Go(wait)
+		if o.node, o.err = s.storeRoles(ctx, change, o.node); change.remove {
+			s.awaitRoles(ctx, change, outcomes{o})
 		}
 	}
-	wg.Wait()
+	if !change.remove {
+		s.awaitRoles(ctx, change, results)
+	}
 	return results, nil
+}
+
+func (s *session) awaitRoles(ctx context.Context, change roleChange, changed outcomes) {
+	if change.noWait {
+		return
+	}
+	verb := "run"
+	if change.remove {
+		verb = "give up"
+	}
+	nodes := s.awaitNodes(ctx, changed, func(node *pb.Node) string { return fmt.Sprintf("%s to %s %s", node.GetName(), verb, change.roles) }, change.reached)
+	if !change.remove && change.roles.has(kubernetesWorker) && len(holders(nodes, kubernetesController)) > 0 {
+		s.awaitSchedulable(ctx, changed)
+	}
 }
 
 func (s *session) storeRoles(ctx context.Context, change roleChange, node *pb.Node) (*pb.Node, error) {
@@ -139,24 +143,6 @@ func (s *session) storeRoles(ctx context.Context, change roleChange, node *pb.No
 		return nil, err
 	}
 	return reply.GetNode(), removal.awaitRemoval(ctx, reply.GetOperation())
-}
-
-func (s *session) awaitRoles(ctx context.Context, change roleChange, node *pb.Node) (*pb.Node, error) {
-	if change.noWait {
-		return node, nil
-	}
-	what := fmt.Sprintf("%s to run %s", node.GetName(), change.roles)
-	if change.remove {
-		what = fmt.Sprintf("%s to give up %s", node.GetName(), change.roles)
-	}
-	node, nodes, err := s.awaitNode(ctx, what, node, change.reached)
-	if err != nil || change.remove {
-		return node, err
-	}
-	if change.roles.has(kubernetesWorker) && len(holders(nodes, kubernetesController)) > 0 {
-		return node, s.awaitSchedulable(ctx, node)
-	}
-	return node, nil
 }
 
 // reached returns nil if the node shows the change's result, and otherwise what is missing.
@@ -211,22 +197,4 @@ func (s *session) warnOfEvenMembers(ctx context.Context) {
 	if n := len(holders(nodes, consensusMember)); n > 0 && n%2 == 0 {
 		s.env.warnf("%d consensus members survive no more failures than %d would; an odd number is better", n, n-1)
 	}
-}
-
-// awaitSchedulable waits for a worker's Node to be Ready, and free of any cordon that a drain has left.
-func (s *session) awaitSchedulable(ctx context.Context, node *pb.Node) error {
-	name := node.GetName()
-	return s.awaitKubernetes(ctx, name+" to be Ready in Kubernetes", func(ctx context.Context, kube kubernetes.Interface) error {
-		object, err := kubernetesNode(ctx, kube, name)
-		if err == nil {
-			err = s.nodeReady(ctx, object)
-		}
-		switch ours := err == nil && metav1.HasAnnotation(object.ObjectMeta, identity.CordonAnnotation); {
-		case ours && drain.IsReady(object):
-			return notYet("it is cordoned for an operation; see `metroctl operation list`")
-		case err == nil && !ours && object.Spec.Unschedulable:
-			s.env.warnf("%s stays cordoned, since no operation cordoned it; see `metroctl kubectl uncordon %[1]s`", name)
-		}
-		return err
-	})
 }

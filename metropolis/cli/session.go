@@ -144,6 +144,11 @@ func (s *session) refresh(ctx context.Context) ([]*pb.Node, error) {
 	if err != nil {
 		return nil, err
 	}
+	s.rememberNodes(nodes)
+	return nodes, nil
+}
+
+func (s *session) rememberNodes(nodes []*pb.Node) {
 	var members []string
 	listed := map[string]bool{}
 	for _, node := range nodes {
@@ -162,7 +167,6 @@ func (s *session) refresh(ctx context.Context) ([]*pb.Node, error) {
 			m.Endpoints = append(slices.DeleteFunc(slices.Clone(m.Endpoints), isIP), members...)
 		}
 	})
-	return nodes, nil
 }
 
 // glance refreshes what is remembered if a curator answers promptly.
@@ -239,21 +243,4 @@ func summarize(nodes []*pb.Node) []contexts.Node {
 		})
 	}
 	return summaries
-}
-
-// awaitNode waits until check accepts a node's record. It returns that record, and all the others.
-func (s *session) awaitNode(ctx context.Context, what string, node *pb.Node, check func(*pb.Node) error) (*pb.Node, []*pb.Node, error) {
-	var nodes []*pb.Node
-	err := s.await(ctx, what, func(ctx context.Context) (err error) {
-		if nodes, err = s.refresh(ctx); err != nil {
-			return err
-		}
-		latest := nodeByID(nodes, node.GetId())
-		if latest == nil {
-			return errDeletedNode
-		}
-		node = latest
-		return check(node)
-	})
-	return node, nodes, err
 }

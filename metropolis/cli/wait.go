@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// pollInterval paces waits, since the Management API has no watch.
+	// pollInterval paces the waits for what has no watch.
 	pollInterval = 100 * time.Millisecond
 	// attemptTimeout frees a command from a peer that freezes in the middle of a call.
 	attemptTimeout = 10 * time.Second
@@ -65,12 +65,17 @@ func (e *environment) await(ctx context.Context, what string, try func(context.C
 		select {
 		case <-time.After(pollInterval * time.Duration(min(1+round/100, 5))):
 		case <-ctx.Done():
-			if errors.Is(ctx.Err(), context.Canceled) {
-				return fmt.Errorf("interrupted while waiting for %s: %w", what, reason)
-			}
-			return fmt.Errorf("timed out waiting for %s: %w", what, reason)
+			return gaveUp(ctx, what, reason)
 		}
 	}
+}
+
+// gaveUp is the error of a wait whose context has ended.
+func gaveUp(ctx context.Context, what string, reason error) error {
+	if errors.Is(ctx.Err(), context.Canceled) {
+		return fmt.Errorf("interrupted while waiting for %s: %w", what, reason)
+	}
+	return fmt.Errorf("timed out waiting for %s: %w", what, reason)
 }
 
 // expired also consults the clock, since a peer can act on a deadline before its timer fires here.

@@ -42,6 +42,8 @@ func TestMachineCommands(t *testing.T) {
 	s.Up(t, "--nodes 3 --controllers 3")
 
 	step(t, "a reboot lets a pod finish, and hands over the lead", s.reboot)
+	step(t, "an operation outlives metroctl, and can be paused, resumed and aborted", s.steer)
+	step(t, "every node reboots in turn, and no request fails", s.rebootAll)
 	step(t, "a network that loses contact reverts", s.loseContact)
 	step(t, "a new address is kept", s.readdress)
 	step(t, "poweroff stops a node, and guards the quorum", s.powerOff)
@@ -100,6 +102,10 @@ func (s machines) powerOff(t *testing.T) {
 	cluster.Eventually(t, "node-2's init to exit", func() error {
 		return cluster.Contains(s.Refusal(t, "local freeze node-2"), "is stopped")
 	})
+	s.awaitCordons(t, "node-2")
+	s.Metroctl(t, "local start node-2")
+	s.awaitCordons(t, "")
+	s.Metroctl(t, "local kill node-2")
 }
 
 func (s machines) applicant(t *testing.T) {

@@ -9,7 +9,6 @@ import (
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/test/internal/cluster"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
-	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // worker is node-2, which joined through node-1, the only controller.
@@ -160,8 +159,9 @@ func (w worker) drainDead(t *testing.T) {
 	w.AwaitPod(t, "app=stubborn")
 	contains(t, w.Refusal(t, "node remove role kw node-2 --timeout 4s"), "pod default/stubborn is stopping")
 
+	// It still counts as healthy when the drain begins.
+	dead := w.Record(t, "node-2")
 	w.Metroctl(t, "local kill node-2")
-	dead := w.AwaitRecord(t, "node-2", "time out", func(n *pb.Node) bool { return n.GetHealth() == pb.Health_HEALTH_HEARTBEAT_TIMEOUT })
 	cluster.Equal(t, "the warnings", w.Warnings(t, "node remove role kw node-2"), "")
 	w.Kubectl(t, "delete pod stubborn --force --ignore-not-found")
 	w.Metroctl(t, "local start node-2")

@@ -26,6 +26,7 @@ func openings(text string) (chosen []fault) {
 	}{
 		{"crash a change", 3, (*run).crashAChange},
 		{"move a role", 1, (*run).moveARole},
+		{"overlap operations", 2, (*run).overlapOperations},
 		{"race roles", 1, (*run).raceRoles},
 		{"kill a member", 1, (*run).killAMember},
 		{"kill all", 1, (*run).killAll},

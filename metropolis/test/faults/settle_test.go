@@ -24,6 +24,9 @@ func (r *run) settle() {
 	defer r.traffic.working.Unlock()
 	var s survey
 	r.within(healed, "settle", func() (err error) {
+		if err := r.operationsEnded(); err != nil {
+			return err
+		}
 		if s.nodes, err = r.traffic.nodes(); err != nil {
 			return err
 		}
@@ -99,6 +102,9 @@ func (r *run) kubernetesMatches(s survey) error {
 			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
 		}) {
 			return fmt.Errorf("the Node %s is not Ready", node.Name)
+		}
+		if node.Spec.Unschedulable {
+			return fmt.Errorf("the Node %s is left cordoned", node.Name)
 		}
 		names = append(names, node.Name)
 	}

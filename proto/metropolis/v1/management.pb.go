@@ -689,6 +689,105 @@ func (x *GetNodesResponse) GetNode() *Node {
 	return nil
 }
 
+type WatchNodesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchNodesRequest) Reset() {
+	*x = WatchNodesRequest{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchNodesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchNodesRequest) ProtoMessage() {}
+
+func (x *WatchNodesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchNodesRequest.ProtoReflect.Descriptor instead.
+func (*WatchNodesRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{12}
+}
+
+type WatchNodesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A heartbeat's age is that of when the node was sent.
+	Changed []*Node `protobuf:"bytes,1,rep,name=changed,proto3" json:"changed,omitempty"`
+	// By ID.
+	Removed []string `protobuf:"bytes,2,rep,name=removed,proto3" json:"removed,omitempty"`
+	// The next message goes on with the same change.
+	More          bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WatchNodesResponse) Reset() {
+	*x = WatchNodesResponse{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WatchNodesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WatchNodesResponse) ProtoMessage() {}
+
+func (x *WatchNodesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WatchNodesResponse.ProtoReflect.Descriptor instead.
+func (*WatchNodesResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *WatchNodesResponse) GetChanged() []*Node {
+	if x != nil {
+		return x.Changed
+	}
+	return nil
+}
+
+func (x *WatchNodesResponse) GetRemoved() []string {
+	if x != nil {
+		return x.Removed
+	}
+	return nil
+}
+
+func (x *WatchNodesResponse) GetMore() bool {
+	if x != nil {
+		return x.More
+	}
+	return false
+}
+
 type UpdateNodeRolesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  *NodeSelector          `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -705,7 +804,7 @@ type UpdateNodeRolesRequest struct {
 
 func (x *UpdateNodeRolesRequest) Reset() {
 	*x = UpdateNodeRolesRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[12]
+	mi := &file_metropolis_v1_management_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -717,7 +816,7 @@ func (x *UpdateNodeRolesRequest) String() string {
 func (*UpdateNodeRolesRequest) ProtoMessage() {}
 
 func (x *UpdateNodeRolesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[12]
+	mi := &file_metropolis_v1_management_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -730,7 +829,7 @@ func (x *UpdateNodeRolesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeRolesRequest.ProtoReflect.Descriptor instead.
 func (*UpdateNodeRolesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{12}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *UpdateNodeRolesRequest) GetNode() *NodeSelector {
@@ -787,7 +886,7 @@ type UpdateNodeRolesResponse struct {
 
 func (x *UpdateNodeRolesResponse) Reset() {
 	*x = UpdateNodeRolesResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[13]
+	mi := &file_metropolis_v1_management_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -799,7 +898,7 @@ func (x *UpdateNodeRolesResponse) String() string {
 func (*UpdateNodeRolesResponse) ProtoMessage() {}
 
 func (x *UpdateNodeRolesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[13]
+	mi := &file_metropolis_v1_management_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -812,7 +911,7 @@ func (x *UpdateNodeRolesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeRolesResponse.ProtoReflect.Descriptor instead.
 func (*UpdateNodeRolesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{13}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *UpdateNodeRolesResponse) GetNode() *Node {
@@ -840,7 +939,7 @@ type UpdateNodeLabelsRequest struct {
 
 func (x *UpdateNodeLabelsRequest) Reset() {
 	*x = UpdateNodeLabelsRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[14]
+	mi := &file_metropolis_v1_management_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -852,7 +951,7 @@ func (x *UpdateNodeLabelsRequest) String() string {
 func (*UpdateNodeLabelsRequest) ProtoMessage() {}
 
 func (x *UpdateNodeLabelsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[14]
+	mi := &file_metropolis_v1_management_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -865,7 +964,7 @@ func (x *UpdateNodeLabelsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeLabelsRequest.ProtoReflect.Descriptor instead.
 func (*UpdateNodeLabelsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{14}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *UpdateNodeLabelsRequest) GetNode() *NodeSelector {
@@ -898,7 +997,7 @@ type UpdateNodeLabelsResponse struct {
 
 func (x *UpdateNodeLabelsResponse) Reset() {
 	*x = UpdateNodeLabelsResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[15]
+	mi := &file_metropolis_v1_management_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -910,7 +1009,7 @@ func (x *UpdateNodeLabelsResponse) String() string {
 func (*UpdateNodeLabelsResponse) ProtoMessage() {}
 
 func (x *UpdateNodeLabelsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[15]
+	mi := &file_metropolis_v1_management_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -923,7 +1022,7 @@ func (x *UpdateNodeLabelsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateNodeLabelsResponse.ProtoReflect.Descriptor instead.
 func (*UpdateNodeLabelsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{15}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *UpdateNodeLabelsResponse) GetNode() *Node {
@@ -942,7 +1041,7 @@ type ApproveNodeRequest struct {
 
 func (x *ApproveNodeRequest) Reset() {
 	*x = ApproveNodeRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[16]
+	mi := &file_metropolis_v1_management_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -954,7 +1053,7 @@ func (x *ApproveNodeRequest) String() string {
 func (*ApproveNodeRequest) ProtoMessage() {}
 
 func (x *ApproveNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[16]
+	mi := &file_metropolis_v1_management_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -967,7 +1066,7 @@ func (x *ApproveNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveNodeRequest.ProtoReflect.Descriptor instead.
 func (*ApproveNodeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{16}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ApproveNodeRequest) GetNode() *NodeSelector {
@@ -986,7 +1085,7 @@ type ApproveNodeResponse struct {
 
 func (x *ApproveNodeResponse) Reset() {
 	*x = ApproveNodeResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[17]
+	mi := &file_metropolis_v1_management_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -998,7 +1097,7 @@ func (x *ApproveNodeResponse) String() string {
 func (*ApproveNodeResponse) ProtoMessage() {}
 
 func (x *ApproveNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[17]
+	mi := &file_metropolis_v1_management_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1011,7 +1110,7 @@ func (x *ApproveNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveNodeResponse.ProtoReflect.Descriptor instead.
 func (*ApproveNodeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{17}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ApproveNodeResponse) GetNode() *Node {
@@ -1033,7 +1132,7 @@ type DeleteNodeRequest struct {
 
 func (x *DeleteNodeRequest) Reset() {
 	*x = DeleteNodeRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	mi := &file_metropolis_v1_management_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1045,7 +1144,7 @@ func (x *DeleteNodeRequest) String() string {
 func (*DeleteNodeRequest) ProtoMessage() {}
 
 func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	mi := &file_metropolis_v1_management_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1058,7 +1157,7 @@ func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteNodeRequest.ProtoReflect.Descriptor instead.
 func (*DeleteNodeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{18}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DeleteNodeRequest) GetNode() *NodeSelector {
@@ -1092,7 +1191,7 @@ type DeleteNodeResponse struct {
 
 func (x *DeleteNodeResponse) Reset() {
 	*x = DeleteNodeResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	mi := &file_metropolis_v1_management_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1104,7 +1203,7 @@ func (x *DeleteNodeResponse) String() string {
 func (*DeleteNodeResponse) ProtoMessage() {}
 
 func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	mi := &file_metropolis_v1_management_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1117,7 +1216,7 @@ func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteNodeResponse.ProtoReflect.Descriptor instead.
 func (*DeleteNodeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DeleteNodeResponse) GetOperation() *Operation {
@@ -1144,7 +1243,7 @@ type Ticket struct {
 
 func (x *Ticket) Reset() {
 	*x = Ticket{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[20]
+	mi := &file_metropolis_v1_management_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1156,7 +1255,7 @@ func (x *Ticket) String() string {
 func (*Ticket) ProtoMessage() {}
 
 func (x *Ticket) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[20]
+	mi := &file_metropolis_v1_management_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1169,7 +1268,7 @@ func (x *Ticket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ticket.ProtoReflect.Descriptor instead.
 func (*Ticket) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{20}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Ticket) GetId() string {
@@ -1228,7 +1327,7 @@ type CreateTicketRequest struct {
 
 func (x *CreateTicketRequest) Reset() {
 	*x = CreateTicketRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[21]
+	mi := &file_metropolis_v1_management_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1240,7 +1339,7 @@ func (x *CreateTicketRequest) String() string {
 func (*CreateTicketRequest) ProtoMessage() {}
 
 func (x *CreateTicketRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[21]
+	mi := &file_metropolis_v1_management_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1253,7 +1352,7 @@ func (x *CreateTicketRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTicketRequest.ProtoReflect.Descriptor instead.
 func (*CreateTicketRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{21}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *CreateTicketRequest) GetLifetime() *durationpb.Duration {
@@ -1295,7 +1394,7 @@ type CreateTicketResponse struct {
 
 func (x *CreateTicketResponse) Reset() {
 	*x = CreateTicketResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[22]
+	mi := &file_metropolis_v1_management_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1307,7 +1406,7 @@ func (x *CreateTicketResponse) String() string {
 func (*CreateTicketResponse) ProtoMessage() {}
 
 func (x *CreateTicketResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[22]
+	mi := &file_metropolis_v1_management_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1320,7 +1419,7 @@ func (x *CreateTicketResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTicketResponse.ProtoReflect.Descriptor instead.
 func (*CreateTicketResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{22}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *CreateTicketResponse) GetTicket() *Ticket {
@@ -1345,7 +1444,7 @@ type ListTicketsRequest struct {
 
 func (x *ListTicketsRequest) Reset() {
 	*x = ListTicketsRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[23]
+	mi := &file_metropolis_v1_management_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1357,7 +1456,7 @@ func (x *ListTicketsRequest) String() string {
 func (*ListTicketsRequest) ProtoMessage() {}
 
 func (x *ListTicketsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[23]
+	mi := &file_metropolis_v1_management_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1370,7 +1469,7 @@ func (x *ListTicketsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTicketsRequest.ProtoReflect.Descriptor instead.
 func (*ListTicketsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{23}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{25}
 }
 
 type ListTicketsResponse struct {
@@ -1383,7 +1482,7 @@ type ListTicketsResponse struct {
 
 func (x *ListTicketsResponse) Reset() {
 	*x = ListTicketsResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[24]
+	mi := &file_metropolis_v1_management_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1395,7 +1494,7 @@ func (x *ListTicketsResponse) String() string {
 func (*ListTicketsResponse) ProtoMessage() {}
 
 func (x *ListTicketsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[24]
+	mi := &file_metropolis_v1_management_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1408,7 +1507,7 @@ func (x *ListTicketsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTicketsResponse.ProtoReflect.Descriptor instead.
 func (*ListTicketsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{24}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListTicketsResponse) GetTickets() []*Ticket {
@@ -1427,7 +1526,7 @@ type RevokeTicketRequest struct {
 
 func (x *RevokeTicketRequest) Reset() {
 	*x = RevokeTicketRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[25]
+	mi := &file_metropolis_v1_management_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1439,7 +1538,7 @@ func (x *RevokeTicketRequest) String() string {
 func (*RevokeTicketRequest) ProtoMessage() {}
 
 func (x *RevokeTicketRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[25]
+	mi := &file_metropolis_v1_management_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1452,7 +1551,7 @@ func (x *RevokeTicketRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTicketRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTicketRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{25}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RevokeTicketRequest) GetId() string {
@@ -1470,7 +1569,7 @@ type RevokeTicketResponse struct {
 
 func (x *RevokeTicketResponse) Reset() {
 	*x = RevokeTicketResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[26]
+	mi := &file_metropolis_v1_management_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1482,7 +1581,7 @@ func (x *RevokeTicketResponse) String() string {
 func (*RevokeTicketResponse) ProtoMessage() {}
 
 func (x *RevokeTicketResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[26]
+	mi := &file_metropolis_v1_management_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1495,7 +1594,7 @@ func (x *RevokeTicketResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTicketResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTicketResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{26}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{28}
 }
 
 type IssueKubernetesCredentialRequest struct {
@@ -1508,7 +1607,7 @@ type IssueKubernetesCredentialRequest struct {
 
 func (x *IssueKubernetesCredentialRequest) Reset() {
 	*x = IssueKubernetesCredentialRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[27]
+	mi := &file_metropolis_v1_management_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1520,7 +1619,7 @@ func (x *IssueKubernetesCredentialRequest) String() string {
 func (*IssueKubernetesCredentialRequest) ProtoMessage() {}
 
 func (x *IssueKubernetesCredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[27]
+	mi := &file_metropolis_v1_management_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1533,7 +1632,7 @@ func (x *IssueKubernetesCredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueKubernetesCredentialRequest.ProtoReflect.Descriptor instead.
 func (*IssueKubernetesCredentialRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{27}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *IssueKubernetesCredentialRequest) GetPublicKey() []byte {
@@ -1555,7 +1654,7 @@ type IssueKubernetesCredentialResponse struct {
 
 func (x *IssueKubernetesCredentialResponse) Reset() {
 	*x = IssueKubernetesCredentialResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[28]
+	mi := &file_metropolis_v1_management_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +1666,7 @@ func (x *IssueKubernetesCredentialResponse) String() string {
 func (*IssueKubernetesCredentialResponse) ProtoMessage() {}
 
 func (x *IssueKubernetesCredentialResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[28]
+	mi := &file_metropolis_v1_management_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +1679,7 @@ func (x *IssueKubernetesCredentialResponse) ProtoReflect() protoreflect.Message 
 
 // Deprecated: Use IssueKubernetesCredentialResponse.ProtoReflect.Descriptor instead.
 func (*IssueKubernetesCredentialResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{28}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *IssueKubernetesCredentialResponse) GetCertificate() []byte {
@@ -1610,7 +1709,7 @@ type GetClusterResponse_Member struct {
 
 func (x *GetClusterResponse_Member) Reset() {
 	*x = GetClusterResponse_Member{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[29]
+	mi := &file_metropolis_v1_management_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1622,7 +1721,7 @@ func (x *GetClusterResponse_Member) String() string {
 func (*GetClusterResponse_Member) ProtoMessage() {}
 
 func (x *GetClusterResponse_Member) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[29]
+	mi := &file_metropolis_v1_management_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1724,7 +1823,12 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x0fGetNodesRequest\x12\x16\n" +
 	"\x06filter\x18\x01 \x01(\tR\x06filter\";\n" +
 	"\x10GetNodesResponse\x12'\n" +
-	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\xf3\x02\n" +
+	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\x13\n" +
+	"\x11WatchNodesRequest\"q\n" +
+	"\x12WatchNodesResponse\x12-\n" +
+	"\achanged\x18\x01 \x03(\v2\x13.metropolis.v1.NodeR\achanged\x12\x18\n" +
+	"\aremoved\x18\x02 \x03(\tR\aremoved\x12\x12\n" +
+	"\x04more\x18\x03 \x01(\bR\x04more\"\xf3\x02\n" +
 	"\x16UpdateNodeRolesRequest\x12/\n" +
 	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\x12.\n" +
 	"\x10consensus_member\x18\x02 \x01(\bH\x00R\x0fconsensusMember\x88\x01\x01\x128\n" +
@@ -1783,7 +1887,7 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xfc\x13\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xd8\x14\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
@@ -1802,7 +1906,9 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x0eStartOperation\x12$.metropolis.v1.StartOperationRequest\x1a%.metropolis.v1.StartOperationResponse\"\x05ҧ\x19\x01\x06\x12d\n" +
 	"\x0eListOperations\x12$.metropolis.v1.ListOperationsRequest\x1a%.metropolis.v1.ListOperationsResponse\"\x05ҧ\x19\x01\x04\x12m\n" +
 	"\x11SetOperationState\x12'.metropolis.v1.SetOperationStateRequest\x1a(.metropolis.v1.SetOperationStateResponse\"\x05ҧ\x19\x01\x06\x12T\n" +
-	"\bGetNodes\x12\x1e.metropolis.v1.GetNodesRequest\x1a\x1f.metropolis.v1.GetNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
+	"\bGetNodes\x12\x1e.metropolis.v1.GetNodesRequest\x1a\x1f.metropolis.v1.GetNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12Z\n" +
+	"\n" +
+	"WatchNodes\x12 .metropolis.v1.WatchNodesRequest\x1a!.metropolis.v1.WatchNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
 	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x06\x12j\n" +
 	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
 	"\vApproveNode\x12!.metropolis.v1.ApproveNodeRequest\x1a\".metropolis.v1.ApproveNodeResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
@@ -1831,7 +1937,7 @@ func file_metropolis_v1_management_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_management_proto_rawDescData
 }
 
-var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_metropolis_v1_management_proto_goTypes = []any{
 	(*GetClusterRequest)(nil),                 // 0: metropolis.v1.GetClusterRequest
 	(*GetClusterResponse)(nil),                // 1: metropolis.v1.GetClusterResponse
@@ -1845,148 +1951,153 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	(*RestoreSettingsResponse)(nil),           // 9: metropolis.v1.RestoreSettingsResponse
 	(*GetNodesRequest)(nil),                   // 10: metropolis.v1.GetNodesRequest
 	(*GetNodesResponse)(nil),                  // 11: metropolis.v1.GetNodesResponse
-	(*UpdateNodeRolesRequest)(nil),            // 12: metropolis.v1.UpdateNodeRolesRequest
-	(*UpdateNodeRolesResponse)(nil),           // 13: metropolis.v1.UpdateNodeRolesResponse
-	(*UpdateNodeLabelsRequest)(nil),           // 14: metropolis.v1.UpdateNodeLabelsRequest
-	(*UpdateNodeLabelsResponse)(nil),          // 15: metropolis.v1.UpdateNodeLabelsResponse
-	(*ApproveNodeRequest)(nil),                // 16: metropolis.v1.ApproveNodeRequest
-	(*ApproveNodeResponse)(nil),               // 17: metropolis.v1.ApproveNodeResponse
-	(*DeleteNodeRequest)(nil),                 // 18: metropolis.v1.DeleteNodeRequest
-	(*DeleteNodeResponse)(nil),                // 19: metropolis.v1.DeleteNodeResponse
-	(*Ticket)(nil),                            // 20: metropolis.v1.Ticket
-	(*CreateTicketRequest)(nil),               // 21: metropolis.v1.CreateTicketRequest
-	(*CreateTicketResponse)(nil),              // 22: metropolis.v1.CreateTicketResponse
-	(*ListTicketsRequest)(nil),                // 23: metropolis.v1.ListTicketsRequest
-	(*ListTicketsResponse)(nil),               // 24: metropolis.v1.ListTicketsResponse
-	(*RevokeTicketRequest)(nil),               // 25: metropolis.v1.RevokeTicketRequest
-	(*RevokeTicketResponse)(nil),              // 26: metropolis.v1.RevokeTicketResponse
-	(*IssueKubernetesCredentialRequest)(nil),  // 27: metropolis.v1.IssueKubernetesCredentialRequest
-	(*IssueKubernetesCredentialResponse)(nil), // 28: metropolis.v1.IssueKubernetesCredentialResponse
-	(*GetClusterResponse_Member)(nil),         // 29: metropolis.v1.GetClusterResponse.Member
-	nil,                                       // 30: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	(*ClusterSettings)(nil),                   // 31: metropolis.v1.ClusterSettings
-	(*Backends)(nil),                          // 32: metropolis.v1.Backends
-	(WriteBlock)(0),                           // 33: metropolis.v1.WriteBlock
-	(*timestamppb.Timestamp)(nil),             // 34: google.protobuf.Timestamp
-	(*Node)(nil),                              // 35: metropolis.v1.Node
-	(*NodeSelector)(nil),                      // 36: metropolis.v1.NodeSelector
-	(DrainMode)(0),                            // 37: metropolis.v1.DrainMode
-	(*Operation)(nil),                         // 38: metropolis.v1.Operation
-	(*Roles)(nil),                             // 39: metropolis.v1.Roles
-	(*durationpb.Duration)(nil),               // 40: google.protobuf.Duration
-	(*TakeBackupRequest)(nil),                 // 41: metropolis.v1.TakeBackupRequest
-	(*GetUpkeepRequest)(nil),                  // 42: metropolis.v1.GetUpkeepRequest
-	(*RepairEtcdRequest)(nil),                 // 43: metropolis.v1.RepairEtcdRequest
-	(*StartUpdateRequest)(nil),                // 44: metropolis.v1.StartUpdateRequest
-	(*GetUpdateRequest)(nil),                  // 45: metropolis.v1.GetUpdateRequest
-	(*SetUpdateStateRequest)(nil),             // 46: metropolis.v1.SetUpdateStateRequest
-	(*StartOperationRequest)(nil),             // 47: metropolis.v1.StartOperationRequest
-	(*ListOperationsRequest)(nil),             // 48: metropolis.v1.ListOperationsRequest
-	(*SetOperationStateRequest)(nil),          // 49: metropolis.v1.SetOperationStateRequest
-	(*InviteUserRequest)(nil),                 // 50: metropolis.v1.InviteUserRequest
-	(*ListUsersRequest)(nil),                  // 51: metropolis.v1.ListUsersRequest
-	(*RevokeUserRequest)(nil),                 // 52: metropolis.v1.RevokeUserRequest
-	(*GetEventsRequest)(nil),                  // 53: metropolis.v1.GetEventsRequest
-	(*TakeBackupResponse)(nil),                // 54: metropolis.v1.TakeBackupResponse
-	(*GetUpkeepResponse)(nil),                 // 55: metropolis.v1.GetUpkeepResponse
-	(*RepairEtcdResponse)(nil),                // 56: metropolis.v1.RepairEtcdResponse
-	(*StartUpdateResponse)(nil),               // 57: metropolis.v1.StartUpdateResponse
-	(*GetUpdateResponse)(nil),                 // 58: metropolis.v1.GetUpdateResponse
-	(*SetUpdateStateResponse)(nil),            // 59: metropolis.v1.SetUpdateStateResponse
-	(*StartOperationResponse)(nil),            // 60: metropolis.v1.StartOperationResponse
-	(*ListOperationsResponse)(nil),            // 61: metropolis.v1.ListOperationsResponse
-	(*SetOperationStateResponse)(nil),         // 62: metropolis.v1.SetOperationStateResponse
-	(*InviteUserResponse)(nil),                // 63: metropolis.v1.InviteUserResponse
-	(*ListUsersResponse)(nil),                 // 64: metropolis.v1.ListUsersResponse
-	(*RevokeUserResponse)(nil),                // 65: metropolis.v1.RevokeUserResponse
-	(*GetEventsResponse)(nil),                 // 66: metropolis.v1.GetEventsResponse
+	(*WatchNodesRequest)(nil),                 // 12: metropolis.v1.WatchNodesRequest
+	(*WatchNodesResponse)(nil),                // 13: metropolis.v1.WatchNodesResponse
+	(*UpdateNodeRolesRequest)(nil),            // 14: metropolis.v1.UpdateNodeRolesRequest
+	(*UpdateNodeRolesResponse)(nil),           // 15: metropolis.v1.UpdateNodeRolesResponse
+	(*UpdateNodeLabelsRequest)(nil),           // 16: metropolis.v1.UpdateNodeLabelsRequest
+	(*UpdateNodeLabelsResponse)(nil),          // 17: metropolis.v1.UpdateNodeLabelsResponse
+	(*ApproveNodeRequest)(nil),                // 18: metropolis.v1.ApproveNodeRequest
+	(*ApproveNodeResponse)(nil),               // 19: metropolis.v1.ApproveNodeResponse
+	(*DeleteNodeRequest)(nil),                 // 20: metropolis.v1.DeleteNodeRequest
+	(*DeleteNodeResponse)(nil),                // 21: metropolis.v1.DeleteNodeResponse
+	(*Ticket)(nil),                            // 22: metropolis.v1.Ticket
+	(*CreateTicketRequest)(nil),               // 23: metropolis.v1.CreateTicketRequest
+	(*CreateTicketResponse)(nil),              // 24: metropolis.v1.CreateTicketResponse
+	(*ListTicketsRequest)(nil),                // 25: metropolis.v1.ListTicketsRequest
+	(*ListTicketsResponse)(nil),               // 26: metropolis.v1.ListTicketsResponse
+	(*RevokeTicketRequest)(nil),               // 27: metropolis.v1.RevokeTicketRequest
+	(*RevokeTicketResponse)(nil),              // 28: metropolis.v1.RevokeTicketResponse
+	(*IssueKubernetesCredentialRequest)(nil),  // 29: metropolis.v1.IssueKubernetesCredentialRequest
+	(*IssueKubernetesCredentialResponse)(nil), // 30: metropolis.v1.IssueKubernetesCredentialResponse
+	(*GetClusterResponse_Member)(nil),         // 31: metropolis.v1.GetClusterResponse.Member
+	nil,                                       // 32: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	(*ClusterSettings)(nil),                   // 33: metropolis.v1.ClusterSettings
+	(*Backends)(nil),                          // 34: metropolis.v1.Backends
+	(WriteBlock)(0),                           // 35: metropolis.v1.WriteBlock
+	(*timestamppb.Timestamp)(nil),             // 36: google.protobuf.Timestamp
+	(*Node)(nil),                              // 37: metropolis.v1.Node
+	(*NodeSelector)(nil),                      // 38: metropolis.v1.NodeSelector
+	(DrainMode)(0),                            // 39: metropolis.v1.DrainMode
+	(*Operation)(nil),                         // 40: metropolis.v1.Operation
+	(*Roles)(nil),                             // 41: metropolis.v1.Roles
+	(*durationpb.Duration)(nil),               // 42: google.protobuf.Duration
+	(*TakeBackupRequest)(nil),                 // 43: metropolis.v1.TakeBackupRequest
+	(*GetUpkeepRequest)(nil),                  // 44: metropolis.v1.GetUpkeepRequest
+	(*RepairEtcdRequest)(nil),                 // 45: metropolis.v1.RepairEtcdRequest
+	(*StartUpdateRequest)(nil),                // 46: metropolis.v1.StartUpdateRequest
+	(*GetUpdateRequest)(nil),                  // 47: metropolis.v1.GetUpdateRequest
+	(*SetUpdateStateRequest)(nil),             // 48: metropolis.v1.SetUpdateStateRequest
+	(*StartOperationRequest)(nil),             // 49: metropolis.v1.StartOperationRequest
+	(*ListOperationsRequest)(nil),             // 50: metropolis.v1.ListOperationsRequest
+	(*SetOperationStateRequest)(nil),          // 51: metropolis.v1.SetOperationStateRequest
+	(*InviteUserRequest)(nil),                 // 52: metropolis.v1.InviteUserRequest
+	(*ListUsersRequest)(nil),                  // 53: metropolis.v1.ListUsersRequest
+	(*RevokeUserRequest)(nil),                 // 54: metropolis.v1.RevokeUserRequest
+	(*GetEventsRequest)(nil),                  // 55: metropolis.v1.GetEventsRequest
+	(*TakeBackupResponse)(nil),                // 56: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 57: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 58: metropolis.v1.RepairEtcdResponse
+	(*StartUpdateResponse)(nil),               // 59: metropolis.v1.StartUpdateResponse
+	(*GetUpdateResponse)(nil),                 // 60: metropolis.v1.GetUpdateResponse
+	(*SetUpdateStateResponse)(nil),            // 61: metropolis.v1.SetUpdateStateResponse
+	(*StartOperationResponse)(nil),            // 62: metropolis.v1.StartOperationResponse
+	(*ListOperationsResponse)(nil),            // 63: metropolis.v1.ListOperationsResponse
+	(*SetOperationStateResponse)(nil),         // 64: metropolis.v1.SetOperationStateResponse
+	(*InviteUserResponse)(nil),                // 65: metropolis.v1.InviteUserResponse
+	(*ListUsersResponse)(nil),                 // 66: metropolis.v1.ListUsersResponse
+	(*RevokeUserResponse)(nil),                // 67: metropolis.v1.RevokeUserResponse
+	(*GetEventsResponse)(nil),                 // 68: metropolis.v1.GetEventsResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
-	31, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
-	32, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
-	29, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
+	33, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
+	34, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
+	31, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
 	2,  // 3: metropolis.v1.GetClusterResponse.rollout:type_name -> metropolis.v1.Rollout
-	33, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
-	31, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
-	31, // 6: metropolis.v1.PastSettings.settings:type_name -> metropolis.v1.ClusterSettings
-	34, // 7: metropolis.v1.PastSettings.replaced:type_name -> google.protobuf.Timestamp
+	35, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
+	33, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
+	33, // 6: metropolis.v1.PastSettings.settings:type_name -> metropolis.v1.ClusterSettings
+	36, // 7: metropolis.v1.PastSettings.replaced:type_name -> google.protobuf.Timestamp
 	5,  // 8: metropolis.v1.GetSettingsHistoryResponse.history:type_name -> metropolis.v1.PastSettings
-	35, // 9: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
-	36, // 10: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
-	37, // 11: metropolis.v1.UpdateNodeRolesRequest.drain:type_name -> metropolis.v1.DrainMode
-	35, // 12: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
-	38, // 13: metropolis.v1.UpdateNodeRolesResponse.operation:type_name -> metropolis.v1.Operation
-	36, // 14: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
-	30, // 15: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	35, // 16: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
-	36, // 17: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	35, // 18: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
-	36, // 19: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	37, // 20: metropolis.v1.DeleteNodeRequest.drain:type_name -> metropolis.v1.DrainMode
-	38, // 21: metropolis.v1.DeleteNodeResponse.operation:type_name -> metropolis.v1.Operation
-	34, // 22: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
-	39, // 23: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
-	40, // 24: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
-	39, // 25: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
-	20, // 26: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
-	20, // 27: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
-	0,  // 28: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
-	3,  // 29: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
-	6,  // 30: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
-	8,  // 31: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
-	41, // 32: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
-	42, // 33: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
-	43, // 34: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
-	44, // 35: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
-	45, // 36: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
-	46, // 37: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
-	47, // 38: metropolis.v1.Management.StartOperation:input_type -> metropolis.v1.StartOperationRequest
-	48, // 39: metropolis.v1.Management.ListOperations:input_type -> metropolis.v1.ListOperationsRequest
-	49, // 40: metropolis.v1.Management.SetOperationState:input_type -> metropolis.v1.SetOperationStateRequest
-	10, // 41: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	12, // 42: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	14, // 43: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	16, // 44: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	18, // 45: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	50, // 46: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
-	51, // 47: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
-	52, // 48: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
-	53, // 49: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
-	21, // 50: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	23, // 51: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	25, // 52: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	27, // 53: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 54: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 55: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	7,  // 56: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
-	9,  // 57: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
-	54, // 58: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	55, // 59: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
-	56, // 60: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
-	57, // 61: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
-	58, // 62: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
-	59, // 63: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
-	60, // 64: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
-	61, // 65: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
-	62, // 66: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
-	11, // 67: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	13, // 68: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	15, // 69: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	17, // 70: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	19, // 71: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	63, // 72: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
-	64, // 73: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
-	65, // 74: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
-	66, // 75: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
-	22, // 76: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	24, // 77: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	26, // 78: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	28, // 79: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	54, // [54:80] is the sub-list for method output_type
-	28, // [28:54] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	37, // 9: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
+	37, // 10: metropolis.v1.WatchNodesResponse.changed:type_name -> metropolis.v1.Node
+	38, // 11: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
+	39, // 12: metropolis.v1.UpdateNodeRolesRequest.drain:type_name -> metropolis.v1.DrainMode
+	37, // 13: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
+	40, // 14: metropolis.v1.UpdateNodeRolesResponse.operation:type_name -> metropolis.v1.Operation
+	38, // 15: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
+	32, // 16: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	37, // 17: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
+	38, // 18: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	37, // 19: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
+	38, // 20: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	39, // 21: metropolis.v1.DeleteNodeRequest.drain:type_name -> metropolis.v1.DrainMode
+	40, // 22: metropolis.v1.DeleteNodeResponse.operation:type_name -> metropolis.v1.Operation
+	36, // 23: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
+	41, // 24: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
+	42, // 25: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
+	41, // 26: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
+	22, // 27: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
+	22, // 28: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
+	0,  // 29: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
+	3,  // 30: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
+	6,  // 31: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
+	8,  // 32: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
+	43, // 33: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
+	44, // 34: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
+	45, // 35: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
+	46, // 36: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
+	47, // 37: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
+	48, // 38: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
+	49, // 39: metropolis.v1.Management.StartOperation:input_type -> metropolis.v1.StartOperationRequest
+	50, // 40: metropolis.v1.Management.ListOperations:input_type -> metropolis.v1.ListOperationsRequest
+	51, // 41: metropolis.v1.Management.SetOperationState:input_type -> metropolis.v1.SetOperationStateRequest
+	10, // 42: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	12, // 43: metropolis.v1.Management.WatchNodes:input_type -> metropolis.v1.WatchNodesRequest
+	14, // 44: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	16, // 45: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	18, // 46: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	20, // 47: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	52, // 48: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
+	53, // 49: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
+	54, // 50: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
+	55, // 51: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
+	23, // 52: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	25, // 53: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	27, // 54: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	29, // 55: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 56: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 57: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	7,  // 58: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
+	9,  // 59: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
+	56, // 60: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	57, // 61: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	58, // 62: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	59, // 63: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
+	60, // 64: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
+	61, // 65: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
+	62, // 66: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
+	63, // 67: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
+	64, // 68: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
+	11, // 69: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	13, // 70: metropolis.v1.Management.WatchNodes:output_type -> metropolis.v1.WatchNodesResponse
+	15, // 71: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	17, // 72: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	19, // 73: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	21, // 74: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	65, // 75: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
+	66, // 76: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
+	67, // 77: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
+	68, // 78: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
+	24, // 79: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	26, // 80: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	28, // 81: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	30, // 82: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	56, // [56:83] is the sub-list for method output_type
+	29, // [29:56] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_management_proto_init() }
@@ -2005,14 +2116,14 @@ func file_metropolis_v1_management_proto_init() {
 	file_metropolis_v1_users_proto_init()
 	file_metropolis_v1_management_proto_msgTypes[3].OneofWrappers = []any{}
 	file_metropolis_v1_management_proto_msgTypes[8].OneofWrappers = []any{}
-	file_metropolis_v1_management_proto_msgTypes[12].OneofWrappers = []any{}
+	file_metropolis_v1_management_proto_msgTypes[14].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_management_proto_rawDesc), len(file_metropolis_v1_management_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   31,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

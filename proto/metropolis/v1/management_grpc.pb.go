@@ -33,6 +33,7 @@ const (
 	Management_ListOperations_FullMethodName            = "/metropolis.v1.Management/ListOperations"
 	Management_SetOperationState_FullMethodName         = "/metropolis.v1.Management/SetOperationState"
 	Management_GetNodes_FullMethodName                  = "/metropolis.v1.Management/GetNodes"
+	Management_WatchNodes_FullMethodName                = "/metropolis.v1.Management/WatchNodes"
 	Management_UpdateNodeRoles_FullMethodName           = "/metropolis.v1.Management/UpdateNodeRoles"
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
 	Management_ApproveNode_FullMethodName               = "/metropolis.v1.Management/ApproveNode"
@@ -90,6 +91,9 @@ type ManagementClient interface {
 	SetOperationState(ctx context.Context, in *SetOperationStateRequest, opts ...grpc.CallOption) (*SetOperationStateResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(ctx context.Context, in *GetNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetNodesResponse], error)
+	// WatchNodes sends every node, and then those whose record, status or health has changed. It sends
+	// a message at least every 2 s, so silence means that the curator is lost.
+	WatchNodes(ctx context.Context, in *WatchNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchNodesResponse], error)
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
 	// FAILED_PRECONDITION if a controller would be no consensus member, or etcd would lose its last
 	// member or its quorum. It fails with ABORTED while that is only because an operation has a member down.
@@ -294,6 +298,25 @@ func (c *managementClient) GetNodes(ctx context.Context, in *GetNodesRequest, op
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Management_GetNodesClient = grpc.ServerStreamingClient[GetNodesResponse]
 
+func (c *managementClient) WatchNodes(ctx context.Context, in *WatchNodesRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchNodesResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[3], Management_WatchNodes_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[WatchNodesRequest, WatchNodesResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Management_WatchNodesClient = grpc.ServerStreamingClient[WatchNodesResponse]
+
 func (c *managementClient) UpdateNodeRoles(ctx context.Context, in *UpdateNodeRolesRequest, opts ...grpc.CallOption) (*UpdateNodeRolesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(UpdateNodeRolesResponse)
@@ -366,7 +389,7 @@ func (c *managementClient) RevokeUser(ctx context.Context, in *RevokeUserRequest
 
 func (c *managementClient) GetEvents(ctx context.Context, in *GetEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GetEventsResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[3], Management_GetEvents_FullMethodName, cOpts...)
+	stream, err := c.cc.NewStream(ctx, &Management_ServiceDesc.Streams[4], Management_GetEvents_FullMethodName, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -466,6 +489,9 @@ type ManagementServer interface {
 	SetOperationState(context.Context, *SetOperationStateRequest) (*SetOperationStateResponse, error)
 	// GetNodes sends the nodes that match, sorted by name.
 	GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error
+	// WatchNodes sends every node, and then those whose record, status or health has changed. It sends
+	// a message at least every 2 s, so silence means that the curator is lost.
+	WatchNodes(*WatchNodesRequest, grpc.ServerStreamingServer[WatchNodesResponse]) error
 	// UpdateNodeRoles checks the resulting roles as a whole and stores them atomically. It fails with
 	// FAILED_PRECONDITION if a controller would be no consensus member, or etcd would lose its last
 	// member or its quorum. It fails with ABORTED while that is only because an operation has a member down.
@@ -550,6 +576,9 @@ func (UnimplementedManagementServer) SetOperationState(context.Context, *SetOper
 }
 func (UnimplementedManagementServer) GetNodes(*GetNodesRequest, grpc.ServerStreamingServer[GetNodesResponse]) error {
 	return status.Error(codes.Unimplemented, "method GetNodes not implemented")
+}
+func (UnimplementedManagementServer) WatchNodes(*WatchNodesRequest, grpc.ServerStreamingServer[WatchNodesResponse]) error {
+	return status.Error(codes.Unimplemented, "method WatchNodes not implemented")
 }
 func (UnimplementedManagementServer) UpdateNodeRoles(context.Context, *UpdateNodeRolesRequest) (*UpdateNodeRolesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateNodeRoles not implemented")
@@ -834,6 +863,17 @@ func _Management_GetNodes_Handler(srv interface{}, stream grpc.ServerStream) err
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Management_GetNodesServer = grpc.ServerStreamingServer[GetNodesResponse]
+
+func _Management_WatchNodes_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchNodesRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(ManagementServer).WatchNodes(m, &grpc.GenericServerStream[WatchNodesRequest, WatchNodesResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Management_WatchNodesServer = grpc.ServerStreamingServer[WatchNodesResponse]
 
 func _Management_UpdateNodeRoles_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(UpdateNodeRolesRequest)
@@ -1154,6 +1194,11 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "GetNodes",
 			Handler:       _Management_GetNodes_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WatchNodes",
+			Handler:       _Management_WatchNodes_Handler,
 			ServerStreams: true,
 		},
 		{

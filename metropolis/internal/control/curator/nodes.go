@@ -41,13 +41,19 @@ func (s *server) describeNodes() []*pb.Node {
 		return nodes
 	})
 	for _, node := range nodes {
-		node.Health = pb.Health_HEALTH_UNKNOWN
-		if store.IsEnrolled(node) {
-			node.Health, node.HeartbeatAge = s.liveness.HealthAndAge(node.GetId())
-		}
+		s.withHealth(node)
 	}
 	slices.SortFunc(nodes, func(a, b *pb.Node) int { return cmp.Compare(a.GetName(), b.GetName()) })
 	return nodes
+}
+
+// withHealth fills in what the heartbeats say of a node, and returns it.
+func (s *server) withHealth(node *pb.Node) *pb.Node {
+	node.Health = pb.Health_HEALTH_UNKNOWN
+	if store.IsEnrolled(node) {
+		node.Health, node.HeartbeatAge = s.liveness.HealthAndAge(node.GetId())
+	}
+	return node
 }
 
 func (s *server) DeleteNode(ctx context.Context, request *pb.DeleteNodeRequest) (*pb.DeleteNodeResponse, error) {

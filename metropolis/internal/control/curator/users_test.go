@@ -56,7 +56,7 @@ func (c *cluster) look(who *identity.Credentials) error {
 
 func TestWhatEachRoleMayCall(t *testing.T) {
 	c := newCluster(t)
-	reads := []string{"GetCluster", "GetEvents", "GetNodes", "GetSettingsHistory", "GetUpdate", "GetUpkeep", "IssueKubernetesCredential", "ListOperations"}
+	reads := []string{"GetCluster", "GetEvents", "GetNodes", "GetSettingsHistory", "GetUpdate", "GetUpkeep", "IssueKubernetesCredential", "ListOperations", "WatchNodes"}
 	olga := c.addUser("olga", operator)
 	for who, want := range map[*identity.Credentials][]string{c.addUser("vic", viewer): reads, olga: append(slices.Clone(reads), "SetOperationState", "StartOperation", "UpdateNodeRoles")} {
 		var got []string
@@ -65,7 +65,7 @@ func TestWhatEachRoleMayCall(t *testing.T) {
 				got = append(got, strings.TrimPrefix(method, "Management/"))
 			}
 		}
-		if slices.Sort(got); !slices.Equal(got, want) {
+		if slices.Sort(got); !slices.Equal(got, slices.Sorted(slices.Values(want))) {
 			t.Errorf("%s may call %v, want %v", who.ID(), got, want)
 		}
 	}

@@ -2,12 +2,15 @@ package curator
 
 import (
 	"bytes"
+	"fmt"
 	"testing"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/client"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -131,4 +134,38 @@ func TestStreamsEndWhenTheNodeIsDeleted(t *testing.T) {
 	wantDeleted(t, end(peers))
 	_ = heartbeat.Send(&pb.HeartbeatRequest{}) // If that failed, Recv says why.
 	wantDeleted(t, errorOf(heartbeat.Recv()))
+}
+
+func TestOperatorsFollowTheNodes(t *testing.T) {
+	c := newCluster(t)
+	for i := range nodesPerMessage {
+		c.enrol(fmt.Sprint("other-", i), "")
+	}
+	n := c.enrol("second", "")
+	steps := []struct {
+		reached func(*pb.Node) bool
+		then    func() error
+	}{
+		{func(s *pb.Node) bool { return s != nil }, func() error { return n.change("+kw") }},
+		{store.IsWorker, n.heartbeat},
+		{func(s *pb.Node) bool { return s.GetHealth() == pb.Health_HEALTH_HEALTHY }, n.delete},
+		{func(s *pb.Node) bool { return s == nil }, func() error { return nil }},
+	}
+	for nodes, err := range (&client.Client{ManagementClient: c.manage()}).FollowNodes(c.ctx) {
+		check(t, err)
+		var second *pb.Node
+		if last := nodes[len(nodes)-1]; last.GetName() == "second" {
+			second, nodes = last, nodes[:len(nodes)-1]
+		}
+		if len(nodes) != nodesPerMessage+1 {
+			t.Fatalf("got %d other nodes", len(nodes))
+		}
+		if steps[0].reached(second) {
+			check(t, steps[0].then())
+			if steps = steps[1:]; len(steps) == 0 {
+				return
+			}
+		}
+	}
+	t.Fatalf("the watch ended with %d steps to go", len(steps))
 }
