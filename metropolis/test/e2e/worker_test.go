@@ -1,10 +1,12 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"strings"
 	"testing"
 
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/test/internal/cluster"
@@ -170,7 +172,10 @@ func (w worker) drainDead(t *testing.T) {
 
 func (w worker) drainWithoutAPI(t *testing.T) {
 	w.Metroctl(t, "node add role kw node-2")
-	undo := dropAPIServerPackets(t, w.Node(t, "node-1"))
+	// The leader is on the same node, and calls by the node's address.
+	controller := w.Node(t, "node-1")
+	undo := dropAPIServerPackets(t, controller)
+	controller.Nft(t, fmt.Sprintf("add rule inet fault incoming ip daddr %s tcp dport %d drop", controller.Address, ports.APIServer))
 	contains(t, w.Refusal(t, "node remove role kw node-2 --timeout 15s"), "no apiserver is ready", "--force")
 	contains(t, w.Warnings(t, "node remove role kw node-2 --force"), "not drained")
 	undo()

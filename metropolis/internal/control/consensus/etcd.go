@@ -13,6 +13,7 @@ import (
 	"strings"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
+	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/control/curator/membership"
 	"metropolis.local/metropolis/internal/ports"
@@ -51,7 +52,7 @@ func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, raisedQuo
 	return supervisor.Process{
 		Path:  "/proc/self/exe",
 		Args:  append(m.etcdArgs(quota), bootstrap...),
-		Env:   []string{}, // It takes flags from its environment too.
+		Env:   []string{memoryLimit()}, // No more, since it takes flags from its environment too.
 		Parse: m.parseEtcd(ctx),
 		Dir:   runDir,
 		Ready: func(ctx context.Context) error {
@@ -62,6 +63,14 @@ func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, raisedQuo
 			return err
 		},
 	}.Run(ctx)
+}
+
+// memoryLimit has etcd collect garbage sooner once it takes a third of the machine. It holds its last
+// 5,000 writes in memory, and twice that would leave a small machine none.
+func memoryLimit() string {
+	var info unix.Sysinfo_t
+	_ = unix.Sysinfo(&info) // It fails only for a bad pointer.
+	return fmt.Sprint("GOMEMLIMIT=", info.Totalram*uint64(info.Unit)/3)
 }
 
 func (m *Member) etcdArgs(quota int64) []string {
