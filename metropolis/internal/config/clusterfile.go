@@ -1,169 +1,84 @@
 package config
 
-import (
-	"errors"
-	"fmt"
-	"strings"
-
-	"github.com/goccy/go-yaml"
-	"google.golang.org/protobuf/proto"
-
-	pb "metropolis.local/proto/metropolis/v1"
-)
+import "fmt"
 
 const passwordMeaning = "The [password](../settings.md#passwords) of `username`."
 
-// A field is a key of the cluster file, where its value is kept, and the part of a cluster that it is about.
-type field[T any] struct {
-	key   string
-	value *T
-	part  string
+// clusterFile has one entry for each key, in the order in which they are printed. Reading, printing,
+// the defaults and the reference all follow from it.
+var clusterFile = []setting{
+	{key: "name", initial: "metropolis", meaning: "The cluster's name: up to 63 lower-case letters, digits and hyphens."},
+	{key: "network", within: []setting{
+		{key: "podCIDR", field: "pod_cidr", initial: "10.192.0.0/11",
+			meaning: "Pods' addresses, from a /8 to a /24. Each node takes a /24, so the default has room for 8,192."},
+		{key: "serviceCIDR", field: "service_cidr", initial: "10.224.0.0/16",
+			meaning: "Services' addresses, from a /12 to a /28. The first is the Kubernetes API's, and the tenth is DNS's."},
+		{key: "domain", format: lowerCase{}, initial: "cluster.local", meaning: "The DNS domain of Services."},
+	}},
+	{key: "api", within: []setting{
+		{key: "address", meaning: "A free address on the nodes' network, which floats among the controllers."},
+		{key: "names", format: lowerCase{},
+			meaning: fmt.Sprintf("Up to %d more DNS names and addresses for the Kubernetes API's certificate. Quote a wildcard: `\"*.example.com\"`.", maxNames)},
+	}},
+	{key: "certificates", within: []setting{
+		{key: "lifetime", format: duration{}, initial: "720h",
+			meaning: "How long Kubernetes' certificates last, " + between(minLifetime, maxLifetime, formatDuration) + ". They [renew themselves](../upkeep.md#certificates)."},
+	}},
+	{key: "etcd", within: []setting{
+		{key: "quota", field: "quota_bytes", format: size{}, initial: "4Gi",
+			meaning: "The most that etcd stores, " + between(minQuota, maxQuota, formatSize) + ". When it is reached, see [upkeep](../upkeep.md#etcd-is-full)."},
+	}},
+	{key: "snapshots", within: []setting{
+		{key: "interval", format: duration{}, initial: "1h",
+			meaning: "How often each member takes a [snapshot](../backup.md#fetch-a-snapshot), " + between(minSnapshotInterval, maxSnapshotInterval, formatDuration) + "."},
+		{key: "keep", format: count{"snapshots", maxSnapshots}, initial: "24",
+			meaning: fmt.Sprintf("How many each member keeps, if it has room, up to %d. With `0` it takes none, and erases those it has.", maxSnapshots)},
+	}},
+	{key: "updates", within: []setting{
+		{key: "keys", meaning: fmt.Sprintf("Up to %d public keys that may [sign updates](../update.md#keys), beside that of the cluster's first image.", maxUpdateKeys)},
+	}},
+	{key: "builtins", within: []setting{
+		builtin("podNetwork", "disable_pod_network", "the WireGuard pod network"),
+		builtin("kubeProxy", "disable_kube_proxy", "kube-proxy"),
+		builtin("dns", "disable_dns", "the cluster's DNS"),
+		builtin("volumes", "disable_volumes", "node-local volumes"),
+		builtin("networkPolicy", "disable_network_policy", "NetworkPolicy, which needs `podNetwork`"),
+		builtin("loadBalancer", "disable_load_balancer", "LoadBalancer Services"),
+	}},
+	{key: "loadBalancer", field: "load_balancer", within: []setting{
+		{key: "pools", meaning: "Free addresses on the nodes' network for [LoadBalancer Services](../network.md#services): CIDRs, or ranges with a hyphen."},
+	}},
+	{key: "registries", within: []setting{
+		{key: "host", meaning: "Required: a registry as images name it, or a mirror as its URL names it, with the port if there is one."},
+		{key: "mirrors", meaning: "URLs to try in order, before the host itself."},
+		{key: "ca", format: certificates{}, meaning: "The text of PEM certificates to trust for this host, beside the public ones."},
+		{key: "username", field: "login.username", format: freeText{}, meaning: "The login at this host, for pods that bring no pull secret for the image."},
+		{key: "password", field: "login.password", format: freeText{}, meaning: passwordMeaning},
+	}},
+	{key: "proxy", within: []setting{
+		{key: "url", meaning: "An HTTP proxy for pulling images. Pods do not inherit it."},
+		{key: "username", field: "login.username", format: freeText{}, meaning: "The login at the proxy."},
+		{key: "password", field: "login.password", format: freeText{}, meaning: passwordMeaning},
+		{key: "except", meaning: "Domains, addresses and CIDRs to reach directly."},
+	}},
+	{key: "extraArgs", field: "extra_args", within: []setting{
+		extraArgs("apiserver", "apiserver", "the apiserver"),
+		extraArgs("controllerManager", "controller_manager", "the controller-manager"),
+		extraArgs("scheduler", "scheduler", "the scheduler"),
+		extraArgs("kubelet", "kubelet", "the kubelet"),
+		extraArgs("kubeProxy", "kube_proxy", "kube-proxy"),
+	}},
 }
 
-// switches lists the keys under builtins. The file says what is on, and b what is off.
-func switches(b *pb.ClusterSettings_Builtins) []field[bool] {
-	return []field[bool]{
-		{"podNetwork", &b.DisablePodNetwork, "the WireGuard pod network"},
-		{"kubeProxy", &b.DisableKubeProxy, "kube-proxy"},
-		{"dns", &b.DisableDns, "the cluster's DNS"},
-		{"volumes", &b.DisableVolumes, "node-local volumes"},
-		{"networkPolicy", &b.DisableNetworkPolicy, "NetworkPolicy, which needs `podNetwork`"},
-		{"loadBalancer", &b.DisableLoadBalancer, "LoadBalancer Services"},
-	}
+func builtin(key, field, what string) setting {
+	return setting{key: key, field: field, format: enabled{}, meaning: "`false` [turns off](../workloads.md#replacing-a-built-in) " + what + "."}
 }
 
-// components lists the keys under extraArgs.
-func components(a *pb.ClusterSettings_ExtraArgs) []field[[]string] {
-	return []field[[]string]{
-		{"apiserver", &a.Apiserver, "the apiserver"},
-		{"controllerManager", &a.ControllerManager, "the controller-manager"},
-		{"scheduler", &a.Scheduler, "the scheduler"},
-		{"kubelet", &a.Kubelet, "the kubelet"},
-		{"kubeProxy", &a.KubeProxy, "kube-proxy"},
-	}
+func extraArgs(key, field, component string) setting {
+	return setting{key: key, field: field, format: freeText{}, meaning: "[More flags](../settings.md#extra-flags) for " + component + "."}
 }
 
-func builtinsShape(b *pb.ClusterSettings_Builtins) mapping {
-	m := mapping{}
-	for _, disabled := range switches(b) {
-		m[disabled.key] = setting{scalar(func(v string) error {
-			if v != "true" && v != "false" {
-				return fmt.Errorf("%s is neither true nor false", quote(v))
-			}
-			*disabled.value = v == "false"
-			return nil
-		}), "`false` [turns off](../workloads.md#replacing-a-built-in) " + disabled.part + "."}
-	}
-	return m
-}
-
-func extraArgsShape(a *pb.ClusterSettings_ExtraArgs) mapping {
-	m := mapping{}
-	for _, args := range components(a) {
-		m[args.key] = setting{texts(args.value), "[More flags](../settings.md#extra-flags) for " + args.part + "."}
-	}
-	return m
-}
-
-func registriesShape(registries *[]*pb.ClusterSettings_Registry) list {
-	return func() shape {
-		r := &pb.ClusterSettings_Registry{Login: &pb.ClusterSettings_Login{}}
-		*registries = append(*registries, r)
-		return mapping{
-			"host":    setting{text(&r.Host), "Required: a registry as images name it, or a mirror as its URL names it, with the port if there is one."},
-			"mirrors": setting{texts(&r.Mirrors), "URLs to try in order, before the host itself."},
-			"ca": setting{scalar(func(v string) error {
-				if r.Ca = strings.TrimSpace(v); strings.Contains(v, "PRIVATE KEY") {
-					return errors.New("this holds a private key; give only the certificates")
-				}
-				return nil
-			}), "The text of PEM certificates to trust for this host, beside the public ones."},
-			"username": setting{text(&r.Login.Username), "The login at this host, for pods that bring no pull secret for the image."},
-			"password": setting{text(&r.Login.Password), passwordMeaning},
-		}
-	}
-}
-
-func proxyShape(p *pb.ClusterSettings_Proxy) mapping {
-	return mapping{
-		"url":      setting{text(&p.Url), "An HTTP proxy for pulling images. Pods do not inherit it."},
-		"username": setting{text(&p.Login.Username), "The login at the proxy."},
-		"password": setting{text(&p.Login.Password), passwordMeaning},
-		"except":   setting{texts(&p.Except), "Domains, addresses and CIDRs to reach directly."},
-	}
-}
-
-// addSections makes room for the sections that are absent by default.
-func addSections(s *pb.ClusterSettings) {
-	proto.Merge(s, &pb.ClusterSettings{
-		Builtins:     &pb.ClusterSettings_Builtins{},
-		LoadBalancer: &pb.ClusterSettings_LoadBalancer{},
-		Proxy:        &pb.ClusterSettings_Proxy{Login: &pb.ClusterSettings_Login{}},
-		ExtraArgs:    &pb.ClusterSettings_ExtraArgs{},
-		Updates:      &pb.ClusterSettings_Updates{},
-	})
-}
-
-// dropEmptySections undoes addSections, so that files which mean the same give equal settings.
-func dropEmptySections(s *pb.ClusterSettings) {
-	for _, r := range s.Registries {
-		r.Login = unlessEmpty(r.Login)
-	}
-	s.Proxy.Login = unlessEmpty(s.Proxy.Login)
-	s.Builtins, s.LoadBalancer = unlessEmpty(s.Builtins), unlessEmpty(s.LoadBalancer)
-	s.Proxy, s.ExtraArgs, s.Updates = unlessEmpty(s.Proxy), unlessEmpty(s.ExtraArgs), unlessEmpty(s.Updates)
-}
-
-func unlessEmpty[M proto.Message](m M) (none M) {
-	if proto.Size(m) == 0 {
-		return none
-	}
-	return m
-}
-
-// renderWorkloads returns the sections from builtins on.
-func renderWorkloads(s *pb.ClusterSettings) yaml.MapSlice {
-	s = proto.CloneOf(s)
-	addSections(s)
-	var builtins, extraArgs yaml.MapSlice
-	for _, disabled := range switches(s.Builtins) {
-		builtins = append(builtins, yaml.MapItem{Key: disabled.key, Value: !*disabled.value})
-	}
-	for _, args := range components(s.ExtraArgs) {
-		extraArgs = append(extraArgs, yaml.MapItem{Key: args.key, Value: quotedAll(*args.value)})
-	}
-	var registries []yaml.MapSlice
-	for _, r := range s.Registries {
-		registries = append(registries, yaml.MapSlice{
-			{Key: "host", Value: r.GetHost()},
-			{Key: "mirrors", Value: r.GetMirrors()},
-			{Key: "ca", Value: quoted(r.GetCa())},
-			{Key: "username", Value: quoted(r.GetLogin().GetUsername())},
-			{Key: "password", Value: quoted(r.GetLogin().GetPassword())},
-		})
-	}
-	return yaml.MapSlice{
-		{Key: "builtins", Value: builtins},
-		{Key: "loadBalancer", Value: yaml.MapSlice{{Key: "pools", Value: s.LoadBalancer.Pools}}},
-		{Key: "registries", Value: registries},
-		{Key: "proxy", Value: yaml.MapSlice{
-			{Key: "url", Value: s.Proxy.Url},
-			{Key: "username", Value: quoted(s.Proxy.Login.Username)},
-			{Key: "password", Value: quoted(s.Proxy.Login.Password)},
-			{Key: "except", Value: s.Proxy.Except},
-		}},
-		{Key: "extraArgs", Value: extraArgs},
-	}
-}
-
-// quoted is free text. The encoder's own choice of when to quote does not always read back.
-type quoted string
-
-func (q quoted) MarshalYAML() ([]byte, error) { return fmt.Appendf(nil, "%q", string(q)), nil }
-
-func quotedAll(values []string) (all []quoted) {
-	for _, v := range values {
-		all = append(all, quoted(v))
-	}
-	return all
+// between says which values checkBetween allows.
+func between[T any](least, most T, format func(T) string) string {
+	return fmt.Sprintf("from `%s` to `%s`", format(least), format(most))
 }

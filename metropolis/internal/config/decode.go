@@ -10,7 +10,7 @@ import (
 )
 
 // A shape says what may stand at one place in a file, and stores what does.
-// A kind of file is described by a mapping of shapes: see clusterFile.
+// A kind of file is described by a mapping of shapes: see parametersFile.
 type shape interface {
 	// decode reads n, whose full name is key.
 	decode(d *document, key string, n ast.Node) error
@@ -23,11 +23,6 @@ type (
 	list func() shape
 	// A scalar gets a value as it was written, whatever type YAML would give it.
 	scalar func(value string) error
-	// A setting is a shape, with what the reference says of it.
-	setting struct {
-		shape
-		meaning string
-	}
 	// An optional shape tells when it is there.
 	optional struct {
 		shape   shape

@@ -67,12 +67,10 @@ func flatten(s *pb.ClusterSettings) map[string]leaf {
 				for _, named := range value {
 					walk(fmt.Sprintf("%s[%s].", key, named[0].Value), named)
 				}
-			case []string:
-				leaves[key] = leaf{value, true}
-			case []quoted:
+			case []any:
 				var texts []string
 				for _, text := range value {
-					texts = append(texts, string(text))
+					texts = append(texts, fmt.Sprint(text))
 				}
 				leaves[key] = leaf{texts, true}
 			default:

@@ -34,11 +34,8 @@ func TestTheClusterFileMeansWhatWasPromised(t *testing.T) {
 
 func TestEveryKeyIsPromised(t *testing.T) {
 	var file any
-	reference, err := Reference()
-	if err == nil {
-		err = yaml.Unmarshal(promised(t, "cluster.yaml"), &file)
-	}
-	rows := regexp.MustCompile("(?m)^\\| `([^`]+)` \\|").FindAllStringSubmatch(reference, -1)
+	err := yaml.Unmarshal(promised(t, "cluster.yaml"), &file)
+	rows := regexp.MustCompile("(?m)^\\| `([^`]+)` \\|").FindAllStringSubmatch(Reference(), -1)
 	if err != nil || len(rows) == 0 {
 		t.Fatalf("the reference has %d keys: %v", len(rows), err)
 	}

@@ -2,7 +2,6 @@ package config
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -15,49 +14,31 @@ const referenceHead = "# Settings reference\n\n" +
 	"| Key | Default | Meaning |\n|---|---|---|\n"
 
 // Reference returns docs/reference/settings.md: each key that Parse accepts, with its default and its meaning.
-func Reference() (string, error) {
-	s := Default()
-	file, err := Render(s)
-	if err != nil {
-		return "", err
-	}
-	var defaults any
-	if err := yaml.Unmarshal(file, &defaults); err != nil {
-		return "", err
-	}
-	addSections(s)
-	var rows strings.Builder
-	if err := writeRows(&rows, "", clusterFile(s), defaults); err != nil {
-		return "", err
-	}
-	return referenceHead + rows.String(), nil
+func Reference() string {
+	rows := referenceRows("", clusterFile, spellOut(Default()))
+	slices.Sort(rows)
+	return referenceHead + strings.Join(rows, "")
 }
 
-// writeRows writes a row for each setting at or beneath key, where an empty file has value.
-func writeRows(rows *strings.Builder, key string, s shape, value any) error {
-	switch s := s.(type) {
-	case mapping:
-		values, _ := value.(map[string]any)
-		for _, name := range slices.Sorted(maps.Keys(s)) {
-			if err := writeRows(rows, strings.TrimPrefix(key+"."+name, "."), s[name], values[name]); err != nil {
-				return err
+// referenceRows takes the defaults of the settings in their order, or none for the items of a list.
+func referenceRows(prefix string, settings []setting, defaults yaml.MapSlice) (rows []string) {
+	for i, s := range settings {
+		var value any = ""
+		if defaults != nil {
+			value = defaults[i].Value
+		}
+		switch section, single := value.(yaml.MapSlice); {
+		case single:
+			rows = append(rows, referenceRows(prefix+s.key+".", s.within, section)...)
+		case s.within != nil:
+			rows = append(rows, referenceRows(prefix+s.key+"[].", s.within, nil)...)
+		default:
+			shown := fmt.Sprintf("`%v`", value)
+			if shown == "``" || shown == "`[]`" {
+				shown = "none"
 			}
+			rows = append(rows, fmt.Sprintf("| `%s` | %s | %s |\n", prefix+s.key, shown, s.meaning))
 		}
-	case list:
-		return writeRows(rows, key+"[]", s(), nil)
-	case setting:
-		shown := fmt.Sprintf("`%v`", value)
-		if value == nil || shown == "``" || shown == "`[]`" {
-			shown = "none"
-		}
-		fmt.Fprintf(rows, "| `%s` | %s | %s |\n", key, shown, s.meaning)
-	default:
-		return fmt.Errorf("%s has no meaning for the reference; make it a setting", key)
 	}
-	return nil
-}
-
-// between says which values checkBetween allows.
-func between[T any](least, most T, format func(T) string) string {
-	return fmt.Sprintf("from `%s` to `%s`", format(least), format(most))
+	return rows
 }

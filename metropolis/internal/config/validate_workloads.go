@@ -166,8 +166,14 @@ func checkProxy(p *pb.ClusterSettings_Proxy) error {
 }
 
 func checkExtraArgs(extra *pb.ClusterSettings_ExtraArgs) error {
-	for _, args := range components(cmp.Or(extra, &pb.ClusterSettings_ExtraArgs{})) {
-		err := checkEach("extraArgs."+args.key, *args.value, func(arg string) error {
+	for _, component := range []struct {
+		key  string
+		args []string
+	}{
+		{"apiserver", extra.GetApiserver()}, {"controllerManager", extra.GetControllerManager()}, {"scheduler", extra.GetScheduler()},
+		{"kubelet", extra.GetKubelet()}, {"kubeProxy", extra.GetKubeProxy()},
+	} {
+		err := checkEach("extraArgs."+component.key, component.args, func(arg string) error {
 			match := flagPattern.FindStringSubmatch(arg)
 			if match == nil || strings.ContainsFunc(arg, unicode.IsControl) {
 				return fmt.Errorf("%s is not a flag such as --v=2", quote(arg))

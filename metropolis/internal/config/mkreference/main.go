@@ -3,15 +3,8 @@ package main
 
 import (
 	"fmt"
-	"log"
 
 	"metropolis.local/metropolis/internal/config"
 )
 
-func main() {
-	page, err := config.Reference()
-	if err != nil {
-		log.Fatal(err)
-	}
-	fmt.Print(page)
-}
+func main() { fmt.Print(config.Reference()) }
