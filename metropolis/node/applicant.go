@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/internal/storage"
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/metropolis/node/internal/enrol"
@@ -28,7 +28,7 @@ func (n *node) applicantMgmt(ctx context.Context, id string) error {
 		Machine:        n.machine,
 		ParametersFile: storage.ParametersFile,
 
-		PreviousOutputFile: machine.PreviousOutputFile,
+		PreviousOutputFile: pid1.PreviousOutputFile,
 		Authorize: func(_ context.Context, _ identity.Caller, need pb.Permission) error {
 			if need != pb.Permission_PERMISSION_READ {
 				return status.Error(codes.FailedPrecondition, "this node has not enrolled, and shows only its status and logs")

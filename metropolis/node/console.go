@@ -8,6 +8,7 @@ import (
 
 	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/metropolis/node/internal/summary"
 	"metropolis.local/pkg/supervisor"
@@ -18,7 +19,7 @@ import (
 func (n *node) console(ctx context.Context) error {
 	supervisor.Start(ctx, "log", machine.Console(n.logs))
 	supervisor.Start(ctx, "serial", summary.Serial(os.Stdout, n.summarize))
-	if machine.OnMetal() {
+	if pid1.Current().OwnsKernel() {
 		supervisor.Start(ctx, "screen", summary.Screen(n.summarize))
 	}
 	return supervisor.Wait(ctx)

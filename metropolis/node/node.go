@@ -39,6 +39,7 @@ import (
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/system/bundle"
 	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/node/internal/enrol"
 	"metropolis.local/metropolis/node/internal/mgmt"
@@ -55,7 +56,7 @@ import (
 
 // runNode is the node process, and returns its exit status. It refuses to run unless init started it.
 func runNode() int {
-	if err := machine.RequireInit(); err != nil {
+	if err := pid1.RequireInit(); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		return 1
 	}
@@ -65,15 +66,15 @@ func runNode() int {
 	captureLibraryLogs(logs)
 	parameters, err := machine.LoadParameters(logs.Logger("machine"))
 	if err != nil {
-		return machine.FailBoot(fmt.Errorf("read the node's parameters: %w", err))
+		return pid1.FailBoot(fmt.Errorf("read the node's parameters: %w", err))
 	}
 	n := &node{logs: logs, tree: supervisor.New(logs), machine: &machine.Machine{Parameters: parameters}}
 	n.enrolment = &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address, Name: &n.machine.Name}
 	n.etcdMonitor.Endpoint = consensus.Endpoint
 	if err := n.run(n.afterHalting(told)); err != nil {
-		return machine.FailBoot(err)
+		return pid1.FailBoot(err)
 	}
-	return n.machine.ExitStatus()
+	return pid1.Current().ExitStatus(n.machine.Going.Get())
 }
 
 type node struct {
@@ -118,7 +119,7 @@ func (n *node) boot(ctx context.Context) error {
 	}
 	n.uplink.MaxEtcdQuota = consensus.MaxQuota()
 	n.updater = &update.Updater{Credentials: n.credentials, Uplink: n.uplink, Machine: n.machine, Bundles: bundle.Store{Dir: bundle.Dir}}
-	if n.updater.Slots, err = machine.Slots(); err != nil {
+	if n.updater.Slots, err = pid1.Current().Slots(); err != nil {
 		return supervisor.Fatal(err)
 	}
 	n.enrolled.Set(n.uplink)
@@ -185,7 +186,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Etcd:            n.etcdMonitor.Read,
 		Rollback:        n.updater.Rollback,
 
-		PreviousOutputFile: machine.PreviousOutputFile,
+		PreviousOutputFile: pid1.PreviousOutputFile,
 	}
 	return server.Run(ctx)
 }

@@ -7,7 +7,7 @@ import (
 
 	"go.uber.org/zap"
 
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/node/internal/roleserver"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -24,7 +24,7 @@ func (n *node) power(ctx context.Context) error {
 	}
 	supervisor.Log(ctx).Info("going down, to " + string(action))
 	n.haltRoles(ctx, supervisor.Log(ctx), roleserver.HaltTimeout)
-	return machine.Halt(action)
+	return pid1.Halt(action)
 }
 
 // afterHalting returns a context that ends after told, once the roles have stopped in order. Init passes
@@ -35,7 +35,7 @@ func (n *node) afterHalting(told context.Context) context.Context {
 	context.AfterFunc(told, func() {
 		defer cancel()
 		if !n.halting.Get() {
-			n.haltRoles(ctx, n.logs.Logger("power"), machine.NodeStopTimeout-forTheRest)
+			n.haltRoles(ctx, n.logs.Logger("power"), pid1.NodeStopTimeout-forTheRest)
 		}
 	})
 	return ctx
@@ -75,9 +75,9 @@ func (n *node) orderedDown(a *storedv1.Assignment) (powerOrder, bool) {
 func (n *node) obey(_ context.Context, order powerOrder) error {
 	switch order.kind {
 	case pb.OperationKind_OPERATION_KIND_REBOOT:
-		return n.machine.GoDown(machine.Reboot)
+		return n.machine.GoDown(pid1.Reboot)
 	case pb.OperationKind_OPERATION_KIND_POWER_OFF:
-		return n.machine.GoDown(machine.PowerOff)
+		return n.machine.GoDown(pid1.PowerOff)
 	case pb.OperationKind_OPERATION_KIND_ROLLBACK:
 		n.updater.RollBackFor(order.attempt)
 		return nil

@@ -5,12 +5,12 @@ import (
 	"os"
 
 	"k8s.io/apiserver/pkg/server"
-	"metropolis.local/metropolis/internal/kubernetes/apiserver"
 
 	"metropolis.local/metropolis/internal/control/consensus"
+	"metropolis.local/metropolis/internal/kubernetes/apiserver"
 	"metropolis.local/metropolis/internal/kubernetes/builtin/volumes"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/node/internal/rebuild"
 )
 
@@ -38,7 +38,7 @@ func Main(name string) int {
 	case "losetup":
 		return runLosetup()
 	default:
-		return machine.Init()
+		return pid1.Init()
 	}
 }
 

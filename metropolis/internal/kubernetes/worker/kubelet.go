@@ -12,7 +12,7 @@ import (
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/logind"
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/supervisor"
 )
@@ -31,7 +31,7 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 		return err
 	}
 	config := w.kubeletConfig(ids.kubeletServing)
-	if !machine.OnMetal() {
+	if !pid1.Current().OwnsKernel() {
 		shareHost(config)
 	}
 	if err := writeJSON(kubeletConfigFile, config); err != nil {
@@ -59,7 +59,7 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 }
 
 func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConfiguration {
-	reserved := machine.Reserved()
+	reserved := pid1.Current().Reserved()
 	return &kubeletv1.KubeletConfiguration{
 		TypeMeta: metav1.TypeMeta{APIVersion: kubeletv1.SchemeGroupVersion.String(), Kind: "KubeletConfiguration"},
 

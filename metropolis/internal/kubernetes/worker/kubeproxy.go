@@ -12,7 +12,7 @@ import (
 
 	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/ports"
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -70,7 +70,7 @@ func (w *Worker) kubeProxyArgs(kubeconfig string) []string {
 		"--detect-local-mode=ClusterCIDR",
 		"--cluster-cidr=" + w.Settings.GetNetwork().GetPodCidr(),
 	}
-	if !machine.OnMetal() {
+	if !pid1.Current().OwnsKernel() {
 		// The table's size is one for the whole kernel, which a local node shares.
 		args = append(args, "--conntrack-max-per-core=0")
 	}

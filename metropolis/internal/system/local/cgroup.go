@@ -13,7 +13,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 )
 
 // cgroup is a node's group in one hierarchy. A node's first one is the one that
@@ -26,7 +26,7 @@ type cgroup struct {
 // planCgroups places a group of a name in each hierarchy, as near beneath this
 // process's own as the kernel allows, so that limits on the launcher hold.
 func planCgroups(name string) ([]cgroup, error) {
-	own, v1, err := machine.OwnCgroups()
+	own, v1, err := pid1.OwnCgroups()
 	if err != nil {
 		return nil, err
 	}
@@ -62,7 +62,7 @@ func planCgroups(name string) ([]cgroup, error) {
 }
 
 // locate returns a hierarchy's mount point and a group's directory, or nothing.
-func locate(group machine.Cgroup, mounts []*mountinfo.Info) (top, dir string) {
+func locate(group pid1.Cgroup, mounts []*mountinfo.Info) (top, dir string) {
 	first, _, _ := strings.Cut(group.Controllers, ",")
 	for _, m := range mounts {
 		same := m.FSType == "cgroup2" && first == "" ||

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 )
 
 const (
@@ -33,19 +33,19 @@ func (c *Cluster) Watch(ctx context.Context, name string) error {
 	}
 	if p != nil {
 		defer p.close()
-		earlier := len(withPrefix(c.console(n), machine.CrashedPrefix))
+		earlier := len(withPrefix(c.console(n), pid1.CrashedPrefix))
 		// A machine that cannot boot stays on, to show why.
-		for !p.exited(watchInterval) && len(withPrefix(c.console(n), machine.BootFailedPrefix)) == 0 {
+		for !p.exited(watchInterval) && len(withPrefix(c.console(n), pid1.BootFailedPrefix)) == 0 {
 			if ctx.Err() != nil {
 				return nil
 			}
-			if lines := c.console(n); len(withPrefix(lines, machine.CrashedPrefix)) >= earlier+crashLimit {
+			if lines := c.console(n); len(withPrefix(lines, pid1.CrashedPrefix)) >= earlier+crashLimit {
 				causes := append(withPrefix(lines, "panic: "), withPrefix(lines, "fatal error: ")...)
 				return fmt.Errorf("%s keeps crashing: %s\n%s", n.Name(), last(causes, 1), c.ConsoleTail(n))
 			}
 		}
 	}
-	if causes := withPrefix(c.console(n), machine.BootFailedPrefix); len(causes) > 0 {
+	if causes := withPrefix(c.console(n), pid1.BootFailedPrefix); len(causes) > 0 {
 		return fmt.Errorf("%s failed to boot: %s", n.Name(), last(causes, 1))
 	}
 	return fmt.Errorf("%s has stopped\n%s", n.Name(), c.ConsoleTail(n))

@@ -15,11 +15,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/storage"
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 )
 
 func (h Host) checkRootFS() error {
-	if _, err := os.Stat(filepath.Join(h.RootFS, machine.Executable)); err != nil {
+	if _, err := os.Stat(filepath.Join(h.RootFS, pid1.Executable)); err != nil {
 		return fmt.Errorf("the nodes' root file system is missing (%w); build it with `make build`", err)
 	}
 	return nil
@@ -120,7 +120,7 @@ func (c *Cluster) initCommand(n Node) (cmd *exec.Cmd, opened []*os.File, err err
 		return nil, opened, fmt.Errorf("local clusters need Linux 5.11 or later: %w", err)
 	}
 	return &exec.Cmd{
-		Path: machine.Executable, Args: []string{"metropolis"}, Env: []string{"PATH=/usr/bin"},
+		Path: pid1.Executable, Args: []string{"metropolis"}, Env: []string{"PATH=/usr/bin"},
 		Stdin: input, Stdout: output, Stderr: output, SysProcAttr: attr,
 	}, opened, nil
 }

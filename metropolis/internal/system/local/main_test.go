@@ -21,6 +21,7 @@ import (
 	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -31,10 +32,10 @@ import (
 func TestMain(m *testing.M) {
 	switch os.Args[0] {
 	case "metropolis":
-		os.Exit(machine.Init())
+		os.Exit(pid1.Init())
 	case "metropolis-node":
 		if err := standIn(); err != nil {
-			os.Exit(machine.FailBoot(err))
+			os.Exit(pid1.FailBoot(err))
 		}
 	case "pod":
 		terminated := make(chan os.Signal, 1)
@@ -74,7 +75,7 @@ func self(name string, args ...string) *exec.Cmd {
 // ticket says how it misbehaves.
 func standIn() error {
 	m := &machine.Machine{Parameters: &storedv1.Parameters{}}
-	if err := machine.RequireInit(); err != nil {
+	if err := pid1.RequireInit(); err != nil {
 		return err
 	}
 	if err := storage.Load(storage.ParametersFile, m.Parameters); err != nil {
@@ -165,7 +166,7 @@ func newHost(t *testing.T) Host {
 	for _, name := range []string{"hosts", "resolv.conf", "machine-id"} {
 		must(t, os.Symlink(filepath.Join(storage.RunDir, name), filepath.Join(h.RootFS, "etc", name)))
 	}
-	must(t, copyFile("/proc/self/exe", filepath.Join(h.RootFS, machine.Executable), 0o755))
+	must(t, copyFile("/proc/self/exe", filepath.Join(h.RootFS, pid1.Executable), 0o755))
 	t.Cleanup(func() { destroyAll(t, h) })
 	return h
 }

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/system/install"
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
@@ -74,7 +74,7 @@ func (h Host) ChooseAccelerator(ctx context.Context) (Accelerator, error) {
 
 	for lines := bufio.NewScanner(console); lines.Scan() && !strings.HasPrefix(lines.Text(), "KVM"); { // QEMU's complaint
 		// The bare image has no room for a node, and it takes a working init to say so.
-		if strings.Contains(lines.Text(), machine.BootFailedPrefix) {
+		if strings.Contains(lines.Text(), pid1.BootFailedPrefix) {
 			return KVM, nil
 		}
 	}

@@ -1,3 +1,4 @@
+// Package machine has the services that keep a node's network, clock, console and power button.
 package machine
 
 import (
@@ -19,6 +20,7 @@ import (
 	"metropolis.local/metropolis/internal/network/netconfig"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/system/clock"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/pkg/event"
@@ -26,9 +28,8 @@ import (
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
 
-// The read-only root links to these from /etc.
+// The read-only root links to these from /etc, as to pid1.HostsFile.
 const (
-	hostsFile     = storage.RunDir + "/hosts"
 	resolverFile  = storage.RunDir + "/resolv.conf"
 	machineIDFile = storage.RunDir + "/machine-id"
 )
@@ -46,7 +47,7 @@ type Machine struct {
 	// Leaps counts large corrections of the clock. It is first set once NTP has had a chance.
 	Leaps event.Value[int]
 	// Going is set once, when the node is to go down.
-	Going event.Value[Power]
+	Going event.Value[pid1.Power]
 
 	Network netconfig.Network
 }
@@ -55,7 +56,7 @@ type Machine struct {
 // A machine sets damaged ones aside, since with DHCP it may still be reached.
 func LoadParameters(log *zap.Logger) (*storedv1.Parameters, error) {
 	p := &storedv1.Parameters{}
-	if OnMetal() {
+	if pid1.Current().OwnsKernel() {
 		return p, storage.LoadReplaceable(storage.ParametersFile, p, log)
 	}
 	if err := storage.Load(storage.ParametersFile, p); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -69,7 +70,7 @@ func LoadParameters(log *zap.Logger) (*storedv1.Parameters, error) {
 func Persist(s supervisor.Service) supervisor.Service {
 	return func(ctx context.Context) error {
 		err := s(ctx)
-		if err != nil && OnMetal() {
+		if err != nil && pid1.Current().OwnsKernel() {
 			return errors.New(err.Error())
 		}
 		return err
@@ -86,7 +87,7 @@ func (m *Machine) Run(ctx context.Context) error {
 		m.Network.Config.Set(cmp.Or(m.Parameters.GetNetwork(), &storedv1.Network{}))
 	}
 	var timeServers event.Value[[]string]
-	if OnMetal() {
+	if pid1.Current().OwnsKernel() {
 		c := &clock.Clock{
 			Built: version.Running().GetBuilt().AsTime(), File: storage.StateDir + "/clock", Servers: &timeServers,
 			Step: clock.Step, Slew: clock.Slew, Leaps: &m.Leaps,
@@ -153,13 +154,13 @@ func writeEtc(name string, state netconfig.State) error {
 	}
 	hosts := []byte("127.0.0.1 localhost\n::1 localhost\n")
 	if name != "" {
-		hosts = fmt.Appendf(hosts, "%s %s\n", state.Address.Addr(), printable(name))
+		hosts = fmt.Appendf(hosts, "%s %s\n", state.Address.Addr(), pid1.Printable(name))
 	}
 	sum := sha256.Sum256(state.MAC)
 	return errors.Join(
 		storage.WriteDerived(resolverFile, resolvers),
 		writeOnce(machineIDFile, fmt.Appendf(nil, "%x\n", sum[:16])),
-		writeOnce(hostsFile, hosts),
+		writeOnce(pid1.HostsFile, hosts),
 	)
 }
 

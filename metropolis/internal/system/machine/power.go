@@ -12,100 +12,29 @@ import (
 	"github.com/mdlayher/genetlink"
 	"golang.org/x/sys/unix"
 
-	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/pkg/supervisor"
-	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 )
-
-// Power is a way for a machine to go down.
-type Power string
-
-// The ways to go down. Reset erases the node's identity and data, and reboots.
-const (
-	Reboot   Power = "reboot"
-	PowerOff Power = "power off"
-	Reset    Power = "reset"
-)
-
-// powerFile tells Init what the next SIGTERM means. Without it, that is Reboot.
-const powerFile = storage.RunDir + "/power"
 
 // CheckPower returns why the node cannot go down in this way.
-func (m *Machine) CheckPower(action Power) error {
-	if action == Reset && !OnMetal() {
-		return errors.New("a local node has no disk of its own to wipe: use `metroctl node delete`, then `metroctl local wipe`")
-	}
-	return conflict(m.Going.Get(), action)
+func (m *Machine) CheckPower(action pid1.Power) error {
+	return cmp.Or(pid1.Current().CheckPower(action), conflict(m.Going.Get(), action))
 }
 
 // GoDown sets Going. The first request stands.
-func (m *Machine) GoDown(action Power) error {
+func (m *Machine) GoDown(action pid1.Power) error {
 	if err := m.CheckPower(action); err != nil {
 		return err
 	}
-	m.Going.Update(func(going Power) Power { return cmp.Or(going, action) })
+	m.Going.Update(func(going pid1.Power) pid1.Power { return cmp.Or(going, action) })
 	return conflict(m.Going.Get(), action)
 }
 
-func conflict(going, requested Power) error {
+func conflict(going, requested pid1.Power) error {
 	if going != "" && going != requested {
 		return fmt.Errorf("it is already going down, to %s", going)
 	}
 	return nil
-}
-
-// Halt brings the node process its SIGTERM, and sees to action after that. In namespaces, powering
-// off ends the node's init, and a reboot is left to ExitStatus.
-func Halt(action Power) error {
-	if err := RequireInit(); err != nil {
-		return err
-	}
-	switch {
-	case OnMetal():
-		return requestPower(action)
-	case action == PowerOff:
-		return unix.Kill(1, unix.SIGTERM)
-	}
-	return unix.Kill(os.Getpid(), unix.SIGTERM)
-}
-
-// ExitStatus is for the end of the node process. It tells Init if a node in namespaces was to reboot.
-func (m *Machine) ExitStatus() int {
-	if m.Going.Get() == Reboot && !OnMetal() {
-		return exitReboot
-	}
-	return 0
-}
-
-// requestPower asks Init to take the machine down, and returns at once. The
-// node process then gets SIGTERM, and has 90 seconds to exit.
-func requestPower(action Power) error {
-	if !OnMetal() {
-		return errors.New("this node shares its kernel with a host, and has no power of its own")
-	}
-	if action == Reset {
-		if err := markReset(); err != nil {
-			return err
-		}
-	}
-	if err := storage.WriteDerived(powerFile, []byte(action)); err != nil {
-		return err
-	}
-	return unix.Kill(1, unix.SIGTERM)
-}
-
-// markReset makes a reset outlast a power cut: the next boot completes it.
-func markReset() error {
-	b, err := openBootDisk()
-	if err != nil {
-		return err
-	}
-	return errors.Join(b.setStage(storedv1.Label_STAGE_RESET), b.file.Close())
-}
-
-func requestedPower() Power {
-	action, _ := os.ReadFile(powerFile) // empty on error
-	return cmp.Or(Power(action), Reboot)
 }
 
 // watchButton is the service that powers off when the power button is pressed. ACPI's own
@@ -128,7 +57,7 @@ func (m *Machine) watchButton(ctx context.Context) error {
 	for err == nil {
 		supervisor.Healthy(ctx)
 		var events []genetlink.Message
-		if events, _, err = conn.Receive(); slices.ContainsFunc(events, isPowerButton) && m.GoDown(PowerOff) == nil {
+		if events, _, err = conn.Receive(); slices.ContainsFunc(events, isPowerButton) && m.GoDown(pid1.PowerOff) == nil {
 			supervisor.Log(ctx).Info("the power button was pressed")
 		}
 	}

@@ -4,11 +4,13 @@ import (
 	"testing"
 
 	"github.com/mdlayher/genetlink"
+
+	"metropolis.local/metropolis/internal/system/pid1"
 )
 
 func TestOnlyAMachineCanBeReset(t *testing.T) {
 	var m Machine
-	if err := m.GoDown(Reset); err == nil || m.Going.Get() != "" {
+	if err := m.GoDown(pid1.Reset); err == nil || m.Going.Get() != "" {
 		t.Errorf("a reset gave %v, and the node is going to %q", err, m.Going.Get())
 	}
 }

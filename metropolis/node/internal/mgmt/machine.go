@@ -12,7 +12,7 @@ import (
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/network/netconfig"
 	"metropolis.local/metropolis/internal/storage"
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/trust/access"
 	"metropolis.local/metropolis/internal/trust/rpc"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -103,7 +103,7 @@ func (m *management) Shutdown(ctx context.Context, req *pb.ShutdownRequest) (*pb
 		return nil, status.Errorf(codes.InvalidArgument, "there is no shutdown action %d", req.GetAction())
 	}
 	// Only a reboot brings the node back as it was.
-	if action != machine.Reboot {
+	if action != pid1.Reboot {
 		if err := m.node.Authorize(ctx, rpc.CallerOf(ctx), pb.Permission_PERMISSION_ADMIN); err != nil {
 			return nil, err
 		}
@@ -128,10 +128,10 @@ func (m *management) shuttingDown() pb.ShutdownAction {
 	return pb.ShutdownAction_SHUTDOWN_ACTION_UNSPECIFIED
 }
 
-func powers() map[pb.ShutdownAction]machine.Power {
-	return map[pb.ShutdownAction]machine.Power{
-		pb.ShutdownAction_SHUTDOWN_ACTION_REBOOT:    machine.Reboot,
-		pb.ShutdownAction_SHUTDOWN_ACTION_POWER_OFF: machine.PowerOff,
-		pb.ShutdownAction_SHUTDOWN_ACTION_RESET:     machine.Reset,
+func powers() map[pb.ShutdownAction]pid1.Power {
+	return map[pb.ShutdownAction]pid1.Power{
+		pb.ShutdownAction_SHUTDOWN_ACTION_REBOOT:    pid1.Reboot,
+		pb.ShutdownAction_SHUTDOWN_ACTION_POWER_OFF: pid1.PowerOff,
+		pb.ShutdownAction_SHUTDOWN_ACTION_RESET:     pid1.Reset,
 	}
 }

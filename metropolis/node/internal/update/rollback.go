@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/version"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -25,7 +25,7 @@ func (u *Updater) RollBackFor(attempt string) {
 
 func (u *Updater) rollBack(attempt string, dryRun bool, beforeReboot func()) (*pb.RollbackResponse, error) {
 	watched := u.Uplink.Assignment.Get().GetWatched()
-	if watched.GetUpdate().GetTurn() != nil || machine.OnTrial() || !u.mu.TryLock() {
+	if watched.GetUpdate().GetTurn() != nil || pid1.OnTrial() || !u.mu.TryLock() {
 		return nil, errors.New("it is in the middle of an update: see `metroctl cluster update status`")
 	}
 	defer u.mu.Unlock()

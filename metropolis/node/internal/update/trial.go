@@ -11,7 +11,7 @@ import (
 
 	"metropolis.local/metropolis/internal/control/consensus"
 	"metropolis.local/metropolis/internal/health"
-	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/system/slots"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/pkg/supervisor"
@@ -56,7 +56,7 @@ func (u *Updater) judgeTrial(ctx context.Context, trial *storedv1.Trial) error {
 	}
 	if err != nil {
 		supervisor.Log(ctx).Error("falling back", zap.Error(err))
-		if err := errors.Join(machine.FailTrial(err.Error()), u.Machine.GoDown(machine.Reboot)); err != nil {
+		if err := errors.Join(pid1.FailTrial(err.Error()), u.Machine.GoDown(pid1.Reboot)); err != nil {
 			supervisor.Log(ctx).Error("while falling back", zap.Error(err))
 		}
 		<-ctx.Done()
@@ -65,7 +65,7 @@ func (u *Updater) judgeTrial(ctx context.Context, trial *storedv1.Trial) error {
 	supervisor.Log(ctx).Info(fmt.Sprintf("keeping %s, in slot %s", version.String(), u.Slots.Running))
 	supervisor.Note(ctx, "")
 	u.report(trial.GetAttempt(), pb.SlotPhase_SLOT_PHASE_KEPT, "")
-	return errors.Join(machine.EndTrial(), consensus.DropCopy())
+	return errors.Join(pid1.EndTrial(), consensus.DropCopy())
 }
 
 // prove waits until the cluster has stored this boot's report that its roles are up, and the essential
@@ -81,7 +81,7 @@ func (u *Updater) prove(ctx context.Context, guard pb.EtcdGuard) error {
 	if !held {
 		supervisor.Healthy(ctx)
 	}
-	for deadline := time.After(machine.TrialTimeout); ; {
+	for deadline := time.After(pid1.TrialTimeout); ; {
 		heard, applied := u.Uplink.Assignment.Changed(), u.Uplink.Applied.Changed()
 		stored := u.Uplink.Assignment.Get().GetWatched().GetNode().GetStatus()
 		rejoined := stored.GetBootId() == u.Uplink.Status().GetBootId()
@@ -95,7 +95,7 @@ func (u *Updater) prove(ctx context.Context, guard pb.EtcdGuard) error {
 		case <-heard:
 		case <-applied:
 		case <-deadline:
-			return fmt.Errorf("it had not rejoined the cluster after %s", machine.TrialTimeout)
+			return fmt.Errorf("it had not rejoined the cluster after %s", pid1.TrialTimeout)
 		case <-ctx.Done():
 			return ctx.Err()
 		}

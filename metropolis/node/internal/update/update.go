@@ -21,6 +21,7 @@ import (
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/system/bundle"
 	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/system/slots"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/node/internal/uplink"
@@ -47,11 +48,11 @@ type Updater struct {
 // Run is healthy once the node's roles may start.
 func (u *Updater) Run(ctx context.Context) error {
 	trial := &storedv1.Trial{}
-	if err := storage.LoadReplaceable(machine.TrialFile, trial, supervisor.Log(ctx)); err != nil {
+	if err := storage.LoadReplaceable(pid1.TrialFile, trial, supervisor.Log(ctx)); err != nil {
 		return err
 	}
 	resume := u.reportLastTrial
-	if machine.OnTrial() {
+	if pid1.OnTrial() {
 		resume = u.judgeTrial
 	}
 	if err := resume(ctx, trial); err != nil {
@@ -125,7 +126,7 @@ func (u *Updater) write(ctx context.Context, o order) error {
 	idle := u.Slots.Running.Other()
 	// The next boot reports this, unless try has replaced it.
 	cutShort := &storedv1.Trial{Attempt: o.attempt, Slot: string(idle), Failure: "it went down before it had tried the new slot"}
-	if err := storage.Save(machine.TrialFile, cutShort); err != nil {
+	if err := storage.Save(pid1.TrialFile, cutShort); err != nil {
 		return err
 	}
 	supervisor.Log(ctx).Info(fmt.Sprintf("writing %s to slot %s", b.GetRelease().GetVersion(), idle))
@@ -140,13 +141,13 @@ func (u *Updater) try(attempt string, guard pb.EtcdGuard) error {
 	if err := consensus.DropCopy(); err != nil { // One from an earlier trial must not pass for this one's.
 		return err
 	}
-	if err := storage.Save(machine.TrialFile, &storedv1.Trial{Attempt: attempt, Slot: string(u.Slots.Running.Other()), EtcdGuard: guard}); err != nil {
+	if err := storage.Save(pid1.TrialFile, &storedv1.Trial{Attempt: attempt, Slot: string(u.Slots.Running.Other()), EtcdGuard: guard}); err != nil {
 		return err
 	}
 	if err := u.Slots.Arm(); err != nil {
 		return err
 	}
-	return u.Machine.GoDown(machine.Reboot)
+	return u.Machine.GoDown(pid1.Reboot)
 }
 
 func (u *Updater) report(attempt string, phase pb.SlotPhase, failure string) {

@@ -18,21 +18,22 @@ import (
 	containerd "github.com/containerd/containerd/v2/client"
 
 	"metropolis.local/metropolis/internal/system/machine"
+	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 )
 
 func main() {
 	if os.Args[0] != "metropolis-node" {
-		os.Exit(machine.Init())
+		os.Exit(pid1.Init())
 	}
 	if err := run(); err != nil {
-		os.Exit(machine.FailBoot(err))
+		os.Exit(pid1.FailBoot(err))
 	}
 }
 
 func run() error {
-	if err := machine.RequireInit(); err != nil {
+	if err := pid1.RequireInit(); err != nil {
 		return err
 	}
 	logs := logtree.New()

@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 // The rest of a machine's boot needs a kernel, and is tested in virtual machines.
 
@@ -15,10 +15,10 @@ import (
 )
 
 func TestAHostIsNoMachine(t *testing.T) {
-	if OnMetal() {
+	if Current().OwnsKernel() {
 		t.Fatal("the host was taken for a machine")
 	}
-	if got, want := Reserved(), (Reservation{MemoryMiB: 512}); got != want {
+	if got, want := Current().Reserved(), (Reservation{MemoryMiB: 512}); got != want {
 		t.Errorf("reserved %v, want %v", got, want)
 	}
 }

@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 import (
 	"errors"
@@ -33,7 +33,7 @@ func (m *metal) shutDown() {
 		err = fmt.Errorf("it took over %s", unmountTimeout)
 	}
 	if err != nil {
-		m.say("going down without having unmounted everything: %s", printable(err.Error()))
+		m.say("going down without having unmounted everything: %s", Printable(err.Error()))
 	} else if requestedPower() == Reset {
 		m.say("erasing the node")
 		if err := m.disk.erase(); err != nil {

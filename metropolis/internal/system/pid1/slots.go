@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 import (
 	"errors"
@@ -11,7 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/storage"
-	"metropolis.local/metropolis/internal/system/disk"
 	"metropolis.local/metropolis/internal/system/slots"
 	"metropolis.local/metropolis/internal/version"
 )
@@ -24,18 +23,6 @@ const (
 	// systemd-boot sets this when it boots an entry that counts its tries.
 	bootCountVariable = "/sys/firmware/efi/efivars/LoaderBootCountPath-4a67b082-0a4c-41cf-b6c7-440b29bb8c4f"
 )
-
-// Slots returns this node's.
-func Slots() (slots.Slots, error) {
-	running, err := os.ReadFile(slotFile)
-	if err != nil || !OnMetal() {
-		return slots.Slots{Medium: localSlots, Running: slots.Slot(running)}, err
-	}
-	block, err := bootBlock()
-	devices := block.Partitions()
-	medium := slots.Disk{Boot: devices[disk.Boot], Roots: map[slots.Slot]string{slots.A: devices[disk.RootA], slots.B: devices[disk.RootB]}}
-	return slots.Slots{Medium: medium, Running: slots.Slot(running)}, err
-}
 
 // noteSlot finds out what systemd-boot has picked.
 func (m *metal) noteSlot() error {
@@ -53,7 +40,7 @@ func (m *metal) noteSlot() error {
 
 // bootSlot is the boot loader of a node in namespaces. Init itself stays the launcher's, and so can
 // fall back from a slot whose program does not even start.
-func (p *pid1) bootSlot() error {
+func (p *initProcess) bootSlot() error {
 	slot, trial, err := localSlots.Boot(version.Running())
 	if err != nil {
 		return err
@@ -83,7 +70,7 @@ func (p *pid1) bootSlot() error {
 	)
 }
 
-func (p *pid1) begin(slot slots.Slot, trial bool) error {
+func (p *initProcess) begin(slot slots.Slot, trial bool) error {
 	if err := storage.WriteDerived(slotFile, []byte(slot)); err != nil {
 		return err
 	}

@@ -1,11 +1,9 @@
-package machine
+package pid1
 
 import (
 	"os"
 	"strings"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/system/slots"
@@ -46,14 +44,14 @@ func FailTrial(why string) error {
 	return storage.Save(TrialFile, trial)
 }
 
-func (p *pid1) beginTrial(slot slots.Slot) error {
+func (p *initProcess) beginTrial(slot slots.Slot) error {
 	p.say("slot %s is on trial", slot)
 	if p.trialDeadline != nil {
 		p.trialDeadline.Stop()
 	}
 	p.trialDeadline = time.AfterFunc(TrialTimeout+trialGrace, func() {
-		if p.giveUpTrial("its node process hung") && !OnMetal() {
-			_ = unix.Kill(-1, unix.SIGKILL) // as a reset would; supervise does the rest
+		if p.giveUpTrial("its node process hung") {
+			p.platform.endHungNode()
 		}
 	})
 	p.trialLost.Store(false)
@@ -62,15 +60,13 @@ func (p *pid1) beginTrial(slot slots.Slot) error {
 
 // giveUpTrial reports whether the node is on trial. If so, a machine is now on its way to a reboot,
 // and a node in namespaces must be booted again.
-func (p *pid1) giveUpTrial(why string) bool {
+func (p *initProcess) giveUpTrial(why string) bool {
 	if !OnTrial() {
 		return false
 	}
 	p.trialLost.Store(true)
-	if OnMetal() {
-		_ = unix.Kill(1, unix.SIGTERM) // first, since the disk may hang
-	}
-	p.say("falling back: %s", printable(why))
+	p.platform.leaveSlot() // first, since the disk may hang
+	p.say("falling back: %s", Printable(why))
 	_ = FailTrial(why) // Without it, the old slot knows that the trial failed, but not why.
 	return true
 }

@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 import (
 	"errors"
@@ -24,11 +24,7 @@ func Usage() (*pb.GetUsageResponse, error) {
 	if err := errors.Join(unix.Sysinfo(&info), unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime), unix.Statfs("/var", &disk)); err != nil {
 		return nil, err
 	}
-	read := cgroupUsage
-	if OnMetal() {
-		read = kernelUsage
-	}
-	busy, memory, err := read()
+	busy, memory, err := Current().usage()
 	if err != nil {
 		return nil, err
 	}

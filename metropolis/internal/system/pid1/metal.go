@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 import (
 	"errors"
@@ -18,26 +18,16 @@ import (
 // retryBoot is how often a machine that failed to boot says why, and tries again if it can.
 const retryBoot = time.Minute
 
-// initialPIDNamespace is the inode number that the kernel gives its own.
-const initialPIDNamespace = 0xEFFFFFFC
-
-// OnMetal reports whether this node has a kernel to itself, on hardware or in
-// a virtual machine. It is false in namespaces, and anywhere outside a node.
-func OnMetal() bool {
-	namespace, _ := os.Readlink("/proc/self/ns/pid") // empty on error
-	return namespace == fmt.Sprintf("pid:[%d]", initialPIDNamespace) && checkRoot() == nil
-}
-
 // metal is PID 1 of a kernel.
 type metal struct {
-	*pid1
+	*initProcess
 	watchdog watchdog
 	disk     *bootDisk // nil until it is found
 }
 
-// runMetal never returns, since the kernel panics if PID 1 exits.
-func runMetal(p *pid1) {
-	m := &metal{pid1: p}
+// run never returns, since the kernel panics if PID 1 exits.
+func (onMetal) run(p *initProcess) int {
+	m := &metal{initProcess: p}
 	m.console = openConsoles()
 	// These would end a Go program. Children would inherit their being ignored.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGHUP, unix.SIGQUIT, unix.SIGABRT, unix.SIGPIPE)
@@ -58,6 +48,7 @@ func runMetal(p *pid1) {
 	case <-time.After(stopTimeout + unmountTimeout + eraseTimeout):
 	}
 	m.cutPower(action)
+	return 1
 }
 
 // live runs the node until the machine is asked to go down.
@@ -70,14 +61,14 @@ func (m *metal) live() {
 	} else if err != nil {
 		m.giveUpTrial(err.Error())
 		for stopped := false; !stopped; stopped = m.pause(retryBoot) {
-			m.say("%s%s", BootFailedPrefix, printable(err.Error()))
+			m.say("%s%s", BootFailedPrefix, Printable(err.Error()))
 		}
 		return
 	}
 	// Each round looks for parameters again, so an operator can attach some.
 	for {
 		if err := m.takeParameters(); err != nil {
-			m.say("%s%s", BootFailedPrefix, printable(err.Error()))
+			m.say("%s%s", BootFailedPrefix, Printable(err.Error()))
 			m.giveUpTrial(err.Error())
 		} else if m.supervise() != exitBootFailed {
 			return

@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 // Init and Run are tested in real namespaces by package local, which makes them.
 
@@ -8,10 +8,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-
-	"go.uber.org/zap/zapcore"
-
-	"metropolis.local/pkg/logtree"
 )
 
 func TestRefusesOutsideANode(t *testing.T) {
@@ -23,16 +19,6 @@ func TestRefusesOutsideANode(t *testing.T) {
 	}
 	if status := Init(); status != exitBootFailed {
 		t.Errorf("Init returned %d", status)
-	}
-}
-
-func TestShow(t *testing.T) {
-	var console strings.Builder
-	show(&console, logtree.Entry{Path: "roleserver.worker.kubelet", Level: zapcore.ErrorLevel, Message: "trouble"})
-	show(&console, logtree.Entry{Path: "curatorproxy", Level: zapcore.InfoLevel, Message: "one\n\x1b[2Jline"})
-	want := "00:00:00.000 INFO  curatorproxy: one  [2Jline\n"
-	if console.String() != want {
-		t.Errorf("got %q, want %q", console.String(), want)
 	}
 }
 

@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 import (
 	"errors"

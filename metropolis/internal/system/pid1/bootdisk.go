@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 import (
 	"bytes"
@@ -151,13 +151,13 @@ func (m *metal) check(number int) error {
 	}
 	out, err := e2fsck("-p", device)
 	if err != nil {
-		m.say("repairing %s: %s", device, printable(out))
+		m.say("repairing %s: %s", device, Printable(out))
 		out, err = e2fsck("-fy", device)
 	}
 	if err != nil {
 		return fmt.Errorf("%s is damaged beyond repair: %w: %s", device, err, out)
 	}
-	m.say("checked %s", printable(out))
+	m.say("checked %s", Printable(out))
 	return nil
 }
 
@@ -195,7 +195,7 @@ func (m *metal) install(selector string) error {
 	if size, err := unix.IoctlGetInt(int(target.Fd()), unix.BLKSSZGET); err != nil || size != disk.SectorSize {
 		return errors.Join(fmt.Errorf("%s has sectors of %d bytes, and the image needs %d", target.Name(), size, disk.SectorSize), err)
 	}
-	m.say("the selector picks %s", printable(drive.String()))
+	m.say("the selector picks %s", Printable(drive.String()))
 	if err := m.disk.InstallTo(target); err != nil {
 		return err
 	}

@@ -1,4 +1,4 @@
-package machine
+package pid1
 
 import (
 	"bytes"
@@ -18,6 +18,9 @@ import (
 
 // Executable is the path of the multi-call binary in a node's root file system.
 const Executable = "/usr/bin/metropolis"
+
+// HostsFile is where the read-only root links to from /etc/hosts.
+const HostsFile = storage.RunDir + "/hosts"
 
 // Init's verdicts begin a console line with these, for a launcher to find.
 const (
@@ -54,32 +57,11 @@ func Init() int {
 	if err := checkRoot(); err != nil {
 		return FailBoot(err)
 	}
-	p := &pid1{stop: make(chan os.Signal, 1), exited: make(chan os.Signal, 1)}
+	p := &initProcess{platform: Current(), stop: make(chan os.Signal, 1), exited: make(chan os.Signal, 1)}
 	signal.Notify(p.stop, unix.SIGTERM, unix.SIGINT)
 	signal.Notify(p.exited, unix.SIGCHLD)
 	unix.Umask(0o022)
-	if OnMetal() {
-		runMetal(p)
-	}
-	if err := mountAll(); err != nil {
-		return FailBoot(err)
-	}
-
-	r, w, err := os.Pipe()
-	if err != nil {
-		return FailBoot(err)
-	}
-	p.console = w
-	drained := make(chan struct{})
-	go func() {
-		defer close(drained)
-		_, _ = io.Copy(boundedFile{os.Stdout, consoleLimit}, r) // a pipe only ends
-	}()
-	status := p.bootUntilStopped()
-	p.stopStrays()
-	_ = w.Close() // the last writer, now that all others are dead
-	<-drained
-	return status
+	return p.platform.run(p)
 }
 
 // RequireInit returns an error unless this process is a child of Init.
@@ -98,20 +80,21 @@ func RequireInit() error {
 // FailBoot prints why the node cannot run, and returns the exit status that
 // tells Init to give up instead of restarting the node process.
 func FailBoot(err error) int {
-	fmt.Fprintln(os.Stderr, BootFailedPrefix+printable(err.Error()))
+	fmt.Fprintln(os.Stderr, BootFailedPrefix+Printable(err.Error()))
 	return exitBootFailed
 }
 
 // checkRoot recognises a node's root file system by what no host's has.
 func checkRoot() error {
 	target, _ := os.Readlink("/etc/hosts") // empty on error
-	if _, err := os.Stat(Executable); err != nil || target != hostsFile {
+	if _, err := os.Stat(Executable); err != nil || target != HostsFile {
 		return errors.New("the root is not a Metropolis root file system")
 	}
 	return nil
 }
 
-type pid1 struct {
+type initProcess struct {
+	platform     Platform
 	stop, exited chan os.Signal
 	console      io.Writer
 
@@ -120,24 +103,8 @@ type pid1 struct {
 	trialLost     atomic.Bool
 }
 
-// bootUntilStopped is the life of a node in namespaces, and returns Init's status.
-func (p *pid1) bootUntilStopped() int {
-	for {
-		if err := p.bootSlot(); err != nil {
-			if p.giveUpTrial(err.Error()) {
-				continue
-			}
-			p.say("%s%s", BootFailedPrefix, printable(err.Error()))
-			return exitBootFailed
-		}
-		if status := p.supervise(); status != exitReboot {
-			return status
-		}
-	}
-}
-
 // supervise runs the node process again and again, and returns Init's status or exitReboot.
-func (p *pid1) supervise() int {
+func (p *initProcess) supervise() int {
 	for backoff, crashes := minBackoff, 1; ; backoff, crashes = min(2*backoff, maxBackoff), crashes+1 {
 		began := time.Now()
 		status, stopped, output, err := p.runNode()
@@ -172,7 +139,7 @@ func (p *pid1) supervise() int {
 }
 
 // runNode runs the node process once, and returns the end of its output.
-func (p *pid1) runNode() (status unix.WaitStatus, stopped bool, last []byte, err error) {
+func (p *initProcess) runNode() (status unix.WaitStatus, stopped bool, last []byte, err error) {
 	out, err := newOutput(p.console)
 	if err != nil {
 		return 0, false, nil, err
@@ -189,7 +156,7 @@ func (p *pid1) runNode() (status unix.WaitStatus, stopped bool, last []byte, err
 
 // await reaps until the node process has exited, and passes SIGTERM on to it. It does not wait for
 // one that outlives SIGKILL, asleep on a stuck file system, since the others must still be unmounted.
-func (p *pid1) await(pid int) (status unix.WaitStatus, stopped bool) {
+func (p *initProcess) await(pid int) (status unix.WaitStatus, stopped bool) {
 	var deadline, abandon <-chan time.Time
 	for {
 		// Signals cannot fail or stray: pid is our child until it is reaped.
@@ -217,7 +184,7 @@ func (p *pid1) await(pid int) (status unix.WaitStatus, stopped bool) {
 }
 
 // pause reaps for a while, or until SIGTERM.
-func (p *pid1) pause(d time.Duration) (stopped bool) {
+func (p *initProcess) pause(d time.Duration) (stopped bool) {
 	for deadline := time.After(d); ; {
 		select {
 		case <-p.exited:
@@ -232,7 +199,7 @@ func (p *pid1) pause(d time.Duration) (stopped bool) {
 
 // stopStrays ends what outlives the node process: pods and their shims. To
 // PID 1, the pid -1 means all others in its namespace.
-func (p *pid1) stopStrays() {
+func (p *initProcess) stopStrays() {
 	_ = unix.Kill(-1, unix.SIGTERM) // fails if there are none
 	defer func() { _ = unix.Kill(-1, unix.SIGKILL) }()
 	for deadline := time.After(strayStopTimeout); ; {
@@ -247,7 +214,7 @@ func (p *pid1) stopStrays() {
 	}
 }
 
-func (p *pid1) say(format string, args ...any) {
+func (p *initProcess) say(format string, args ...any) {
 	_, _ = fmt.Fprintf(p.console, format+"\n", args...) // nowhere else to report
 }
 
