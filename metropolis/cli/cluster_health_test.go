@@ -73,7 +73,7 @@ func TestHealth(t *testing.T) {
 	succeeds(t, "cluster health").prints("The cluster is healthy. Nodes checked: 3.")
 	succeeds(t, "cluster health -o json").prints(`{ "healthy": true, "nodes": 3, "findings": [] }`)
 
-	c.locked(func() { c.kube.notReady["node-3"] = "PLEG is not healthy" })
+	c.locked(func() { c.kube.notReady = map[string]string{"node-3": "PLEG is not healthy"} })
 	fails(t, "cluster health").shows("PROBLEM  node-3  (kubernetes)", "PLEG is not healthy")
 	c.locked(func() { clear(c.kube.notReady) })
 

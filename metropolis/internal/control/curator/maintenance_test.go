@@ -125,10 +125,9 @@ func TestHistoryThatFillsEtcdIsDropped(t *testing.T) {
 
 	c.startUpkeep(c.members...)
 	c.awaitWrites()
+	// A member that is just under 90% of the quota does not hold up the writes, and takes its turn later.
 	for _, n := range c.members {
-		if size := n.etcd.Server.Backend().Size(); size > smallQuota/4 {
-			t.Errorf("%s still takes %d bytes", n.name, size)
-		}
+		await(t, n.name+" has shrunk", func() bool { return n.etcd.Server.Backend().Size() <= smallQuota/4 })
 	}
 	if got := must(c.first.client.Get(c.ctx, "/one")); len(got.Kvs) != 1 {
 		t.Error("the live value is gone")
