@@ -25,6 +25,7 @@ type powerCommand struct {
 	*session
 	request                 *pb.StartOperationRequest
 	noWait, noDrain, direct bool
+	members                 int // how many the cluster has
 	// result is the message for each node that is done, with %s for its name.
 	result string
 }
@@ -96,6 +97,7 @@ func (p *powerCommand) preview(ctx context.Context, names []string) ([]*pb.Node,
 	finding, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	all, err := p.nodes(finding)
+	p.members = len(holders(all, consensusMember))
 	for _, name := range names {
 		if err == nil {
 			var found contexts.Node
@@ -152,17 +154,18 @@ func (p *powerCommand) run(ctx context.Context, nodes []*pb.Node, preview *pb.St
 	if f.see(started.GetOperation()); p.noWait && len(nodes) > 1 {
 		return p.env.done("The operation %s has begun; see `metroctl operation list`.", f.op.GetId())
 	}
-	return p.follow(ctx, f, nodes)
+	return p.follow(ctx, f, nodes, preview.GetQuorumNeeds())
 }
 
-func (p *powerCommand) follow(ctx context.Context, f *follower, nodes []*pb.Node) error {
+func (p *powerCommand) follow(ctx context.Context, f *follower, nodes []*pb.Node, quorumNeeds []string) error {
 	last, poweringOff := nodes[len(nodes)-1], p.request.GetKind() == pb.OperationKind_OPERATION_KIND_POWER_OFF
+	endsCluster := last.GetSeat() != nil && (p.members == 1 || slices.Contains(quorumNeeds, last.GetName()))
 	var cutShort bool
 	err := p.await(ctx, "the operation "+f.op.GetId(), func(ctx context.Context) error {
 		err := f.poll(ctx)
 		acting := slices.ContainsFunc(f.op.GetTurns(), func(turn *pb.Turn) bool { return turn.GetStep() == pb.TurnStep_TURN_STEP_ACT })
 		// The last node may have taken the quorum with it, and then no curator can tell.
-		unanswered := err != nil && !isNotYet(err) && int(f.op.GetNodesDone())+1 >= len(nodes)
+		unanswered := err != nil && !isNotYet(err) && endsCluster && int(f.op.GetNodesDone())+1 >= len(nodes) && (acting || f.op.GetWaiting() == "")
 		if cutShort = p.noWait && acting || unanswered && (poweringOff || p.noWait) && p.isSilent(ctx, last); cutShort {
 			return nil
 		}

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -49,7 +51,15 @@ func (r *rollback) run(ctx context.Context, p *powerCommand, name string) (err e
 	}
 	if preview != nil {
 		p.result = "%s runs " + strings.ReplaceAll(to, "%", "%%")
-		return p.run(ctx, nodes, preview, question, rollbackTimeout)
+		if err := p.run(ctx, nodes, preview, question, rollbackTimeout); status.Code(err) != codes.Unimplemented {
+			return err
+		}
+		// The node is a member, and the curator of the release that it has returned to knows no operation.
+		ctx, cancel := r.env.limit(ctx, rollbackTimeout)
+		defer cancel()
+		return r.awaitKept(ctx, to, func(slot *pb.SlotStatus) bool {
+			return slot.GetAttempt() != r.before.GetNode().GetStatus().GetSlot().GetAttempt()
+		})
 	}
 	if err := r.env.confirm(ctx, strings.TrimSpace(question+" "+r.quorumLoss(ctx))); err != nil {
 		return err
@@ -63,7 +73,12 @@ func (r *rollback) run(ctx context.Context, p *powerCommand, name string) (err e
 	if r.noWait {
 		return r.env.done("%s is stopping", r.target.Name)
 	}
-	if err := r.env.await(ctx, "it to keep "+to, func(ctx context.Context) error { return r.kept(ctx, reply.GetAttempt()) }); err != nil {
+	return r.awaitKept(ctx, to, func(slot *pb.SlotStatus) bool { return slot.GetAttempt() == reply.GetAttempt() })
+}
+
+// awaitKept asks the node itself. isOurs picks this rollback's report from those of other trials.
+func (r *rollback) awaitKept(ctx context.Context, to string, isOurs func(*pb.SlotStatus) bool) error {
+	if err := r.env.await(ctx, "it to keep "+to, func(ctx context.Context) error { return r.kept(ctx, isOurs) }); err != nil {
 		return err
 	}
 	return r.env.done("%s runs %s", r.target.Name, to)
@@ -77,7 +92,7 @@ func (r *rollback) request(ctx context.Context, dryRun bool) (reply *pb.Rollback
 	return reply, err
 }
 
-func (r *rollback) kept(ctx context.Context, attempt string) error {
+func (r *rollback) kept(ctx context.Context, isOurs func(*pb.SlotStatus) bool) error {
 	if err := r.returned(ctx); err != nil {
 		return err
 	}
@@ -85,9 +100,9 @@ func (r *rollback) kept(ctx context.Context, attempt string) error {
 	switch slot := now.GetNode().GetStatus().GetSlot(); {
 	case err != nil:
 		return err
-	case slot.GetAttempt() == attempt && slot.GetPhase() == pb.SlotPhase_SLOT_PHASE_KEPT:
+	case isOurs(slot) && slot.GetPhase() == pb.SlotPhase_SLOT_PHASE_KEPT:
 		return nil
-	case slot.GetAttempt() == attempt && slot.GetPhase() == pb.SlotPhase_SLOT_PHASE_FAILED:
+	case isOurs(slot) && slot.GetPhase() == pb.SlotPhase_SLOT_PHASE_FAILED:
 		return errors.New(slot.GetFailure())
 	}
 	return notYet("it is on trial")

@@ -44,8 +44,10 @@ func (s machines) rebootAll(t *testing.T) {
 // steer has a budget hold a reboot in its drain, after metroctl has gone.
 func (s machines) steer(t *testing.T) {
 	pod := s.RunPod(t, "guarded", "node-2")
-	s.Kubectl(t, "create poddisruptionbudget guard --selector name=guarded --min-available 1")
-	defer s.Kubectl(t, "delete poddisruptionbudget/guard pod/guarded --now")
+	s.RunPod(t, "twin", "node-2")
+	// It would let either go down, but not both.
+	s.Kubectl(t, "create poddisruptionbudget guard --min-available 1 --selector", "name in (guarded,twin)")
+	defer s.Kubectl(t, "delete poddisruptionbudget/guard pod/guarded pod/twin --now")
 	boot := s.Record(t, "node-2").GetStatus().GetBootId()
 
 	contains(t, s.Refusal(t, "node reboot node-2 --timeout 5s"), "pod default/guarded has no controller", "metroctl operation abort")
@@ -54,7 +56,7 @@ func (s machines) steer(t *testing.T) {
 	ops := s.operations(t)
 	held, queued := ops[len(ops)-2].GetId(), ops[len(ops)-1].GetId()
 	cluster.Eventually(t, "both to say what they wait for", func() error {
-		return cluster.Contains(s.Metroctl(t, "operation list"), "cannot be evicted", "the operation "+held+" is at node-2")
+		return cluster.Contains(s.Metroctl(t, "operation list"), "default/guard allows 1 of its pods to go down, and 2 would", "the operation "+held+" is at node-2")
 	})
 	contains(t, s.Refusal(t, "operation abort"), "several operations")
 	s.Metroctl(t, "operation abort", queued)

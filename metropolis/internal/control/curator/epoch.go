@@ -39,10 +39,7 @@ func BeginEpoch(ctx context.Context, etcd *clientv3.Client, order *storedv1.Rebu
 	if err := cmp.Or(e.raiseEpoch(), e.makeOnlyMember(memberID), e.admitUser(authorities)); err != nil {
 		return nil, err
 	}
-	e.batch.DeleteUpdate() // Only the old members had its bundle.
-	if order.GetFromSnapshot() {
-		e.batch.DeleteOperations() // They were asked for long ago, and may have been carried out since.
-	}
+	e.haltOperations()
 	if err := s.Overwrite(ctx, &e.batch); err != nil {
 		return nil, fmt.Errorf("write the new epoch's records: %w", err)
 	}
@@ -87,6 +84,22 @@ func addresses(r *store.Records) []string {
 		}
 	}
 	return append(members, others...)
+}
+
+// haltOperations lets nothing that was asked of the old members befall the new one unasked.
+func (e *newEpoch) haltOperations() {
+	e.batch.DeleteUpdate() // Only the old members had its bundle.
+	if e.order.GetFromSnapshot() {
+		e.batch.DeleteOperations() // They may have been carried out since the backup.
+		return
+	}
+	for _, op := range e.Operations {
+		if op.GetState() == pb.OperationState_OPERATION_STATE_RUNNING {
+			op = proto.CloneOf(op)
+			op.State, op.Failure = pb.OperationState_OPERATION_STATE_HALTED, "the cluster was recovered meanwhile"
+			e.batch.PutOperation(op)
+		}
+	}
 }
 
 // replacePeerAuthority keeps the old members' etcd from ever talking to the new ones'.

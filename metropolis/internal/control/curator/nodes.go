@@ -58,7 +58,8 @@ func (s *server) withHealth(node *pb.Node) *pb.Node {
 
 func (s *server) DeleteNode(ctx context.Context, request *pb.DeleteNodeRequest) (*pb.DeleteNodeResponse, error) {
 	_, op, err := s.operations.Apply(ctx, operations.Change{
-		User: rpc.CallerOf(ctx).Name, Node: request.GetNode(), Delete: true, Drain: request.GetDrain(), DryRun: request.GetDryRun(),
+		Require: func(need pb.Permission) error { return s.require(ctx, need) },
+		User:    rpc.CallerOf(ctx).Name, Node: request.GetNode(), Delete: true, Drain: request.GetDrain(), DryRun: request.GetDryRun(),
 	})
 	return &pb.DeleteNodeResponse{Operation: op}, err
 }
@@ -94,6 +95,7 @@ func (s *server) GetCluster(ctx context.Context, _ *pb.GetClusterRequest) (*pb.G
 			response.RaftLeaderId = id
 		}
 	}
-	response.FailuresTolerated = uint32(max(0, disruption.SpareMembers(voters, alive)))
+	available := store.Read(s.store, func(r *store.Records) map[string]bool { return disruption.Available(r, alive) })
+	response.FailuresTolerated = uint32(max(0, disruption.SpareMembers(voters, available)))
 	return response, nil
 }

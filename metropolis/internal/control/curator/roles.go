@@ -24,7 +24,8 @@ func (s *server) UpdateNodeRoles(ctx context.Context, request *pb.UpdateNodeRole
 		}
 	}
 	node, op, err := s.operations.Apply(ctx, operations.Change{
-		User: rpc.CallerOf(ctx).Name, Node: request.GetNode(), Add: rolesSetTo(request, true), Remove: rolesSetTo(request, false),
+		Require: func(need pb.Permission) error { return s.require(ctx, need) },
+		User:    rpc.CallerOf(ctx).Name, Node: request.GetNode(), Add: rolesSetTo(request, true), Remove: rolesSetTo(request, false),
 		Drain: request.GetDrain(), DryRun: request.GetDryRun(),
 	})
 	return &pb.UpdateNodeRolesResponse{Node: node, Operation: op}, err

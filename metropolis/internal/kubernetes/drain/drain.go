@@ -16,6 +16,7 @@ import (
 	policyv1 "k8s.io/api/policy/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 	kubectldrain "k8s.io/kubectl/pkg/drain"
@@ -64,7 +65,11 @@ func (d *Drain) Step(ctx context.Context, kube kubernetes.Interface) (string, er
 			stopping = append(stopping, fmt.Sprintf("pod %s is stopping", nameOf(&pod)))
 		}
 	}
-	remaining := slices.Concat(blocked, stopping)
+	overdrawn, err := d.overdrawnBudgets(ctx, kube, pods)
+	if err != nil {
+		return "", fmt.Errorf("reading disruption budgets: %w", err)
+	}
+	remaining := slices.Concat(blocked, overdrawn, stopping)
 	const most = 5
 	switch {
 	case d.Dead:
@@ -73,6 +78,36 @@ func (d *Drain) Step(ctx context.Context, kube kubernetes.Interface) (string, er
 		return fmt.Sprintf("%s; and %d more", strings.Join(remaining[:most], "; "), len(remaining)-most), nil
 	}
 	return strings.Join(remaining, "; "), nil
+}
+
+// overdrawnBudgets names those that would let each of the pods that stay go down, but not all together.
+// A dry run of an eviction takes nothing from its budget.
+func (d *Drain) overdrawnBudgets(ctx context.Context, kube kubernetes.Interface, pods []corev1.Pod) (obstacles []string, err error) {
+	staying := slices.DeleteFunc(slices.Clone(pods), func(pod corev1.Pod) bool { return !d.spares(&pod) || pod.Status.Phase != corev1.PodRunning })
+	if len(staying) < 2 || d.Force {
+		return nil, nil
+	}
+	budgets, err := kube.PolicyV1().PodDisruptionBudgets(metav1.NamespaceAll).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	for _, budget := range budgets.Items {
+		selector, err := metav1.LabelSelectorAsSelector(budget.Spec.Selector)
+		if err != nil {
+			continue // The apiserver's evictions pass over it too.
+		}
+		var covered int32
+		for _, pod := range staying {
+			if pod.Namespace == budget.Namespace && selector.Matches(labels.Set(pod.Labels)) {
+				covered++
+			}
+		}
+		if covered > max(1, budget.Status.DisruptionsAllowed) {
+			obstacles = append(obstacles, fmt.Sprintf("the disruption budget %s/%s allows %d of its pods to go down, and %d would",
+				budget.Namespace, budget.Name, budget.Status.DisruptionsAllowed, covered))
+		}
+	}
+	return obstacles, nil
 }
 
 // Preview returns the warnings with which the drain would begin, and changes nothing.

@@ -108,7 +108,10 @@ func Stopping(r *store.Records) (ids []string) {
 		}
 	}
 	for id := range r.Cluster.GetRollout().GetReached() {
-		if _, served := r.ServedSettings(id); r.Nodes[id].GetSeat() != nil && takingSettings(r, id) && RestartsEtcd(r.Cluster.GetSettings(), served) {
+		// No record says what a node is reverting from.
+		_, served := r.ServedSettings(id)
+		restarts := r.Cluster.GetRollout().GetReverting() || RestartsEtcd(r.Cluster.GetSettings(), served)
+		if r.Nodes[id].GetSeat() != nil && takingSettings(r, id) && restarts {
 			ids = append(ids, id)
 		}
 	}
@@ -152,8 +155,11 @@ func LosesQuorum(r *store.Records, available map[string]bool, nodeID string) boo
 			}
 		}
 	}
+	// The node's own answer does not count: one that has missed a probe may well be voting.
+	others := maps.Clone(available)
+	delete(others, nodeID)
 	needs := func(members []string) bool {
-		return len(members) > 1 && slices.Contains(members, nodeID) && available[nodeID] && SpareMembers(members, available) < 1
+		return len(members) > 1 && slices.Contains(members, nodeID) && SpareMembers(members, others) < 0
 	}
 	return needs(voters) || needs(staying)
 }

@@ -13,6 +13,7 @@ import (
 	"fmt"
 	"net"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
@@ -200,6 +201,9 @@ func (m *Reconciler) take(ctx context.Context, step step, members map[string]*pb
 func (m *Reconciler) checkPromotion(ctx context.Context, step step) error {
 	if _, age := m.liveness.HealthAndAge(step.nodeID); age == nil || age.AsDuration() > 3*rpc.HeartbeatInterval {
 		return errors.New("its node is silent")
+	}
+	if slices.Contains(store.Read(m.store, disruption.Stopping), step.nodeID) {
+		return errors.New("an operation is taking its node down")
 	}
 	dialer := net.Dialer{Timeout: time.Second}
 	conn, err := dialer.DialContext(ctx, "tcp", ports.On(step.status.GetExternalAddress(), ports.EtcdPeer))

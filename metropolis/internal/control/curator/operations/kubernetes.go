@@ -63,7 +63,7 @@ func needsKubernetes(r *store.Records, health func(string) pb.Health, op *pb.Ope
 		back := r.Statuses[turn.GetNodeId()].GetBootId() != turn.GetBootId()
 		return back && turn.GetRanWorker() && len(op.GetPending()) > 1 && !r.Cluster.GetSettings().GetBuiltins().GetDisablePodNetwork()
 	default:
-		return step == uncordonStep
+		return step == uncordonStep && !r.NeedsCordon(turn.GetNodeId()) // The next operation may have taken the cordon over.
 	}
 }
 

@@ -105,6 +105,8 @@ func (e *Engine) SetState(ctx context.Context, user, id string, desired pb.Opera
 			return status.Error(codes.FailedPrecondition, "no update is under way: start one with `metroctl cluster update BUNDLE`")
 		case !underWay(op):
 			return status.Errorf(codes.FailedPrecondition, "no operation %.80q is under way: see `metroctl operation list`", id)
+		case id == store.SettingsID && desired == paused && memberFromBefore(r) != nil:
+			return status.Errorf(codes.FailedPrecondition, "the member %s runs a release that would go on with the settings: undo them instead", memberFromBefore(r).GetName())
 		case desired == running:
 			op.Failure = ""
 		}
@@ -129,4 +131,15 @@ func Permission(op *pb.Operation) pb.Permission {
 		return pb.Permission_PERMISSION_OPERATE
 	}
 	return pb.Permission_PERMISSION_ADMIN
+}
+
+// memberFromBefore returns a member whose release would drive no operation if it led, or nil.
+func memberFromBefore(r *store.Records) *pb.Node {
+	members, _ := upNodes(r)
+	for _, member := range members {
+		if !r.Statuses[member.GetId()].GetKnowsOperations() {
+			return member
+		}
+	}
+	return nil
 }

@@ -65,8 +65,11 @@ func (p power) verify(turn *pb.Turn) hindrance {
 		return waitFor("it is down")
 	case !rebooted:
 		return waitFor("it is going down")
-	case kind == pb.OperationKind_OPERATION_KIND_ROLLBACK && slot.GetPhase() != pb.SlotPhase_SLOT_PHASE_KEPT:
+	case kind == pb.OperationKind_OPERATION_KIND_ROLLBACK && slot.GetPhase() != pb.SlotPhase_SLOT_PHASE_KEPT && (slot != nil || report.GetSlot() == nil):
 		return waitFor("its other slot is on trial")
+	case kind == pb.OperationKind_OPERATION_KIND_ROLLBACK:
+		// Its trial has proved its roles. Or, under a leader from before operations, it has moved on to a later trial.
+		return hindrance{}
 	case store.IsVoter(node) && (!p.o.Alive[id] || report.GetRunning().GetConsensusMember() == nil),
 		turn.GetRanController() && node.GetRoles().GetKubernetesController() != nil && report.GetRunning().GetKubernetesController() == nil,
 		turn.GetRanWorker() && store.IsWorker(node) && report.GetRunning().GetKubernetesWorker() == nil:
@@ -105,7 +108,7 @@ func (e *Engine) StartPower(ctx context.Context, user string, request *pb.StartO
 		if request.GetDryRun() {
 			return nil
 		}
-		if err := checkQuorumCanHold(r, op); err != nil {
+		if err := checkQuorumCanHold(r, o, op); err != nil {
 			return err
 		}
 		return add(r, b, op)
@@ -172,7 +175,7 @@ func selectForPower(r *store.Records, o disruption.Observation, request *pb.Star
 }
 
 // checkQuorumCanHold refuses what no wait could make safe, and what the cluster could not finish.
-func checkQuorumCanHold(r *store.Records, op *pb.Operation) error {
+func checkQuorumCanHold(r *store.Records, o disruption.Observation, op *pb.Operation) error {
 	var voters, chosen []string
 	up := map[string]bool{}
 	for id, node := range r.Nodes {
@@ -190,7 +193,7 @@ func checkQuorumCanHold(r *store.Records, op *pb.Operation) error {
 		atOnce = len(chosen)
 	}
 	switch spare := disruption.SpareMembers(voters, up); {
-	case atOnce > spare+1:
+	case atOnce > max(0, disruption.SpareMembers(voters, o.Alive))+1:
 		return status.Errorf(codes.FailedPrecondition, "the cluster would stop before it had powered off %d of its %d members: power the last off one by one", atOnce, len(voters))
 	case atOnce > spare && len(voters) > 1 && !op.GetAcceptQuorumLoss():
 		return status.Errorf(codes.FailedPrecondition, "etcd would have no quorum with %d of its %d members down, and the request does not accept that", atOnce, len(voters))

@@ -58,7 +58,9 @@ func remove(r *store.Records, b *store.Batch, op *pb.Operation, node *pb.Node, a
 
 // A Change gives a node roles and takes others from it, or deletes it.
 type Change struct {
-	User        string
+	User string
+	// Require checks that the user has a permission.
+	Require     func(pb.Permission) error
 	Node        *pb.NodeSelector
 	Add, Remove *pb.Roles
 	Delete      bool
@@ -102,9 +104,9 @@ func (e *Engine) Apply(ctx context.Context, change Change) (node *pb.Node, op *p
 		if err != nil || change.DryRun {
 			return err
 		}
-		if earlier := supersede(r, b, change, wanted); earlier != nil {
+		if earlier, err := supersede(r, b, change, wanted); earlier != nil || err != nil {
 			op = earlier
-			return nil
+			return err
 		}
 		if drainFirst {
 			return add(r, b, op)
@@ -124,10 +126,9 @@ func (e *Engine) mustDrain(r *store.Records, change Change, node *pb.Node) (bool
 	if !losesPods || change.Drain == pb.DrainMode_DRAIN_MODE_NONE || dead && change.Delete {
 		return false, nil
 	}
-	members, _ := upNodes(r)
 	var why string
-	if i := slices.IndexFunc(members, func(m *pb.Node) bool { return !r.Statuses[m.GetId()].GetKnowsOperations() }); i >= 0 {
-		why = "the member " + members[i].GetName() + " runs a release from before operations"
+	if member := memberFromBefore(r); member != nil {
+		why = "the member " + member.GetName() + " runs a release from before operations"
 	} else if !hasController(r) {
 		why = "no node is a KubernetesController"
 	}
@@ -139,7 +140,7 @@ func (e *Engine) mustDrain(r *store.Records, change Change, node *pb.Node) (bool
 
 // supersede aborts the earlier removals of the node that a change replaces or takes back. One that is
 // the same goes on, and is returned, so a call whose reply was lost can be repeated.
-func supersede(r *store.Records, b *store.Batch, change Change, wanted *pb.Operation) (same *pb.Operation) {
+func supersede(r *store.Records, b *store.Batch, change Change, wanted *pb.Operation) (same *pb.Operation, err error) {
 	for _, op := range r.Operations {
 		if !isRemoval(op) || !underWay(op) || !slices.Equal(op.GetPending(), wanted.GetPending()) {
 			continue
@@ -150,10 +151,13 @@ func supersede(r *store.Records, b *store.Batch, change Change, wanted *pb.Opera
 			proto.Equal(op.GetAddRoles(), wanted.GetAddRoles()) && proto.Equal(op.GetRemoveRoles(), wanted.GetRemoveRoles()):
 			same = op
 		case change.Delete, takesRole && (change.Add.GetKubernetesWorker() != nil || change.Remove.GetKubernetesWorker() != nil):
+			if change.Require(Permission(op)) != nil {
+				return nil, status.Errorf(codes.PermissionDenied, "the operation %s is removing %s, and only an admin may abort that", op.GetId(), op.GetSubject())
+			}
 			op = proto.CloneOf(op)
 			op.State, op.Failure = aborted, "a later request by "+change.User+" has taken its place"
 			b.PutOperation(op)
 		}
 	}
-	return same
+	return same, nil
 }

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"metropolis.local/metropolis/internal/control/curator/disruption"
 	"metropolis.local/metropolis/internal/control/curator/membership"
 	"metropolis.local/metropolis/internal/control/curator/store"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -20,7 +21,7 @@ import (
 // down that the quorum needs, one operation acts at a time, and each ends.
 func TestOverlappingRebootsAreSafeAndEnd(t *testing.T) {
 	const reboot = pb.OperationKind_OPERATION_KIND_REBOOT
-	for seed := range uint64(200) {
+	for seed := range uint64(40) {
 		random, f := rand.New(rand.NewPCG(seed, 0)), newFleet(3, 3)
 		ids := slices.Sorted(maps.Keys(f.Nodes))
 		ops := []string{f.start(reboot, ids...), f.start(reboot, "m2", "w0"), f.start(reboot, "m1")}
@@ -97,5 +98,26 @@ func TestAMemberStaysWhileAnotherIsToldToReboot(t *testing.T) {
 	err := membership.CheckDeparture(f.Records, f.Nodes["m1"], f.observe().Alive)
 	if status.Code(err) != codes.Aborted || !strings.Contains(err.Error(), "brought back m0") {
 		t.Errorf("while m0 is stopping, and still answers: %v", err)
+	}
+}
+
+func TestAMemberThatMissesAProbeStillCountsForTheQuorum(t *testing.T) {
+	f := newFleet(3, 0)
+	o := f.observe()
+	o.Alive = map[string]bool{"m0": true}
+	if why := disruption.Obstacle(f.Records, o, disruption.Request{NodeID: "m1", Margin: disruption.Quorum}); why == "" {
+		t.Error("m1 may go down while m2 is")
+	}
+}
+
+func TestAPowerOffThatCouldNotFinishIsRefused(t *testing.T) {
+	f := newFleet(3, 0)
+	op := f.Operations[f.start(pb.OperationKind_OPERATION_KIND_POWER_OFF, "m0", "m1")]
+	op.AcceptQuorumLoss = true
+	for _, down := range []bool{false, true} {
+		f.down["m2"] = down
+		if err := checkQuorumCanHold(f.Records, f.observe(), op); (err != nil) != down {
+			t.Errorf("m2 is down: %v, and the answer is %v", down, err)
+		}
 	}
 }

@@ -68,7 +68,9 @@ func raiseKubernetes(r *store.Records, b *store.Batch, minor string) {
 	if _, settings := r.DesiredSettings(); settings.GetKubernetesMinor() != minor {
 		settings = proto.CloneOf(settings)
 		settings.KubernetesMinor = minor
-		b.PutCluster(withRollout(r, settings))
+		cluster := withRollout(r, settings)
+		cluster.Rollout.Paused = r.Cluster.GetRollout().GetPaused()
+		b.PutCluster(cluster)
 	}
 }
 

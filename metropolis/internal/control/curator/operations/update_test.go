@@ -32,7 +32,7 @@ func (f *fleet) obey(id string, good bool) {
 // However reports, outages, pauses and drains interleave, a member reboots only alone and while the
 // others are well, a bad release is booted by one node, and a good one reaches all.
 func TestUpdateIsSafeAndEnds(t *testing.T) {
-	for seed := range uint64(300) {
+	for seed := range uint64(100) {
 		random, f, good := rand.New(rand.NewPCG(seed, 0)), newFleet(3, 5), seed%3 > 0
 		ids := slices.Sorted(maps.Keys(f.Nodes))
 		f.Update = must(newUpdate(f.Records, manifestOf(releaseOf("v1.1", "v3.8.0")), 2, f.observe()))

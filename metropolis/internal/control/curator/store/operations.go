@@ -35,8 +35,8 @@ func IsActing(turn *pb.Turn) bool {
 	return turn.GetStep() == pb.TurnStep_TURN_STEP_BOOT || turn.GetStep() == pb.TurnStep_TURN_STEP_ACT
 }
 
-// needsCordon reports whether an operation is keeping pods off a node.
-func (r *Records) needsCordon(nodeID string) bool {
+// NeedsCordon reports whether an operation is keeping pods off a node.
+func (r *Records) NeedsCordon(nodeID string) bool {
 	for _, turn := range r.Turns() {
 		if turn.GetNodeId() == nodeID && (turn.GetStep() == pb.TurnStep_TURN_STEP_DRAIN || IsActing(turn)) {
 			return true

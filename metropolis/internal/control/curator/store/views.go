@@ -179,7 +179,7 @@ func rosterEntryOf(r *Records, node *pb.Node) *pb.RosterEntry {
 	return &pb.RosterEntry{
 		NodeId: node.GetId(), Name: node.GetName(), Roles: roles, Labels: node.GetLabels(), PodCidr: node.GetPodCidr(),
 		Address:     report.GetExternalAddress(),
-		MayUncordon: !r.needsCordon(node.GetId()),
+		MayUncordon: !r.NeedsCordon(node.GetId()),
 		NeedsLeases: report.GetVersion() != "" && announcingOf(node, report) == pb.Announcing_ANNOUNCING_UNSPECIFIED,
 	}
 }
