@@ -78,7 +78,7 @@ func (size) parse(text string) (protoreflect.Value, error) {
 
 func (size) show(value protoreflect.Value) any { return formatSize(value.Int()) }
 
-// count names its limit in its error. Validate holds it to that.
+// count is for a uint32. most only words its error: the check belongs in Validate.
 type count struct {
 	of   string
 	most int

@@ -402,7 +402,7 @@ type NodeStatus struct {
 	ProbesHolders bool `protobuf:"varint,10,opt,name=probes_holders,json=probesHolders,proto3" json:"probes_holders,omitempty"`
 	// The roles in which a service fails its probes, keeps crashing, or has not come up in 3 minutes.
 	Failing *Roles `protobuf:"bytes,11,opt,name=failing,proto3" json:"failing,omitempty"`
-	// It obeys a PowerOrder, and as the leader drives any Operation.
+	// It obeys a PowerOrder, and as the leader drives the operations up to OPERATION_KIND_DELETE.
 	KnowsOperations bool `protobuf:"varint,12,opt,name=knows_operations,json=knowsOperations,proto3" json:"knows_operations,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache

@@ -37,7 +37,7 @@ const runDir = storage.RunDir + "/controller"
 type Controller struct {
 	NodeID, Name string
 	Address      netip.Addr // the node's, which the apiserver advertises
-	// Settings holds the Foundation. Latest has all of them, for the services that read more.
+	// Settings holds the Foundation. Latest has config.ReadByController, for the services that read more.
 	Settings     *pb.ClusterSettings
 	Latest       *event.Value[*pb.ClusterSettings]
 	Curator      pb.CuratorClient

@@ -37,7 +37,7 @@ type Worker struct {
 	NodeKey      *ecdsa.PrivateKey
 	Address      netip.Addr
 	PodCIDR      netip.Prefix // this node's part of the pod range
-	// Settings holds the Foundation. Latest has all of them, for the services that read more.
+	// Settings holds the Foundation, and under reading that service's part too. Latest has config.ReadByWorker.
 	Settings *pb.ClusterSettings
 	Latest   *event.Value[*pb.ClusterSettings]
 	Curator  pb.CuratorClient

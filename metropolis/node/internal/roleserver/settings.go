@@ -11,9 +11,6 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// A role starts anew only for the settings that all of it is built on. Its services follow the rest by
-// themselves. These two say which settings that is in all, and so when a role must prove itself again.
-
 // readByNone is for a role that starts anew for every setting that it reads.
 func readByNone(*pb.ClusterSettings) *pb.ClusterSettings { return nil }
 

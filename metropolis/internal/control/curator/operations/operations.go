@@ -3,6 +3,11 @@
 //
 //	steps.go       the steps that they share, and the procedure that each kind supplies
 //	leader.go      the leader's rounds: work in Kubernetes, observe, advance, store
+//	kubernetes.go  drains and cordons
+//	list.go        storing, listing, pausing and aborting, and who may
+//	update.go      the procedure of an update
+//	power.go       that of a reboot, a power-off and a rollback
+//	roles.go       every change of roles and every deletion, with the procedure for those that drain
 //	rollout.go     settings, which need no drain
 //
 // An operation is a record. Pure functions decide its next step, and the leader stores that, fenced.

@@ -38,6 +38,7 @@ const (
 )
 
 // A procedure is what sets one kind of operation apart. To add a kind, write one and list it in procedureOf.
+// The shared steps take it that a node at TURN_STEP_ACT comes back with a new boot ID.
 type procedure interface {
 	// nextBatch returns the nodes whose turns come next. With none and no hindrance, the operation is done.
 	nextBatch() ([]*pb.Node, hindrance)
@@ -45,8 +46,8 @@ type procedure interface {
 	margin() disruption.Margin
 	// prepared says what the node has yet to do before it is drained.
 	prepared(turn *pb.Turn) hindrance
-	// act tells the node to go down, and returns the step at which it is. Or it makes its change in the
-	// pass's batch, and returns over.
+	// act returns the step whose storing puts an order in the node's watch. Or it makes its change in
+	// the pass's batch, and returns over.
 	act(turn *pb.Turn) (pb.TurnStep, hindrance)
 	// verify says what is missing since the node was told.
 	verify(turn *pb.Turn) hindrance

@@ -29,7 +29,7 @@ func (m removal) margin() disruption.Margin { return disruption.Nothing }
 func (m removal) prepared(*pb.Turn) hindrance { return hindrance{} }
 
 func (m removal) act(turn *pb.Turn) (pb.TurnStep, hindrance) {
-	switch err := remove(m.r, m.b, m.op, m.r.Nodes[turn.GetNodeId()], m.o.Alive); {
+	switch err := makeChange(m.r, m.b, m.op, m.r.Nodes[turn.GetNodeId()], m.o.Alive); {
 	case status.Code(err) == codes.Aborted:
 		return drainStep, waitFor(status.Convert(err).Message())
 	case err != nil:
@@ -40,8 +40,8 @@ func (m removal) act(turn *pb.Turn) (pb.TurnStep, hindrance) {
 
 func (m removal) verify(*pb.Turn) hindrance { return hindrance{} }
 
-// remove adds to b the change that op is for.
-func remove(r *store.Records, b *store.Batch, op *pb.Operation, node *pb.Node, alive map[string]bool) error {
+// makeChange adds to b the deletion or the change of roles that op describes.
+func makeChange(r *store.Records, b *store.Batch, op *pb.Operation, node *pb.Node, alive map[string]bool) error {
 	if op.GetKind() == pb.OperationKind_OPERATION_KIND_DELETE {
 		return membership.Delete(r, b, node, alive)
 	}
@@ -74,6 +74,7 @@ func (e *Engine) Apply(ctx context.Context, change Change) (node *pb.Node, op *p
 	if err := checkDrainMode(change.Drain); err != nil {
 		return nil, nil, status.Error(codes.InvalidArgument, err.Error())
 	}
+	// Every change is described as an operation, which is stored only if a drain must come first.
 	kind := pb.OperationKind_OPERATION_KIND_REMOVE_WORKER
 	if change.Delete {
 		kind = pb.OperationKind_OPERATION_KIND_DELETE
@@ -94,7 +95,7 @@ func (e *Engine) Apply(ctx context.Context, change Change) (node *pb.Node, op *p
 		node = r.Describe(membership.WithRoles(was, change.Add, change.Remove))
 		wanted := newOperation(kind, change.User, change.Drain, was)
 		wanted.AddRoles, wanted.RemoveRoles = change.Add, change.Remove
-		if err := remove(r, &store.Batch{}, wanted, was, alive); err != nil {
+		if err := makeChange(r, &store.Batch{}, wanted, was, alive); err != nil {
 			return err
 		}
 		drainFirst, err := e.mustDrain(r, change, was)
@@ -111,7 +112,7 @@ func (e *Engine) Apply(ctx context.Context, change Change) (node *pb.Node, op *p
 		if drainFirst {
 			return add(r, b, op)
 		}
-		return remove(r, b, wanted, was, alive)
+		return makeChange(r, b, wanted, was, alive)
 	})
 	if op = proto.CloneOf(op); err == nil && op != nil && change.DryRun {
 		e.preview(ctx, op)
