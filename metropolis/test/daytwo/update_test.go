@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -170,7 +171,11 @@ func TestUpdateOfOneNode(t *testing.T) {
 		settled(t, u.first)
 	})
 	step(t, "on trial it acknowledges no write, and after a power cut the old slot boots", func(t *testing.T) {
-		u.Metroctl(t, "cluster update --no-wait", u.publisher.Bundle(t, release("bad"), "usr/bin/nft"))
+		// A worker that cannot reach its apiserver keeps the trial open for minutes. The rule goes with the power.
+		node := u.Node(t, "node-1")
+		node.Drop(t)
+		node.Nft(t, fmt.Sprintf("add rule inet fault incoming ip saddr %s ip daddr %[1]s tcp dport %d drop", node.Address, ports.APIServer))
+		u.Metroctl(t, "cluster update --no-wait", u.publisher.Bundle(t, release("bad")))
 		u.AwaitRecord(t, "node-1", "be on trial", func(n *pb.Node) bool { return n.GetStatus().GetVersion() == "bad" })
 		const wait = "takes no change that a fallback would lose"
 		contains(t, u.Refusal(t, "node label --timeout 1s node-1 during=trial"), wait)
