@@ -149,6 +149,7 @@ func (r *run) step(ctx context.Context) (err error) {
 	e.lostAPI, e.lostCurators = r.LostAPI(), r.LostCurators()
 	before := e.version
 	probes, announcements := e.step(time.Now())
+	r.links.cutOff.Store(e.cutOff())
 	if e.version != before {
 		r.publish(ctx)
 	}

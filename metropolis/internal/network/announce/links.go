@@ -23,12 +23,21 @@ import (
 // linksInterval is how often the links are looked at again. Their events would come with every pod.
 const linksInterval = 2 * time.Second
 
+const (
+	// A worker that was cut off and then gets ARP, after none for quietLink, has probably been reconnected and
+	// replaced. It holds its replies back for hesitation, in which it hears the other workers if it can.
+	quietLink  = 3 * time.Second
+	hesitation = 4 * tick
+)
+
 // links answers ARP on each of the node's Ethernet links that has a network.
 type links struct {
 	// fallback is an address of the link that serves whatever is in none of the networks.
 	fallback netip.Addr
 	holds    func(netip.Addr) bool
 	log      *zap.Logger
+	// cutOff is set while the worker hears nobody at all.
+	cutOff atomic.Bool
 
 	refreshed time.Time
 	networks  []netip.Prefix
@@ -127,20 +136,41 @@ func (l *links) linkFor(address netip.Addr) (found *link) {
 	return found
 }
 
+// A hesitancy decides how long the replies on one link wait.
+type hesitancy struct{ lastFrame, until time.Time }
+
+// delay takes in a frame's arrival.
+func (h *hesitancy) delay(now time.Time, cutOff bool) time.Duration {
+	if cutOff && now.Sub(h.lastFrame) >= quietLink {
+		h.until = now.Add(hesitation)
+	}
+	h.lastFrame = now
+	return max(0, h.until.Sub(now))
+}
+
 func (l *links) answer(k *link) {
+	var h hesitancy
 	for {
 		request, frame, err := k.client.Read()
 		if _, unreadable := errors.AsType[*net.OpError](err); unreadable {
 			k.broken.Store(true)
 			return
 		}
+		delay := h.delay(time.Now(), l.cutOff.Load())
 		// A request about its own sender is an announcement. One that was sent to another machine may still be flooded here.
 		if err != nil || request.Operation != arp.OperationRequest || request.SenderIP == request.TargetIP ||
 			frame.Destination.String() != k.hardware && frame.Destination[0]&1 == 0 {
 			continue
 		}
-		if l.holds(request.TargetIP) && l.linkFor(request.TargetIP) == k {
-			_ = k.client.Reply(request, k.client.HardwareAddr(), request.TargetIP) // If it is lost, the neighbour asks again.
+		reply := func() {
+			if l.holds(request.TargetIP) && l.linkFor(request.TargetIP) == k {
+				_ = k.client.Reply(request, k.client.HardwareAddr(), request.TargetIP) // If it is lost, the neighbour asks again.
+			}
+		}
+		if delay > 0 && l.holds(request.TargetIP) {
+			time.AfterFunc(delay, reply)
+		} else {
+			reply()
 		}
 	}
 }
