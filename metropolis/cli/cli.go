@@ -15,6 +15,8 @@ import (
 	"syscall"
 
 	"github.com/spf13/cobra"
+
+	"metropolis.local/metropolis/client"
 )
 
 // Main runs metroctl with the process's arguments, and returns its exit status.
@@ -32,10 +34,10 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 	root.SetArgs(append([]string{}, args...)) // cobra takes nil to mean os.Args
 	root.SetOut(stdout)
 	root.SetErr(stderr)
-	err := root.ExecuteContext(ctx)
+	err := root.ExecuteContext(client.WithProgress(ctx, env.showProgress))
 	env.clearProgress()
 	if err != nil {
-		env.notef("Error: %s", explain(err))
+		env.notef("Error: %s", client.Explain(err))
 		return 1
 	}
 	return 0

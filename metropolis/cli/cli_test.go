@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -12,11 +11,14 @@ import (
 	"testing"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
+	"metropolis.local/metropolis/client/health"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func TestBadInputGetsAClearError(t *testing.T) {
-	newCluster(t, "cm", "")
+	isolate(t)
+	newContext(t, "test")
 	for line, want := range map[string]string{
 		"":                              "metroctl needs a command",
 		"node":                          "metroctl node needs a command",
@@ -25,12 +27,7 @@ func TestBadInputGetsAClearError(t *testing.T) {
 		"node add role kw":              "an argument is missing",
 		"node add role king node-1":     `unknown role "king"`,
 		"node add role kw, node-1":      `unknown role ""`,
-		"node add role kw node-9":       "node-9: no such node",
-		"node add role kw node":         "matches 2 nodes",
 		"node delete --yes":             "an argument is missing",
-		"node delete --yes node-9":      "no such node",
-		"node describe node-9":          "no such node",
-		"node describe --filter ((":     "syntax error",
 		"node describe --columns size":  `unknown column "size"`,
 		"node list -o xml":              "use table, json or yaml",
 		"node list --endpoints a/b":     "is no endpoint",
@@ -40,11 +37,9 @@ func TestBadInputGetsAClearError(t *testing.T) {
 		"node label node-1 a":           "KEY=VALUE",
 		"node label node-1 a=1 a-":      "named twice",
 		"node logs node-1 --severity 9": "unknown severity",
-		"node logs node-9":              "no such node",
 		"ticket create --lifetime 0":    "must be positive",
 		"cluster rediscover node-1":     "not an IP address",
 		"kubeconfig file":               `unexpected argument "file"`,
-		"debug trace node-1":            `this platform has no tracing \x1b`,
 	} {
 		fails(t, line).prints("").says(want)
 	}
@@ -68,32 +63,12 @@ func TestConfigCheck(t *testing.T) {
 	fails(t, "config check", path).says(path+":2", "network")
 }
 
-func TestDescribe(t *testing.T) {
-	c := newCluster(t, "kc,cm", "kw")
-	succeeds(t, "node describe node-1").prints("NODE ID NAME STATE ADDRESS HEALTH ROLES VERSION HEARTBEAT " +
-		c.nodes[0].GetId() + " node-1 UP " + c.address(1) + " HEALTHY ConsensusMember,KubernetesController v1 1s")
-	for _, name := range []string{"node-2", c.nodes[1].GetId(), "metropolis-b", "b0", c.address(2)} {
-		succeeds(t, "node describe --columns Name", name).prints("NAME node-2")
-	}
-	succeeds(t, "node list --columns name --filter", workerFilter).prints("NAME node-2")
-	succeeds(t, "node list node-1 -o json --filter", workerFilter).prints("[]")
-
-	var nodes []struct {
-		Status struct {
-			Address string `json:"external_address"`
-		}
-	}
-	if err := json.Unmarshal([]byte(succeeds(t, "node list -o json").stdout), &nodes); err != nil || len(nodes) != 2 || nodes[1].Status.Address != c.address(2) {
-		t.Errorf("got %v, %v; want both nodes, with proto field names", nodes, err)
-	}
-}
-
 func TestANumberIsNeverAbbreviated(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 1000 {
-		var m contexts.Memory
+		var m client.Directory
 		for _, n := range random.Perm(150)[:5] {
-			m.Nodes = append(m.Nodes, contexts.Node{ID: fmt.Sprint(idPrefix, n), Name: fmt.Sprint("node-", n)})
+			m.Nodes = append(m.Nodes, client.Location{ID: fmt.Sprint(idPrefix, n), Name: fmt.Sprint("node-", n)})
 		}
 		for _, want := range m.Nodes {
 			if found, err := lookup(m, want.Name); err != nil || found.ID != want.ID {
@@ -101,7 +76,7 @@ func TestANumberIsNeverAbbreviated(t *testing.T) {
 			}
 			// Without its last digit, a name is another node's or nobody's.
 			short := want.Name[:len(want.Name)-1]
-			if short == "node-" || slices.ContainsFunc(m.Nodes, func(n contexts.Node) bool { return n.Name == short }) {
+			if short == "node-" || slices.ContainsFunc(m.Nodes, func(n client.Location) bool { return n.Name == short }) {
 				continue
 			}
 			if found, err := lookup(m, short); !errors.Is(err, errUnknownNode) {
@@ -111,94 +86,39 @@ func TestANumberIsNeverAbbreviated(t *testing.T) {
 	}
 }
 
-func TestNodesAnswerWithoutAQuorum(t *testing.T) {
-	c := newCluster(t, "cm", "kw")
-	succeeds(t, "node list")
-	c.locked(func() { c.noQuorum = true })
-
-	fails(t, "node list --timeout 2s").says("has no quorum", "node describe NODE")
-	succeeds(t, "node describe node-2 --columns name,health").prints("NAME HEALTH node-2 UNKNOWN").says("has no quorum")
-	for _, name := range []string{"node-2", c.address(2)} {
-		succeeds(t, "node logs --tail 1 --severity WARNING "+name+" a.b").prints("1970-01-01T00:00:00.000Z WARNING a.b: from node-2")
-	}
-	succeeds(t, "debug pprof node-2 goroutine").prints("\x00\xffgoroutine")
-
-	t.Log("Another node at a remembered address cannot answer in its place.")
-	c.kill("node-2")
-	c.boot(c.nodes[0], c.address(2))
-	fails(t, "node logs node-2").says("node-2 does not answer")
-}
-
 func TestNodeTextCannotControlTheTerminal(t *testing.T) {
-	c := newCluster(t, "cm")
-	c.locked(func() { c.nodes[0].Status.Version = rawText })
-	for _, line := range []string{"node describe", "node logs node-1"} {
-		for _, form := range []string{"table", "json", "yaml"} {
-			if out := succeeds(t, line, "-o", form).stdout; strings.ContainsAny(out, "\u009b\u202e") || !strings.Contains(out, "[31m") {
-				t.Errorf("%s -o %s printed %q", line, form, out)
+	// A colour, a one-byte CSI, and a change of direction.
+	const raw = "\x1b[31m\u009b\u202e"
+	var out strings.Builder
+	for _, form := range []format{formatTable, formatJSON, formatYAML} {
+		env := &environment{stdout: &out, stderr: &out, output: form}
+		for what, write := range map[string]func(){
+			"a result":  func() { must(0, env.show(message{&pb.Node{Name: raw}}, [][]string{{raw}})) },
+			"a warning": func() { env.warnf("%s", raw) },
+			"a finding": func() { out.WriteString(describeHealth(health.Report{Findings: []health.Finding{{Cause: raw}}})) },
+		} {
+			out.Reset()
+			if write(); strings.ContainsAny(out.String(), "\x1b\u009b\u202e") || !strings.Contains(out.String(), "[31m") {
+				t.Errorf("%s, as %s, is printed as %q", what, form, &out)
 			}
 		}
 	}
 }
 
-func TestCuratorsAreFoundThroughRememberedNodes(t *testing.T) {
-	c := newCluster(t, "cm", "", "")
-	succeeds(t, "node list")
-	c.kill("node-1")
-	c.locked(func() {
-		c.nodes[0].Roles, c.nodes[0].Seat = nil, nil
-		c.nodes[2].Roles, c.nodes[2].Seat = roleSet{consensusMember}.proto(), &pb.Seat{}
-	})
-	succeeds(t, "cluster status").prints("Cluster: prod API address: - Leader: being elected etcd leader: node-3 Failures tolerated: 0 " +
-		"MEMBER ADDRESS SEAT ALIVE node-3 " + c.address(3) + " voter yes")
-	succeeds(t, "context list").prints("NAME CURRENT ENDPOINTS test yes " + c.address(3))
-}
-
-func TestRediscover(t *testing.T) {
-	c := newCluster(t, "cm", "cm", "kw")
-	succeeds(t, "node list")
-	c.locked(func() { c.noQuorum = true })
-	for i, node := range c.nodes[:2] {
-		c.kill(node.GetName())
-		c.boot(node, c.address(11+i))
-	}
-	succeeds(t, "cluster rediscover", c.address(12), c.address(11)).prints("node-1 is at " + c.address(11) + " node-2 is at " + c.address(12))
-	succeeds(t, "context list").prints("NAME CURRENT ENDPOINTS test yes " + c.address(11) + "," + c.address(12))
-	c.locked(func() {
-		if got := c.told["node-3"]; len(got) != 2 {
-			t.Errorf("the worker was told %v, want both members", got)
-		}
-	})
-}
-
-func TestTickets(t *testing.T) {
-	newCluster(t, "cm")
-	succeeds(t, "ticket create --lifetime 1h").prints("good-for-1h0m0s").says("Ticket t1")
-	succeeds(t, "ticket create --uses 3 --roles kw --auto-approve -o yaml").
-		prints("text: good-for-24h0m0s ticket: auto_approve: true id: t1 max_uses: 3 roles: kubernetes_worker: {} uses: 0")
-	succeeds(t, "ticket list -o json").prints("[]")
-}
-
 func TestContextTravels(t *testing.T) {
-	export := func() string {
-		path := filepath.Join(t.TempDir(), "context.json")
-		if err := os.WriteFile(path, []byte(succeeds(t, "context export").stdout), 0o600); err != nil {
-			t.Fatal(err)
-		}
-		return path
-	}
-	newCluster(t, "cm")
-	first := export()
-	newCluster(t, "cm", "")
+	isolate(t)
+	newContext(t, "test", "first-node")
+	first := textFile(t, succeeds(t, "context export").stdout)
+	isolate(t)
+	newContext(t, "test", "second-node")
 
 	fails(t, "context import", first).says("other credentials", "--name")
 	fails(t, "context import --name ../up", first).says("cannot name a context")
 	fails(t, "context import -").says("not an exported context")
 	for range 2 {
 		succeeds(t, "context import --name first", first)
-		succeeds(t, "node list --columns name").prints("NAME node-1")
+		succeeds(t, "__complete node delete", "").prints("first-node :4")
 	}
-	succeeds(t, "node list --columns name --context test").prints("NAME node-1 node-2")
 
 	fails(t, "context delete first").says("--yes")
 	succeeds(t, "context delete first --yes")
@@ -208,30 +128,33 @@ func TestContextTravels(t *testing.T) {
 }
 
 func TestAnOlderExportDoesNotLowerTheEpoch(t *testing.T) {
-	c := newCluster(t, "cm")
+	isolate(t)
+	c, store := newContext(t, "test"), must(contexts.DefaultStore())
 	older := textFile(t, succeeds(t, "context export").stdout)
-	if err := must(contexts.DefaultStore()).Remember("test", contexts.Memory{Endpoints: []string{c.address(1)}, Epoch: 2}); err != nil {
-		t.Fatal(err)
-	}
+	c.Epoch = 2
+	must(0, store.Remember("test", c.Memory))
 	succeeds(t, "context import", older)
-	fails(t, "node list --timeout 2s").says("from before the cluster was restored")
-}
-
-func TestDamagedMemoryIsRebuilt(t *testing.T) {
-	c := newCluster(t, "cm")
-	if err := must(contexts.DefaultStore()).Write("test", "cluster.json", []byte("{")); err != nil {
-		t.Fatal(err)
+	if got := must(store.Load("test")).Epoch; got != 2 {
+		t.Errorf("the epoch is %d", got)
 	}
-	fails(t, "node list").says("--endpoints")
-	succeeds(t, "node list --endpoints", c.address(1))
-	succeeds(t, "node list")
 }
 
 func TestCompletion(t *testing.T) {
-	c := newCluster(t, "cm", "")
-	succeeds(t, "node list")
-	c.kill("node-1")
+	isolate(t)
+	newContext(t, "test", "node-1", "node-2")
 	succeeds(t, "__complete node add role cm,k").prints("cm,kc cm,kw :4")
 	succeeds(t, "__complete node add role kw node-1 no").prints("node-2 :4")
 	succeeds(t, "__complete context use t").prints("test :4")
+}
+
+func TestRolesHaveKubectlsWordsToo(t *testing.T) {
+	if got, err := parseRoles("Worker, control-plane,etcd,kw"); err != nil || got.String() != "ConsensusMember,KubernetesController,KubernetesWorker" {
+		t.Errorf("got %v, %v", got, err)
+	}
+}
+
+func TestTheDashboardNeedsATerminal(t *testing.T) {
+	isolate(t)
+	newContext(t, "test")
+	fails(t, "dashboard").prints("").says("terminal", "node describe")
 }

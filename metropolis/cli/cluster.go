@@ -3,10 +3,14 @@ package cli
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"strconv"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
+	"metropolis.local/metropolis/client/health"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -35,7 +39,7 @@ func newClusterCommand(env *environment) *cobra.Command {
 }
 
 func showCluster(ctx context.Context, s *session, _ []string) error {
-	cluster, err := s.cluster(ctx)
+	cluster, err := s.clusterOrCause(ctx)
 	if err != nil {
 		return err
 	}
@@ -77,4 +81,23 @@ func showCluster(ctx context.Context, s *session, _ []string) error {
 		return err
 	}
 	return s.env.table(members)
+}
+
+// electionTimeout is how long the curators get before the nodes are asked what is wrong.
+const electionTimeout = 2 * time.Second
+
+// clusterOrCause says why there is no quorum rather than wait for one, unless --timeout asks it to wait.
+func (s *session) clusterOrCause(ctx context.Context) (*pb.GetClusterResponse, error) {
+	if s.env.timeout != 0 {
+		return s.cluster(ctx)
+	}
+	asking, cancel := context.WithTimeout(ctx, electionTimeout)
+	defer cancel()
+	if cluster, err := s.cluster(asking); !client.Transient(err) {
+		return cluster, err
+	}
+	if lost := health.LostQuorum(ctx, s.api); lost != nil {
+		return nil, fmt.Errorf("%s\nNext: %s", lost.Cause, lost.Next)
+	}
+	return s.cluster(ctx)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/control/backup"
 	"metropolis.local/metropolis/internal/system/install"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -41,7 +42,7 @@ func newBackupCommand(env *environment) *cobra.Command {
 func (s *session) takeBackup(ctx context.Context, w io.Writer) (*pb.Backup, error) {
 	query, cancel := s.env.limit(ctx, queryTimeout)
 	defer cancel()
-	if _, err := s.nodes(query); transient(err) {
+	if _, err := s.api.AllNodes(query); client.Transient(err) {
 		return nil, fmt.Errorf("%w\nWith no quorum, `metroctl cluster snapshots` lists the backups that the members keep", err)
 	} else if err != nil {
 		return nil, err

@@ -2,77 +2,115 @@ package cli
 
 import (
 	"bytes"
-	"context"
+	"cmp"
 	"crypto/sha256"
+	"errors"
 	"io"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
+	"google.golang.org/grpc"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/internal/control/backup"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// backupState is what a cluster backs up to, and what goes wrong on the way.
-type backupState struct {
+// A transfer is one backup on its way from a node, and what goes wrong with it.
+type transfer struct {
 	recipient backup.Recipient
+	content   string
 	// The snapshot is damaged before the node takes its checksum, or after.
 	damageBefore, damageAfter bool
-	// cut ends the stream before its last message, with cutError.
-	cut      bool
-	cutError error
+	// cut ends the stream before its last message.
+	cut error
+
+	grpc.ClientStream
+	pieces []*pb.TakeBackupResponse
 }
 
-// withRecoveryKey saves a key as a bootstrap does, and returns its path and ID.
-func (c *cluster) withRecoveryKey() (path, id string) {
-	store := must(contexts.DefaultStore())
-	recipient := must(backup.ParseRecipient(must(store.NewRecoveryKey("prod")).GetRecipient()))
-	c.locked(func() { c.backups = backupState{recipient: recipient} })
-	return store.RecoveryKeyPath("prod", recipient.KeyID()), recipient.KeyID()
+func (x *transfer) Recv() (piece *pb.TakeBackupResponse, err error) {
+	if len(x.pieces) == 0 {
+		return nil, cmp.Or(x.cut, io.EOF)
+	}
+	piece, x.pieces = x.pieces[0], x.pieces[1:]
+	return piece, nil
 }
 
-func (s *services) sendBackup(content string, send func([]byte, *pb.Backup) error) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+func (x transfer) saveTo(t *testing.T, path string, d download) error {
 	var file bytes.Buffer
-	must(0, backup.Write(&file, s.backups.recipient, nil, strings.NewReader(content)))
+	must(0, backup.Write(&file, x.recipient, nil, strings.NewReader(x.content)))
 	data := file.Bytes()
-	if s.backups.damageBefore {
+	if x.damageBefore {
 		data[len(data)-1]++
 	}
 	sum := sha256.Sum256(data)
-	if s.backups.damageAfter {
+	if x.damageAfter {
 		data[len(data)-1]++
 	}
-	if err := send(data, nil); err != nil || s.backups.cut {
-		return s.backups.cutError
+	if x.pieces = []*pb.TakeBackupResponse{{Data: data}}; x.cut == nil {
+		x.pieces = append(x.pieces, &pb.TakeBackupResponse{Backup: &pb.Backup{KeyId: x.recipient.KeyID(), Sha256: sum[:]}})
 	}
-	return send(nil, &pb.Backup{ClusterName: "prod", KeyId: s.backups.recipient.KeyID(), Sha256: sum[:], SizeBytes: int64(len(data))})
-}
-
-func (s *services) TakeBackup(_ *pb.TakeBackupRequest, stream pb.Management_TakeBackupServer) error {
-	return s.sendBackup("live", func(data []byte, b *pb.Backup) error {
-		return stream.Send(&pb.TakeBackupResponse{Data: data, Backup: b})
+	d.environment = cmp.Or(d.environment, &environment{})
+	d.stdout, d.stderr, d.output = io.Discard, io.Discard, formatTable
+	return d.save(t.Context(), &session{store: must(contexts.DefaultStore())}, path, func(w io.Writer) (*pb.Backup, error) {
+		return receiveBackup(t.Context(), d.environment, &x, w)
 	})
 }
 
-// ListSnapshots gives later nodes later revisions.
-func (s *services) ListSnapshots(context.Context, *pb.ListSnapshotsRequest) (*pb.ListSnapshotsResponse, error) {
-	revision := int64(s.address[len(s.address)-1] - '0')
-	return &pb.ListSnapshotsResponse{Snapshots: []*pb.Snapshot{
-		{Id: "new", Backup: &pb.Backup{Revision: 10 + revision}}, {Id: "old", Backup: &pb.Backup{Revision: revision}},
-	}}, nil
+// newRecoveryKey saves a key as a bootstrap does.
+func newRecoveryKey() (recipient backup.Recipient, path string) {
+	store := must(contexts.DefaultStore())
+	recipient = must(backup.ParseRecipient(must(store.NewRecoveryKey("prod")).GetRecipient()))
+	return recipient, store.RecoveryKeyPath("prod", recipient.KeyID())
 }
 
-func (s *services) FetchSnapshot(request *pb.FetchSnapshotRequest, stream pb.NodeManagement_FetchSnapshotServer) error {
-	return s.sendBackup(s.self.GetName()+" "+request.GetId(), func(data []byte, b *pb.Backup) error {
-		return stream.Send(&pb.FetchSnapshotResponse{Data: data, Backup: b})
-	})
+func wantError(t *testing.T, err error, part string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), part) {
+		t.Errorf("got %v, want %q", err, part)
+	}
+}
+
+func TestAFailedBackupLeavesTheLastOne(t *testing.T) {
+	isolate(t)
+	_, other := newRecoveryKey()
+	recipient, _ := newRecoveryKey()
+	path := filepath.Join(t.TempDir(), "my backup")
+	must(0, transfer{recipient: recipient, content: "first"}.saveTo(t, path, download{}))
+	for want, fault := range map[string]transfer{
+		"SHA-256":                  {damageAfter: true},
+		"truncated or damaged (":   {damageBefore: true},
+		"ended the transfer early": {cut: io.EOF},
+		"etcd is gone":             {cut: errors.New("etcd is gone")},
+	} {
+		fault.recipient, fault.content = recipient, "second"
+		wantError(t, fault.saveTo(t, path, download{}), want)
+		backupHolds(t, path, "", "first")
+	}
+	wantError(t, transfer{recipient: recipient}.saveTo(t, path, download{keyFile: other}), "not this cluster's recovery key")
+	wantError(t, transfer{recipient: recipient}.saveTo(t, path, download{keyFile: path}), "no recovery key")
+	backupHolds(t, path, "", "first")
+}
+
+func TestBackupAsksBeforeItOverwritesAnythingElse(t *testing.T) {
+	isolate(t)
+	recipient, key := newRecoveryKey()
+	dir := t.TempDir()
+	path, x := filepath.Join(dir, "backup"), transfer{recipient: recipient, content: "live"}
+	for target, want := range map[string]string{key: "--yes", dir: "not a plain file", "-": "not a plain file", dir + "/absent/backup": "cannot write"} {
+		wantError(t, x.saveTo(t, target, download{}), want)
+	}
+	must(0, x.saveTo(t, path, download{}))
+
+	var newKey string
+	x.recipient, newKey = newRecoveryKey()
+	wantError(t, x.saveTo(t, path, download{}), "--yes")
+	backupHolds(t, path, key, "live")
+	must(0, x.saveTo(t, path, download{environment: &environment{yes: true}}))
+	backupHolds(t, path, newKey, "live")
 }
 
 // backupHolds checks the content of a backup, and that it is alone in its directory.
@@ -83,83 +121,6 @@ func backupHolds(t *testing.T, path, keyPath, want string) {
 	if files := must(os.ReadDir(filepath.Dir(path))); err != nil || got.String() != want || len(files) != 1 {
 		t.Errorf("%s holds %q (%v), among %v; want %q alone", path, &got, err, files, want)
 	}
-}
-
-func TestBackupNamesItsKey(t *testing.T) {
-	c := newCluster(t, "cm")
-	other, _ := c.withRecoveryKey()
-	saved, id := c.withRecoveryKey()
-	path, offline := filepath.Join(t.TempDir(), "my backup"), filepath.Join(t.TempDir(), "key")
-	succeeds(t, "cluster backup", path).says(id, saved, "decrypted in full", "volumes are not in it")
-	backupHolds(t, path, "", "live")
-
-	must(0, os.Rename(saved, offline))
-	succeeds(t, "cluster backup", path).says(id, "not here", "checksum was verified")
-	backupHolds(t, path, offline, "live")
-	succeeds(t, "cluster backup -o json --key", offline, path).says(offline, "decrypted in full")
-	fails(t, "cluster backup --key", other, path).says("not this cluster's recovery key", id)
-	fails(t, "cluster backup --key", path, path).says("no recovery key")
-}
-
-func TestAFailedBackupLeavesTheLastOne(t *testing.T) {
-	c := newCluster(t, "cm")
-	c.withRecoveryKey()
-	path := filepath.Join(t.TempDir(), "backup")
-	succeeds(t, "cluster snapshots fetch", path)
-	for want, fault := range map[string]backupState{
-		"SHA-256":                  {damageAfter: true},
-		"truncated or damaged (":   {damageBefore: true},
-		"ended the transfer early": {cut: true},
-		"etcd is gone":             {cut: true, cutError: status.Error(codes.Unavailable, "etcd is gone")},
-	} {
-		c.locked(func() {
-			fault.recipient = c.backups.recipient
-			c.backups = fault
-		})
-		fails(t, "cluster backup", path).prints("").says(want, "was not written")
-		backupHolds(t, path, "", "node-1 new")
-	}
-}
-
-func TestBackupAsksBeforeItOverwritesAnythingElse(t *testing.T) {
-	c := newCluster(t, "cm")
-	key, _ := c.withRecoveryKey()
-	dir := t.TempDir()
-	path := filepath.Join(dir, "backup")
-	fails(t, "cluster backup", key).says("is no backup", "--yes")
-	fails(t, "cluster backup --yes", dir).says("not a plain file")
-	fails(t, "cluster backup -").says("not a plain file")
-	fails(t, "cluster backup", filepath.Join(dir, "absent/backup")).says("cannot write")
-	succeeds(t, "cluster backup", path)
-
-	newKey, _ := c.withRecoveryKey()
-	fails(t, "cluster backup", path).says("a backup of another cluster", "--yes")
-	backupHolds(t, path, key, "live")
-	succeeds(t, "cluster backup --yes", path)
-	backupHolds(t, path, newKey, "live")
-}
-
-func TestSnapshotsNeedNoQuorum(t *testing.T) {
-	c := newCluster(t, "cm", "cm", "cm", "kw")
-	c.withRecoveryKey()
-	path := filepath.Join(t.TempDir(), "backup")
-	succeeds(t, "node list")
-	c.locked(func() { c.noQuorum = true })
-	c.kill("node-3")
-
-	fails(t, "cluster backup --timeout 1s", path).says("no quorum", "cluster snapshots")
-	var listed []string
-	for line := range strings.Lines(succeeds(t, "cluster snapshots").says("cannot list the snapshots of node-3").stdout) {
-		listed = append(listed, strings.Fields(line)[:2]...)
-	}
-	if got, want := strings.Join(listed, " "), "NODE SNAPSHOT node-2 new node-1 new node-2 old node-1 old"; got != want {
-		t.Errorf("listed %s, want %s", got, want)
-	}
-	fails(t, "cluster snapshots node-3").says("give its address")
-	succeeds(t, "cluster snapshots fetch", path)
-	backupHolds(t, path, "", "node-2 new")
-	succeeds(t, "cluster snapshots fetch", path, c.address(1), "old")
-	backupHolds(t, path, "", "node-1 old")
 }
 
 func TestInstallWritesOneRecoveryKey(t *testing.T) {

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/reflect/protorange"
 	"google.golang.org/protobuf/reflect/protoreflect"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/config"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -142,7 +143,7 @@ func (c *settingsChange) set(ctx context.Context, s *session, path string) error
 	settings.Api.Address = cmp.Or(settings.GetApi().GetAddress(), current.GetApi().GetAddress())
 
 	return c.apply(ctx, s, current, settings, "the settings in "+path, func(ctx context.Context) (uint64, error) {
-		reply, err := call(ctx, s, s.api.UpdateSettings, &pb.UpdateSettingsRequest{Settings: settings, ExpectedGeneration: &cluster.SettingsGeneration})
+		reply, err := client.Call(ctx, s.api, s.api.UpdateSettings, &pb.UpdateSettingsRequest{Settings: settings, ExpectedGeneration: &cluster.SettingsGeneration})
 		return reply.GetSettingsGeneration(), err
 	})
 }
@@ -157,7 +158,7 @@ func hasUnknown(m protoreflect.Message) (found bool) {
 }
 
 func (s *session) awaitSettings(ctx context.Context, generation uint64) error {
-	err := s.await(ctx, "the nodes to take the settings", func(ctx context.Context) error {
+	err := s.api.Await(ctx, "the nodes to take the settings", func(ctx context.Context) error {
 		cluster, err := s.api.GetCluster(ctx, &pb.GetClusterRequest{})
 		switch rollout := cluster.GetRollout(); {
 		case err != nil:
@@ -167,14 +168,14 @@ func (s *session) awaitSettings(ctx context.Context, generation uint64) error {
 		case rollout.GetFailure() != "":
 			return fmt.Errorf("%s\nNo further node gets these settings while it is unhealthy. To undo them, run `metroctl cluster config undo`", describeRollout(rollout))
 		case rollout != nil:
-			return notYet(describeRollout(rollout))
+			return client.NotYet(describeRollout(rollout))
 		}
 		return nil
 	})
 	if err != nil {
 		return err
 	}
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	for _, node := range nodes {
 		if node.GetState() == pb.NodeState_NODE_STATE_UP && node.GetStatus().GetSettings().GetGeneration() < generation {
 			s.env.warnf("%s is silent, and will take the settings when it returns", node.GetName())

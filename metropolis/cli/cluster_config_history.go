@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/config"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -50,7 +51,7 @@ func (s *session) settingsHistory(ctx context.Context) (*pb.GetClusterResponse, 
 	if err != nil {
 		return nil, nil, err
 	}
-	reply, err := call(ctx, s, s.api.GetSettingsHistory, &pb.GetSettingsHistoryRequest{})
+	reply, err := client.Call(ctx, s.api, s.api.GetSettingsHistory, &pb.GetSettingsHistoryRequest{})
 	return cluster, reply.GetHistory(), err
 }
 
@@ -84,7 +85,7 @@ func (c *settingsChange) undo(ctx context.Context, s *session, args []string) er
 	past := history[chosen]
 	name := fmt.Sprint("the settings of generation ", past.GetGeneration())
 	return c.apply(ctx, s, cluster.GetSettings(), past.GetSettings(), name, func(ctx context.Context) (uint64, error) {
-		reply, err := call(ctx, s, s.api.RestoreSettings, &pb.RestoreSettingsRequest{Generation: past.GetGeneration(), ExpectedGeneration: &cluster.SettingsGeneration})
+		reply, err := client.Call(ctx, s.api, s.api.RestoreSettings, &pb.RestoreSettingsRequest{Generation: past.GetGeneration(), ExpectedGeneration: &cluster.SettingsGeneration})
 		return reply.GetSettingsGeneration(), err
 	})
 }

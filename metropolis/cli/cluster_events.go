@@ -37,7 +37,7 @@ func newEventsCommand(env *environment) *cobra.Command {
 
 func listEvents(ctx context.Context, s *session, request *pb.GetEventsRequest) error {
 	var events []*pb.Event
-	err := s.await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
+	err := s.api.Await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
 		events, err = s.pastEvents(ctx, request)
 		return err
 	})

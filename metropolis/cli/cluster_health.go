@@ -5,13 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
-	"metropolis.local/metropolis/cli/internal/health"
+	"metropolis.local/metropolis/client/health"
 )
 
 // surveyTimeout is what --timeout defaults to for health: enough for 5,000 nodes that are all switched off.
@@ -22,13 +21,13 @@ func newHealthCommand(env *environment) *cobra.Command {
 		Use: "health", Short: "Say what is wrong with the cluster, and what to do about it", Args: arguments(0, 0),
 		Long: "It asks every node, needs no quorum, and exits with status 1 if it finds a problem.",
 		RunE: env.withSession(surveyTimeout, func(ctx context.Context, s *session, _ []string) error {
-			survey, err := s.survey(ctx)
+			survey, err := health.Take(ctx, s.api)
 			if err != nil {
 				return err
 			}
-			report := reportHealth(survey)
+			report := survey.Judge()
 			if env.output == formatTable {
-				err = env.printf("%s", report)
+				err = env.printf("%s", describeHealth(report))
 			} else {
 				err = env.show(report, nil)
 			}
@@ -40,22 +39,7 @@ func newHealthCommand(env *environment) *cobra.Command {
 	}
 }
 
-type healthReport struct {
-	Healthy  bool             `json:"healthy"`
-	Nodes    int              `json:"nodes"`
-	Findings []health.Finding `json:"findings"`
-}
-
-func reportHealth(survey *health.Survey) healthReport {
-	findings := append([]health.Finding{}, health.Judge(survey)...)
-	return healthReport{
-		Healthy:  !slices.ContainsFunc(findings, func(f health.Finding) bool { return f.Severity == health.Problem }),
-		Nodes:    len(survey.Nodes),
-		Findings: findings,
-	}
-}
-
-func (r healthReport) String() string {
+func describeHealth(r health.Report) string {
 	var paragraphs []string
 	for _, f := range r.Findings {
 		paragraphs = append(paragraphs, fmt.Sprintf("%s  %s  (%s)\n  %s\n  Next: %s",

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -19,7 +18,7 @@ var errNotRebuilt = errors.New("the node restarted before it had committed anyth
 
 // rebuilding is a call that restores or recovers a node.
 type rebuilding struct {
-	target contexts.Node
+	target client.Location
 	// leastEpoch is more than any epoch that the source of the data has seen.
 	leastEpoch uint64
 	// snapshot writes snapshotBytes. It is nil if the node is to use its own data.
@@ -46,7 +45,7 @@ func (s *session) rebuild(ctx context.Context, r rebuilding) (*pb.RebuildRespons
 	}
 	// Nodes may have seen epochs that neither the data nor this context has. The clock is ahead of those.
 	begin := &pb.RebuildRequest_Begin{
-		LeastEpoch:    max(r.leastEpoch, s.remembered().Epoch+1, uint64(max(0, time.Now().Unix()))),
+		LeastEpoch:    max(r.leastEpoch, s.api.Directory().Epoch+1, uint64(max(0, time.Now().Unix()))),
 		SnapshotBytes: r.snapshotBytes,
 		GiveUp:        r.giveUp,
 		TakeOver:      r.takeOver,
@@ -71,7 +70,7 @@ func (s *session) rebuild(ctx context.Context, r rebuilding) (*pb.RebuildRespons
 		return nil, err
 	}
 	_ = stream.Send(&pb.RebuildRequest{Step: &pb.RebuildRequest_Commit_{Commit: &pb.RebuildRequest_Commit{}}})
-	if _, err := stream.Recv(); !errors.Is(err, io.EOF) && !transient(err) {
+	if _, err := stream.Recv(); !errors.Is(err, io.EOF) && !client.Transient(err) {
 		return nil, fmt.Errorf("%s may not have committed: %w; run this again", r.target.Name, err)
 	}
 	return prepared, nil
@@ -98,35 +97,43 @@ func (w *snapshotSender) Write(p []byte) (int, error) {
 
 // awaitEpoch waits for a node to answer to creds in a new epoch. It fails with errNotRebuilt if the
 // node answers in its old one, from any boot but the one that was told to commit.
-func (s *session) awaitEpoch(ctx context.Context, target contexts.Node, creds client.Credentials, epoch uint64, bootID string) error {
-	return s.env.await(ctx, target.Name+" to start in the new epoch", func(ctx context.Context) error {
-		reply, err := (&session{creds: creds}).nodeStatus(ctx, target)
+func (s *session) awaitEpoch(ctx context.Context, target client.Location, creds client.Credentials, epoch uint64, bootID string) error {
+	successor, err := client.New(creds, target.Address)
+	if err != nil {
+		return err
+	}
+	defer successor.Close()
+	return client.Await(ctx, target.Name+" to start in the new epoch", func(ctx context.Context) error {
+		reply, err := successor.NodeStatus(ctx, target)
 		if err != nil {
-			reply, err = s.nodeStatus(ctx, target)
+			reply, err = s.api.NodeStatus(ctx, target)
 		}
 		switch {
 		case err != nil:
-			return notYet(explain(err))
+			return client.NotYet(client.Explain(err))
 		// Either call can be the first that it answers, since a recovery keeps the credentials.
 		case reply.GetBackends().GetPosition().GetEpoch() >= epoch:
 			return nil
 		case reply.GetNode().GetStatus().GetBootId() != bootID:
 			return errNotRebuilt
 		}
-		return notYet("it is stopping its services")
+		return client.NotYet("it is stopping its services")
 	})
 }
 
 // awaitRebuilt waits until the new epoch's first member runs its roles, and the other nodes have had
 // their chance to follow it. It names those that have not.
-func (s *session) awaitRebuilt(ctx context.Context, target contexts.Node) error {
-	runs := func(node *pb.Node) error { return roleChange{roles: rolesOf(node.GetRoles())}.reached(node) }
-	if _, _, err := s.awaitNode(ctx, target.Name+" to run its roles", &pb.Node{Id: target.ID, Name: target.Name}, runs); err != nil {
+func (s *session) awaitRebuilt(ctx context.Context, target client.Location) error {
+	all, err := s.api.AllNodes(ctx)
+	if node := nodeByID(all, target.ID); err == nil {
+		err = s.api.AwaitRoles(ctx, []*pb.Node{node}, node.GetRoles())[0].Err
+	}
+	if err != nil {
 		return err
 	}
 	var back, silent []string
-	err := s.await(ctx, "the other nodes to answer or time out", func(ctx context.Context) error {
-		nodes, err := s.refresh(ctx)
+	err = s.api.Await(ctx, "the other nodes to answer or time out", func(ctx context.Context) error {
+		nodes, err := s.api.Nodes(ctx, "")
 		back, silent = nil, nil
 		for _, node := range nodes {
 			switch {

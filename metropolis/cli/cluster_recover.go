@@ -10,7 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -43,7 +43,7 @@ func recoverCluster(ctx context.Context, s *session, name string, giveUp []strin
 		return s.env.done("nothing to recover: %s is the only member, and serves", target.Name)
 	case err == nil:
 		return errors.New("the cluster has a quorum, so there is nothing to recover: to replace a member, use `metroctl node remove role cm,kc NODE`")
-	case !transient(err):
+	case !client.Transient(err):
 		return err
 	}
 	if err := s.env.confirm(ctx, s.describeRecovery(ctx, target, before.GetBackends())); err != nil {
@@ -59,7 +59,7 @@ func recoverCluster(ctx context.Context, s *session, name string, giveUp []strin
 	if err := s.awaitEpoch(ctx, target, s.creds, prepared.GetEpoch(), before.GetNode().GetStatus().GetBootId()); err != nil {
 		return err
 	}
-	s.remember(func(m *contexts.Memory) { *m = withEpoch(*m, prepared.GetEpoch(), target) })
+	s.api.EditDirectory(func(m *client.Directory) { *m = withEpoch(*m, prepared.GetEpoch(), target) })
 	if err := s.awaitRebuilt(ctx, target); err != nil {
 		return err
 	}
@@ -68,7 +68,7 @@ func recoverCluster(ctx context.Context, s *session, name string, giveUp []strin
 }
 
 // withEpoch returns what is remembered, once a member is known to have begun an epoch.
-func withEpoch(m contexts.Memory, epoch uint64, member contexts.Node) contexts.Memory {
+func withEpoch(m client.Directory, epoch uint64, member client.Location) client.Directory {
 	m.Epoch = max(m.Epoch, epoch)
 	if isIP(member.Address) && !slices.Contains(m.Endpoints, member.Address) {
 		m.Endpoints = append(slices.Clip(m.Endpoints), member.Address)
@@ -77,9 +77,9 @@ func withEpoch(m contexts.Memory, epoch uint64, member contexts.Node) contexts.M
 }
 
 // describeRecovery says what may be lost, and which of the other members still answer.
-func (s *session) describeRecovery(ctx context.Context, target contexts.Node, backends *pb.Backends) string {
+func (s *session) describeRecovery(ctx context.Context, target client.Location, backends *pb.Backends) string {
 	text := fmt.Sprintf("This rebuilds the cluster from the data on %s alone.", target.Name)
-	if max(1, backends.GetPosition().GetEpoch()) < s.remembered().Epoch {
+	if max(1, backends.GetPosition().GetEpoch()) < s.api.Directory().Epoch {
 		text += "\nThat data is from before the cluster was last rebuilt: everything since then is lost."
 	}
 	others := slices.DeleteFunc(slices.Clone(backends.GetMembers()), func(b *pb.Backend) bool { return b.GetNodeId() == target.ID })
@@ -93,7 +93,7 @@ func (s *session) describeRecovery(ctx context.Context, target contexts.Node, ba
 	for i, member := range others {
 		probes.Go(func() {
 			state := "does not answer"
-			if _, err := s.nodeStatus(ctx, contexts.Node{ID: member.GetNodeId(), Address: member.GetAddress()}); err == nil {
+			if _, err := s.api.NodeStatus(ctx, client.Location{ID: member.GetNodeId(), Address: member.GetAddress()}); err == nil {
 				state = "STILL RUNS"
 			}
 			lines[i] = fmt.Sprintf("  %s, at %s, %s", member.GetName(), member.GetAddress(), state)

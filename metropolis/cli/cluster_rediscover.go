@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -20,7 +19,7 @@ func rediscover(ctx context.Context, s *session, addresses []string) error {
 		}
 	}
 	book := map[string]string{}
-	var moved []contexts.Node
+	var moved []client.Location
 	for _, address := range slices.Compact(slices.Sorted(slices.Values(addresses))) {
 		node, err := s.identify(ctx, address)
 		if err != nil {
@@ -33,14 +32,14 @@ func rediscover(ctx context.Context, s *session, addresses []string) error {
 		moved = append(moved, node)
 	}
 	for _, node := range moved {
-		err := s.env.await(ctx, node.Name+" to take the addresses", func(ctx context.Context) error { return s.tell(ctx, node, book) })
+		err := client.Await(ctx, node.Name+" to take the addresses", func(ctx context.Context) error { return s.tell(ctx, node, book) })
 		if err != nil {
 			return err
 		}
 	}
 
-	others := slices.DeleteFunc(slices.Clone(s.remembered().Nodes), func(n contexts.Node) bool { return book[n.ID] != "" })
-	s.remember(func(m *contexts.Memory) {
+	others := slices.DeleteFunc(slices.Clone(s.api.Directory().Nodes), func(n client.Location) bool { return book[n.ID] != "" })
+	s.api.EditDirectory(func(m *client.Directory) {
 		m.Endpoints = slices.Concat(m.Endpoints, addresses)
 		m.Nodes = slices.Concat(moved, others)
 	})
@@ -57,46 +56,46 @@ func rediscover(ctx context.Context, s *session, addresses []string) error {
 	return nil
 }
 
-func (s *session) identify(ctx context.Context, address string) (contexts.Node, error) {
+func (s *session) identify(ctx context.Context, address string) (client.Location, error) {
 	var reply *pb.GetStatusResponse
-	err := s.env.await(ctx, "a node of this cluster at "+address, func(ctx context.Context) (err error) {
-		reply, err = s.nodeStatus(ctx, contexts.Node{Address: address})
+	err := client.Await(ctx, "a node of this cluster at "+address, func(ctx context.Context) (err error) {
+		reply, err = s.api.NodeStatus(ctx, client.Location{Address: address})
 		return err
 	})
 	switch {
 	case err != nil:
-		return contexts.Node{}, err
+		return client.Location{}, err
 	case reply.GetDeleted():
-		return contexts.Node{}, fmt.Errorf("%s: %w", address, errDeletedNode)
+		return client.Location{}, fmt.Errorf("%s: %w", address, client.ErrDeleted)
 	case reply.GetNode().GetId() == "":
-		return contexts.Node{}, errors.New("the node at " + address + " gave no ID")
+		return client.Location{}, errors.New("the node at " + address + " gave no ID")
 	}
-	node := summarize([]*pb.Node{reply.GetNode()})[0]
+	node := client.Locate(reply.GetNode())[0]
 	node.Address = address
 
 	// So far the ID is only the node's word. Dialling it by that ID makes it prove it.
-	if _, err := s.nodeStatus(ctx, node); err != nil {
-		return contexts.Node{}, fmt.Errorf("verifying that %s is %s: %w", address, node.ID, err)
+	if _, err := s.api.NodeStatus(ctx, node); err != nil {
+		return client.Location{}, fmt.Errorf("verifying that %s is %s: %w", address, node.ID, err)
 	}
 	return node, nil
 }
 
-func (s *session) tell(ctx context.Context, target contexts.Node, book map[string]string) error {
-	return s.ask(ctx, target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
+func (s *session) tell(ctx context.Context, target client.Location, book map[string]string) error {
+	return s.api.Ask(ctx, target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
 		_, err := node.UpdateAddresses(ctx, &pb.UpdateAddressesRequest{Addresses: book})
 		return err
 	})
 }
 
 // tellOthers reaches the nodes that have not moved: they have lost the curators too.
-func (s *session) tellOthers(ctx context.Context, others []contexts.Node, book map[string]string) {
+func (s *session) tellOthers(ctx context.Context, others []client.Location, book map[string]string) {
 	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
 	var wg sync.WaitGroup
 	for _, node := range others {
 		wg.Go(func() {
 			if err := s.tell(ctx, node, book); err != nil {
-				s.env.warnf("%s was not told, and may need another run with its address: %s", node.Name, explain(err))
+				s.env.warnf("%s was not told, and may need another run with its address: %s", node.Name, client.Explain(err))
 			}
 		})
 	}
@@ -105,7 +104,7 @@ func (s *session) tellOthers(ctx context.Context, others []contexts.Node, book m
 
 // awaitAddresses does not remember what it reads, since the cluster's first answers are stale.
 func (s *session) awaitAddresses(ctx context.Context, book map[string]string) error {
-	return s.env.await(ctx, "a quorum", func(ctx context.Context) error {
+	return client.Await(ctx, "a quorum", func(ctx context.Context) error {
 		nodes, err := s.api.Nodes(ctx, "")
 		for _, node := range nodes {
 			if address, ok := book[node.GetId()]; ok && node.GetStatus().GetExternalAddress() != address {

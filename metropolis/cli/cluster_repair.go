@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/config"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -115,7 +116,7 @@ func roomOf(member *pb.MemberUpkeep) int64 { return cmp.Or(member.GetMaxQuotaByt
 
 // askForRepair returns the members once all that run have done as asked.
 func (s *session) askForRepair(ctx context.Context, request *pb.RepairEtcdRequest) ([]*pb.MemberUpkeep, error) {
-	if _, err := call(ctx, s, s.api.RepairEtcd, request); err != nil {
+	if _, err := client.Call(ctx, s.api, s.api.RepairEtcd, request); err != nil {
 		return nil, err
 	}
 	return s.awaitUpkeep(ctx, "the members to make room", func(m *pb.MemberUpkeep) bool {
@@ -125,7 +126,7 @@ func (s *session) askForRepair(ctx context.Context, request *pb.RepairEtcdReques
 
 // awaitUpkeep returns the members once each is off, or is at rest and passes ok.
 func (s *session) awaitUpkeep(ctx context.Context, what string, ok func(*pb.MemberUpkeep) bool) (members []*pb.MemberUpkeep, err error) {
-	err = s.await(ctx, what, func(ctx context.Context) error {
+	err = s.api.Await(ctx, what, func(ctx context.Context) error {
 		reply, err := s.api.GetUpkeep(ctx, &pb.GetUpkeepRequest{})
 		members = reply.GetMembers()
 		for _, m := range members {
@@ -146,7 +147,7 @@ func (s *session) awaitUpkeep(ctx context.Context, what string, ok func(*pb.Memb
 // storeQuota changes the setting, and waits for the nodes. Unlike awaitSettings it outwaits their
 // failures: a service that could not write is still reported as failing until it has started again.
 func (s *session) storeQuota(ctx context.Context, quota int64) error {
-	return s.await(ctx, "the nodes to take the new etcd.quota", func(ctx context.Context) error {
+	return s.api.Await(ctx, "the nodes to take the new etcd.quota", func(ctx context.Context) error {
 		cluster, err := s.api.GetCluster(ctx, &pb.GetClusterRequest{})
 		switch settings := cluster.GetSettings(); {
 		case err != nil:
@@ -154,11 +155,11 @@ func (s *session) storeQuota(ctx context.Context, quota int64) error {
 		case settings.GetEtcd().GetQuotaBytes() < quota:
 			settings.Etcd.QuotaBytes = quota
 			_, err := s.api.UpdateSettings(ctx, &pb.UpdateSettingsRequest{Settings: settings, ExpectedGeneration: &cluster.SettingsGeneration})
-			return cmp.Or[error](err, notYet("it has just been stored"))
+			return cmp.Or[error](err, client.NotYet("it has just been stored"))
 		case cluster.GetRollout().GetWaiting() != "":
 			s.env.notef("The nodes will take the setting later: %s.", cluster.GetRollout().GetWaiting())
 		case cluster.GetRollout() != nil:
-			return notYet(describeRollout(cluster.GetRollout()))
+			return client.NotYet(describeRollout(cluster.GetRollout()))
 		}
 		return nil
 	})

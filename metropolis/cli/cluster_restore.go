@@ -12,10 +12,9 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/control/backup"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -157,11 +156,11 @@ func (r *restoration) restore(ctx context.Context, s *session) (*contexts.Succes
 	return next, r.awaitSuccessor(ctx, s, next, before.GetNode().GetStatus().GetBootId())
 }
 
-// freshNode returns the cluster's only node, unless the cluster is in use.
+// freshNode returns the cluster's only node, which judges for itself whether it is in use.
 func (s *session) freshNode(ctx context.Context) (*pb.Node, error) {
 	ctx, cancel := s.env.limit(ctx, changeTimeout)
 	defer cancel()
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -171,19 +170,10 @@ func (s *session) freshNode(ctx context.Context) (*pb.Node, error) {
 	if !holds(nodes[0], kubernetesController) {
 		return nil, fmt.Errorf("%s is no %s, and %s", nodes[0].GetName(), kubernetesController, needsFreshNode)
 	}
-	var used bool
-	err = s.awaitKubernetes(ctx, "the new cluster's apiserver", func(ctx context.Context, kube kubernetes.Interface) error {
-		pods, err := kube.CoreV1().Pods("").List(ctx, metav1.ListOptions{Limit: 1})
-		used = err == nil && len(pods.Items) > 0
-		return err
-	})
-	if used {
-		return nil, fmt.Errorf("context %s has pods, and %s", s.name, needsFreshNode)
-	}
-	return nodes[0], err
+	return nodes[0], nil
 }
 
-func (r *restoration) describe(target contexts.Node, prepared *pb.RebuildResponse) string {
+func (r *restoration) describe(target client.Location, prepared *pb.RebuildResponse) string {
 	text := fmt.Sprintf("This replaces all that %s holds with the cluster %s.\n"+
 		"What that cluster stored later is lost, and nodes and users that it removed later count again.\n", target.Name, r.name())
 	if r.takeOver == "" {

@@ -14,7 +14,6 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/util/duration"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/control/backup"
 	"metropolis.local/metropolis/internal/system/install"
@@ -49,7 +48,7 @@ func newSnapshotsCommand(env *environment) *cobra.Command {
 // heldSnapshot is a snapshot, and the node that keeps it.
 type heldSnapshot struct {
 	*pb.Snapshot
-	node contexts.Node
+	node client.Location
 }
 
 func showSnapshots(ctx context.Context, s *session, names []string) error {
@@ -90,17 +89,17 @@ func (s *session) findSnapshots(ctx context.Context, names []string) ([]heldSnap
 	if err := errors.Join(errs...); err != nil && (len(names) > 0 || !slices.Contains(errs, nil)) {
 		return nil, fmt.Errorf("%w\nIf a member has moved, give its address as NODE", err)
 	} else if err != nil {
-		s.env.warnf("%s", explain(err))
+		s.env.warnf("%s", client.Explain(err))
 	}
 	held := slices.Concat(lists...)
 	slices.SortStableFunc(held, func(a, b heldSnapshot) int { return backup.NewestFirst(a.GetBackup(), b.GetBackup()) })
 	return held, nil
 }
 
-func (s *session) listSnapshots(ctx context.Context, target contexts.Node) (held []heldSnapshot, err error) {
-	known, _ := lookup(s.remembered(), target.Address)
+func (s *session) listSnapshots(ctx context.Context, target client.Location) (held []heldSnapshot, err error) {
+	known, _ := lookup(s.api.Directory(), target.Address)
 	target.Name = cmp.Or(target.Name, known.Name, target.Address)
-	err = s.ask(ctx, target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
+	err = s.api.Ask(ctx, target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
 		reply, err := node.ListSnapshots(ctx, &pb.ListSnapshotsRequest{})
 		for _, snapshot := range reply.GetSnapshots() {
 			held = append(held, heldSnapshot{snapshot, target})
@@ -117,12 +116,12 @@ func (s *session) listSnapshots(ctx context.Context, target contexts.Node) (held
 }
 
 // snapshotKeepers locates the named nodes. Without names it takes those where curators were last seen.
-func (s *session) snapshotKeepers(ctx context.Context, names []string) (targets []contexts.Node, err error) {
+func (s *session) snapshotKeepers(ctx context.Context, names []string) (targets []client.Location, err error) {
 	s.glance(ctx)
 	if len(names) == 0 {
 		if names = s.env.endpoints; len(names) == 0 {
-			s.askNodesForCurators(ctx)
-			names = s.remembered().Endpoints
+			s.api.Discover(ctx)
+			names = s.api.Directory().Endpoints
 		}
 		if names = slices.DeleteFunc(slices.Clone(names), func(e string) bool { return !isIP(e) }); len(names) == 0 {
 			return nil, errors.New("no member's IP address is known: give one as NODE")

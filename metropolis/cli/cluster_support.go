@@ -16,10 +16,9 @@ import (
 	"google.golang.org/grpc/status"
 	"k8s.io/client-go/kubernetes"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
-	"metropolis.local/metropolis/cli/internal/health"
 	"metropolis.local/metropolis/cli/internal/support"
 	"metropolis.local/metropolis/client"
+	"metropolis.local/metropolis/client/health"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/version"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -67,7 +66,7 @@ func newSupportCommand(env *environment) *cobra.Command {
 }
 
 func (s *session) collect(ctx context.Context, bundle *support.Bundle, names []string) error {
-	survey, err := s.survey(ctx)
+	survey, err := health.Take(ctx, s.api)
 	if err != nil {
 		return err
 	}
@@ -77,10 +76,10 @@ func (s *session) collect(ctx context.Context, bundle *support.Bundle, names []s
 	}
 	s.env.progressf("Asking Kubernetes")
 	if err := s.collectKubernetes(ctx, bundle); err != nil {
-		bundle.Miss("kubernetes", explainCall(err))
+		bundle.Miss("kubernetes", client.Explain(err))
 	}
-	bundle.AddJSON("health.json", reportHealth(survey))
-	bundle.AddText("health.txt", reportHealth(survey).String()+"\n")
+	bundle.AddJSON("health.json", survey.Judge())
+	bundle.AddText("health.txt", describeHealth(survey.Judge())+"\n")
 	if survey.NoCurator == "" {
 		s.collectRecords(ctx, bundle)
 	} else {
@@ -94,9 +93,9 @@ func (s *session) collect(ctx context.Context, bundle *support.Bundle, names []s
 }
 
 func chooseNodes(all []*health.Node, names []string) ([]*health.Node, error) {
-	var known contexts.Memory
+	var known client.Directory
 	for _, n := range all {
-		known.Nodes = append(known.Nodes, contexts.Node{ID: n.ID, Name: n.Name, Address: n.Address})
+		known.Nodes = append(known.Nodes, client.Location{ID: n.ID, Name: n.Name, Address: n.Address})
 	}
 	chosen := map[string]bool{}
 	for _, name := range names {
@@ -130,7 +129,7 @@ func (s *session) collectRecords(ctx context.Context, bundle *support.Bundle) {
 	defer cancel()
 	add := func(path string, value any, err error) {
 		if err != nil {
-			bundle.Miss(path, explainCall(err))
+			bundle.Miss(path, client.Explain(err))
 		} else {
 			bundle.AddJSON(path, value)
 		}
@@ -142,7 +141,7 @@ func (s *session) collectRecords(ctx context.Context, bundle *support.Bundle) {
 	}
 	add("cluster/status.json", message{cluster}, err)
 	add("cluster/settings.json", message{settings}, err)
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	add("cluster/nodes.json", messages(nodes), err)
 	events, err := s.pastEvents(ctx, &pb.GetEventsRequest{})
 	add("cluster/events.json", messages(events), err)
@@ -160,11 +159,11 @@ func (s *session) collectNode(ctx context.Context, bundle *support.Bundle, n *he
 	bundle.AddJSON(dir+"/status.json", message{n.Reply.GetStatus()})
 	bundle.AddJSON(dir+"/vitals.json", message{n.Reply.GetVitals()})
 	bundle.AddJSON(dir+"/tree.json", messages(n.Reply.GetServices()))
-	err := s.ask(ctx, locationOf(n), partTimeout, func(ctx context.Context, node *client.Node) error {
+	err := s.api.Ask(ctx, n.Location(), partTimeout, func(ctx context.Context, node *client.Node) error {
 		// What came before a failure is kept. NotFound means that there is nothing to miss.
 		add := func(name string, data []byte, err error) {
 			if err != nil && status.Code(err) != codes.NotFound {
-				bundle.Miss(dir+"/"+name, explainCall(err))
+				bundle.Miss(dir+"/"+name, client.Explain(err))
 			}
 			switch {
 			case err != nil && len(data) == 0:
@@ -188,7 +187,7 @@ func (s *session) collectNode(ctx context.Context, bundle *support.Bundle, n *he
 		return nil
 	})
 	if err != nil {
-		bundle.Miss(dir, explainCall(err))
+		bundle.Miss(dir, client.Explain(err))
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/system/bundle"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -61,7 +62,7 @@ func (s *session) startUpdate(ctx context.Context, path string, request *pb.Star
 	// This finds the curators, and waits out an election, which the upload itself would not.
 	asking, cancel := s.env.limit(ctx, queryTimeout)
 	defer cancel()
-	if _, err := s.nodes(asking); err != nil {
+	if _, err := s.api.AllNodes(asking); err != nil {
 		return nil, err
 	}
 	stream, err := s.api.StartUpdate(ctx)
@@ -85,7 +86,7 @@ func newUpdateStateCommand(env *environment, verb, short string, state pb.Update
 		RunE: env.withSession(0, func(ctx context.Context, s *session, _ []string) error {
 			asking, cancel := env.limit(ctx, queryTimeout)
 			defer cancel()
-			reply, err := call(asking, s, s.api.SetUpdateState, &pb.SetUpdateStateRequest{State: state})
+			reply, err := client.Call(asking, s.api, s.api.SetUpdateState, &pb.SetUpdateStateRequest{State: state})
 			if err != nil {
 				return err
 			}
@@ -105,7 +106,7 @@ func (s *session) followUpdate(ctx context.Context, asked *pb.Update, noWait boo
 	}
 	var now *pb.GetUpdateResponse
 	var done []string
-	err := s.await(ctx, "the update", func(ctx context.Context) error {
+	err := s.api.Await(ctx, "the update", func(ctx context.Context) error {
 		reply, err := s.api.GetUpdate(ctx, &pb.GetUpdateRequest{})
 		if err != nil {
 			return err
@@ -120,7 +121,7 @@ func (s *session) followUpdate(ctx context.Context, asked *pb.Update, noWait boo
 		}
 		now, done = reply, reply.GetPlan().GetDone()
 		if u := now.GetUpdate(); u.GetState() == pb.UpdateState_UPDATE_STATE_RUNNING || len(u.GetTurns()) > 0 {
-			return notYet(describeUpdate(now))
+			return client.NotYet(describeUpdate(now))
 		}
 		return nil
 	})
@@ -156,7 +157,7 @@ func (s *session) finishUpdate(ctx context.Context, result *pb.GetUpdateResponse
 }
 
 func showUpdate(ctx context.Context, s *session, _ []string) error {
-	reply, err := call(ctx, s, s.api.GetUpdate, &pb.GetUpdateRequest{})
+	reply, err := client.Call(ctx, s.api, s.api.GetUpdate, &pb.GetUpdateRequest{})
 	if err != nil {
 		return err
 	}

@@ -39,7 +39,7 @@ func completeFiles(*cobra.Command, []string, string) ([]string, cobra.ShellCompD
 func completeRoles(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
 	earlier := typed[:strings.LastIndex(typed, ",")+1]
 	var words []string
-	for _, r := range []role{consensusMember, kubernetesController, kubernetesWorker, "cm", "kc", "kw"} {
+	for _, r := range []role{consensusMember, kubernetesController, kubernetesWorker, "cm", "kc", "kw", "etcd", "control-plane", "worker"} {
 		words = append(words, earlier+string(r))
 	}
 	return offer(words, nil, typed)

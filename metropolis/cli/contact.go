@@ -27,7 +27,7 @@ func (e *environment) firstContact(ctx context.Context, store contexts.Store, na
 	if err != nil {
 		return fmt.Errorf("context %s: %w", name, err)
 	}
-	if err := store.Pin(&contexts.Context{Name: name, Credentials: creds, Memory: contexts.Memory{Endpoints: e.endpoints}}); err != nil {
+	if err := store.Pin(&contexts.Context{Name: name, Credentials: creds, Memory: contexts.Memory{Directory: client.Directory{Endpoints: e.endpoints}}}); err != nil {
 		return err
 	}
 	e.notef("The cluster has proved that it is the one you installed. Context %s now trusts it and no other.", name)

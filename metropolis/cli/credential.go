@@ -13,6 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	authv1 "k8s.io/client-go/pkg/apis/clientauthentication/v1"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/trust/identity"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -66,7 +67,7 @@ func newCredentialCommand(env *environment) *cobra.Command {
 }
 
 func (s *session) awaitCredential(ctx context.Context) (credential *kubernetesCredential, err error) {
-	err = s.await(ctx, "a Kubernetes certificate", func(ctx context.Context) (err error) {
+	err = s.api.Await(ctx, "a Kubernetes certificate", func(ctx context.Context) (err error) {
 		credential, err = s.kubernetesCredential(ctx)
 		return err
 	})
@@ -88,7 +89,7 @@ func (s *session) kubernetesCredential(ctx context.Context) (*kubernetesCredenti
 		defer cancel()
 	}
 	fresh, err := s.issueCredential(ctx)
-	if valid && transient(err) {
+	if valid && client.Transient(err) {
 		return &cached, nil
 	}
 	if err != nil {

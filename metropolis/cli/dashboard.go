@@ -27,10 +27,10 @@ func newDashboardCommand(env *environment) *cobra.Command {
 			return nil
 		},
 		RunE: env.withSession(0, func(ctx context.Context, s *session, _ []string) error {
-			config := dashboard.Config{Name: s.name, Survey: s.overview, Explain: explain, Dial: func(node *pb.Node) (*client.Node, error) {
+			config := dashboard.Config{Name: s.name, Survey: s.overview, Explain: client.Explain, Dial: func(node *pb.Node) (*client.Node, error) {
 				return client.DialNode(s.creds, node.GetStatus().GetExternalAddress(), node.GetId())
 			}}
-			for _, node := range s.remembered().Nodes {
+			for _, node := range s.api.Directory().Nodes {
 				config.Nodes = append(config.Nodes, &pb.Node{Id: node.ID, Name: node.Name, Status: &pb.NodeStatus{ExternalAddress: node.Address}})
 			}
 			defer env.holdNotes()()
@@ -44,12 +44,12 @@ func newDashboardCommand(env *environment) *cobra.Command {
 func (s *session) overview(ctx context.Context) (*pb.GetClusterResponse, []*pb.Node, error) {
 	cluster, err := s.api.GetCluster(ctx, &pb.GetClusterRequest{})
 	if err != nil {
-		if status.Code(err) == codes.Unavailable && len(s.env.endpoints) == 0 {
-			s.askNodesForCurators(ctx)
+		if status.Code(err) == codes.Unavailable {
+			s.api.Discover(ctx)
 		}
 		return nil, nil, err
 	}
-	nodes, err := s.refresh(ctx)
+	nodes, err := s.api.Nodes(ctx, "")
 	return cluster, nodes, err
 }
 

@@ -6,14 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -59,7 +57,7 @@ func (e *environment) withDirect(applicants bool, body nodeCommand) func(*cobra.
 
 // probe connects to a node and asks for its status. A stream may be silent for long, so only such
 // a call can tell a frozen node from a calm one.
-func (s *session) probe(ctx context.Context, target contexts.Node, dial func(client.Credentials, string, string) (*client.Node, error)) (*client.Node, *pb.GetStatusResponse, error) {
+func (s *session) probe(ctx context.Context, target client.Location, dial func(client.Credentials, string, string) (*client.Node, error)) (*client.Node, *pb.GetStatusResponse, error) {
 	node, err := dial(s.creds, target.Address, target.ID)
 	if err != nil {
 		return nil, nil, fmt.Errorf("cannot be reached: %w", err)
@@ -71,14 +69,14 @@ func (s *session) probe(ctx context.Context, target contexts.Node, dial func(cli
 		return node, reply, nil
 	}
 	_ = node.Close()
-	if transient(err) {
+	if client.Transient(err) {
 		return nil, nil, fmt.Errorf("does not answer at %s: %w; if it has moved, give its address instead", target.Address, err)
 	}
 	return nil, nil, fmt.Errorf("refuses the call: %w", err)
 }
 
 // dialApplicant returns nil unless a node that waits to join this cluster is at target.
-func (s *session) dialApplicant(ctx context.Context, target contexts.Node) *client.Node {
+func (s *session) dialApplicant(ctx context.Context, target client.Location) *client.Node {
 	ctx, cancel := context.WithTimeout(ctx, glanceTimeout)
 	defer cancel()
 	node, reply, err := s.probe(ctx, target, client.DialApplicant)
@@ -97,7 +95,7 @@ func (s *session) dialApplicant(ctx context.Context, target contexts.Node) *clie
 
 // reach finds a node that has enrolled, and returns its status. An address is bound to whichever
 // node is there now, so that no later call can reach another.
-func (s *session) reach(ctx context.Context, text string) (contexts.Node, *pb.GetStatusResponse, error) {
+func (s *session) reach(ctx context.Context, text string) (client.Location, *pb.GetStatusResponse, error) {
 	if !isAddress(text) {
 		s.glance(ctx)
 	}
@@ -113,25 +111,13 @@ func (s *session) reach(ctx context.Context, text string) (contexts.Node, *pb.Ge
 	return target, reply, node.Close()
 }
 
-// ask makes calls to a node over a connection of their own.
-func (s *session) ask(ctx context.Context, target contexts.Node, timeout time.Duration, calls func(context.Context, *client.Node) error) error {
-	node, err := client.DialNode(s.creds, target.Address, target.ID)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = node.Close() }()
-	ctx, cancel := context.WithTimeout(ctx, timeout)
-	defer cancel()
-	return calls(ctx, node)
-}
-
 // locate finds a node by what is remembered. An address stands for whichever node is there.
-func (s *session) locate(text string) (contexts.Node, error) {
+func (s *session) locate(text string) (client.Location, error) {
 	if isAddress(text) {
-		return contexts.Node{Address: text}, nil
+		return client.Location{Address: text}, nil
 	}
-	node, err := lookup(s.remembered(), text)
-	if errors.Is(err, errDeletedNode) {
+	node, err := lookup(s.api.Directory(), text)
+	if errors.Is(err, client.ErrDeleted) {
 		err = nil // It may still run, and its logs say what it makes of that.
 	}
 	if err == nil && node.Address == "" {
@@ -140,22 +126,12 @@ func (s *session) locate(text string) (contexts.Node, error) {
 	return node, err
 }
 
-// nodeStatus asks a node about itself.
-func (s *session) nodeStatus(ctx context.Context, target contexts.Node) (*pb.GetStatusResponse, error) {
-	node, err := client.DialNode(s.creds, target.Address, target.ID)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = node.Close() }()
-	return node.GetStatus(ctx, &pb.GetStatusRequest{})
-}
-
 // receive hands each message of a stream to use. An endless stream is expected to be cut short,
 // so for it, the end of ctx is no error.
 func receive[Reply any](ctx context.Context, stream grpc.ServerStreamingClient[Reply], endless bool, use func(*Reply) error) error {
 	for {
 		reply, err := stream.Recv()
-		if errors.Is(err, io.EOF) || (err != nil && endless && expired(ctx)) {
+		if errors.Is(err, io.EOF) || (err != nil && endless && client.Expired(ctx)) {
 			return nil
 		}
 		if err == nil {

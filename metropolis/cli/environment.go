@@ -98,6 +98,15 @@ func (e *environment) progressf(format string, args ...any) {
 	}
 }
 
+// showProgress is for the client's waits.
+func (e *environment) showProgress(line string) {
+	if line == "" {
+		e.clearProgress()
+	} else {
+		e.progressf("%s", line)
+	}
+}
+
 const eraseToEnd = "\x1b[K"
 
 func (e *environment) clearProgress() {

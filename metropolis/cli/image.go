@@ -71,7 +71,7 @@ func (s *session) selectWorkers(ctx context.Context, names []string) (outcomes, 
 	if len(names) > 0 {
 		return s.selectNodes(ctx, names)
 	}
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	var workers outcomes
 	for _, node := range nodes {
 		if holds(node, kubernetesWorker) {
@@ -154,7 +154,7 @@ func (s *session) removeImages(ctx context.Context, names, nodes []string) error
 		return slices.Compact(slices.Sorted(slices.Values(held)))
 	}
 	held := remove(true)
-	if slices.ContainsFunc(workers, func(o *outcome) bool { return o.err != nil && !transient(o.err) }) {
+	if slices.ContainsFunc(workers, func(o *outcome) bool { return o.err != nil && !client.Transient(o.err) }) {
 		return fmt.Errorf("nothing was changed: %w", workers.err())
 	}
 	if len(held) == 0 {

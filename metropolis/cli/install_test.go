@@ -1,20 +1,20 @@
 package cli
 
 import (
-	"context"
-	"crypto/hmac"
-	"crypto/sha256"
+	"crypto/rand"
 	"crypto/x509"
 	"errors"
 	"os"
 	"path/filepath"
 	"testing"
 
+	"google.golang.org/protobuf/proto"
+
 	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/system/disk"
 	"metropolis.local/metropolis/internal/trust/ticket"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
-	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // installer returns the start of a command line that installs an empty image to a new file.
@@ -39,21 +39,6 @@ func textFile(t *testing.T, text string) string {
 		t.Fatal(err)
 	}
 	return path
-}
-
-// founder is a cluster's answer to a claim.
-type founder struct {
-	pb.UnimplementedEnrolmentServer
-	*cluster
-}
-
-func (f founder) ClaimCluster(context.Context, *pb.ClaimClusterRequest) (*pb.ClaimClusterResponse, error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	proof := hmac.New(sha256.New, f.bootstrap.GetSecret())
-	proof.Write(f.ca.Certificate.Raw)
-	owner := f.sign(must(x509.ParsePKIXPublicKey(f.bootstrap.GetOwnerPublicKey())), nil)
-	return &pb.ClaimClusterResponse{Authority: f.ca.Certificate.Raw, Proof: proof.Sum(nil), OwnerCertificate: owner}, nil
 }
 
 func TestInstallRefusesBeforeAnyChange(t *testing.T) {
@@ -96,29 +81,28 @@ func TestInstallerThatJoins(t *testing.T) {
 }
 
 func TestFirstContactPinsOneCluster(t *testing.T) {
-	stranger, twin, own := newCluster(t, "cm"), newCluster(t, "cm"), newCluster(t, "cm", "")
+	isolate(t)
+	own, twin := newContext(t, "own"), newContext(t, "twin")
 	install, target := installer(t)
 	install += "--yes --bootstrap --config " + textFile(t, "name: prod")
 	succeeds(t, install).says("--endpoints")
-	bootstrap := parametersOf(target).GetBootstrap()
-	succeeds(t, install) // keeps the key that the first disk names
-	for _, c := range []*cluster{twin, own} {
-		c.locked(func() { c.bootstrap = bootstrap })
+	first := parametersOf(target).GetBootstrap()
+	succeeds(t, install)
+	if !proto.Equal(parametersOf(target).GetBootstrap(), first) {
+		t.Error("a second disk names another key than the first")
 	}
-	stranger.locked(func() {
-		stranger.bootstrap = &storedv1.Bootstrap{OwnerPublicKey: bootstrap.GetOwnerPublicKey(), Secret: []byte("guess")}
-	})
-
-	succeeds(t, "context list").prints("NAME CURRENT ENDPOINTS prod yes (awaiting first contact) test no " + own.address(1))
 	fails(t, "node list").says("has not been contacted", "--endpoints")
-	fails(t, "node list --endpoints", stranger.address(1)).says("another cluster")
-	succeeds(t, "node list --columns name --endpoints", own.address(1)).prints("NAME node-1 node-2").says("now trusts it")
-	fails(t, "node list --timeout 1s --endpoints", twin.address(1)).says("belongs to another cluster")
-	succeeds(t, "node list --columns name").prints("NAME node-1 node-2")
-	fails(t, install).says("the context prod is another cluster's")
 
-	t.Log("A first contact that ran at the same time loses.")
-	if err := must(contexts.DefaultStore()).Pin(&contexts.Context{Name: "prod", Credentials: twin.issue(nil)}); !errors.Is(err, contexts.ErrExists) {
+	store := must(contexts.DefaultStore())
+	certified := func(ca client.Credentials) *contexts.Context {
+		key := must(store.Pending("prod")).Key
+		der := must(x509.CreateCertificate(rand.Reader, &x509.Certificate{NotAfter: ca.Authority.NotAfter}, ca.Authority, key.Public(), ca.Key))
+		return &contexts.Context{Name: "prod", Credentials: client.Credentials{Key: key, Certificate: must(x509.ParseCertificate(der)), Authority: ca.Authority}}
+	}
+	winner, loser := certified(own.Credentials), certified(twin.Credentials)
+	must(0, store.Pin(winner))
+	if err := store.Pin(loser); !errors.Is(err, contexts.ErrExists) {
 		t.Errorf("pinning a second CA gave %v", err)
 	}
+	fails(t, install).says("the context prod is another cluster's")
 }

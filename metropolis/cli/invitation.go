@@ -28,7 +28,7 @@ func (e *environment) acceptInvitation(ctx context.Context, text, name string) e
 	hash := sha256.Sum256(content.GetSecret())
 	c := &contexts.Context{
 		Name:   cmp.Or(name, content.GetClusterName()),
-		Memory: contexts.Memory{Endpoints: invitation.Endpoints, Invitation: hex.EncodeToString(hash[:8])},
+		Memory: contexts.Memory{Directory: client.Directory{Endpoints: invitation.Endpoints}, Invitation: hex.EncodeToString(hash[:8])},
 	}
 	store, err := contexts.DefaultStore()
 	if err != nil {
@@ -44,7 +44,7 @@ func (e *environment) acceptInvitation(ctx context.Context, text, name string) e
 	ctx, cancel := e.limit(ctx, queryTimeout)
 	defer cancel()
 	var user *pb.User
-	if err := e.await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
+	if err := client.Await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
 		c.Credentials, user, err = invitation.Accept(ctx, key)
 		return err
 	}); refused(err) {
@@ -72,11 +72,11 @@ func (e *environment) awaitAdmission(ctx context.Context, name string) {
 	defer s.close()
 	ctx, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	nodes, _ := s.nodes(ctx)
+	nodes, _ := s.api.AllNodes(ctx)
 	s.awaitEachNode(ctx, nodes, func(ctx context.Context, node *client.Node) error {
 		_, err := node.GetStatus(ctx, &pb.GetStatusRequest{})
 		if refused(err) {
-			return notYet("it does not know the key")
+			return client.NotYet("it does not know the key")
 		}
 		return err
 	})

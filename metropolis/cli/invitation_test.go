@@ -11,8 +11,9 @@ import (
 )
 
 func TestBadInvitationsAreNotQuoted(t *testing.T) {
-	c := newCluster(t, "cm")
-	content := &storedv1.TicketText{AuthorityHash: make([]byte, 32), Secret: []byte("a secret"), Seeds: []string{c.address(1)}, ClusterName: "test"}
+	isolate(t)
+	newContext(t, "test")
+	content := &storedv1.TicketText{AuthorityHash: make([]byte, 32), Secret: []byte("a secret"), Seeds: []string{nowhere}, ClusterName: "test"}
 	invitation := must(ticket.FormatInvitation(content))
 	for text, cause := range map[string]string{
 		invitation:                     "choose another with --name",
@@ -31,7 +32,8 @@ func TestBadInvitationsAreNotQuoted(t *testing.T) {
 }
 
 func TestAnInterruptedImportKeepsItsKey(t *testing.T) {
-	newCluster(t, "cm")
+	isolate(t)
+	newContext(t, "test")
 	store := must(contexts.DefaultStore())
 	first := must(store.InvitedKey("new", "one"))
 	if !first.Equal(must(store.InvitedKey("renamed", "one"))) || first.Equal(must(store.InvitedKey("new", "two"))) {

@@ -15,7 +15,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/ports"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -24,18 +24,18 @@ import (
 var errNoController = fmt.Errorf("no node is a %s; add one with `metroctl node add role cm,kc NODE`", kubernetesController)
 
 func (s *session) awaitAPIServer(ctx context.Context) (config *rest.Config, err error) {
-	err = s.await(ctx, "an apiserver", func(ctx context.Context) (err error) {
+	err = s.api.Await(ctx, "an apiserver", func(ctx context.Context) (err error) {
 		config, err = s.findAPIServer(ctx)
 		return err
 	})
 	return config, err
 }
 
-// awaitKubernetes is await for a function that needs an apiserver. After any failure but notYet
+// awaitKubernetes is await for a function that needs an apiserver. After any failure but NotYet
 // or a refusal, it moves to whichever apiserver is then ready.
 func (s *session) awaitKubernetes(ctx context.Context, what string, try func(context.Context, kubernetes.Interface) error) error {
 	var kube kubernetes.Interface
-	return s.await(ctx, what, func(ctx context.Context) error {
+	return s.api.Await(ctx, what, func(ctx context.Context) error {
 		if kube == nil {
 			config, err := s.findAPIServer(ctx)
 			if err != nil {
@@ -50,19 +50,19 @@ func (s *session) awaitKubernetes(ctx context.Context, what string, try func(con
 			return err
 		}
 		kube = nil
-		return notYet(err.Error())
+		return client.NotYet(err.Error())
 	})
 }
 
 // findAPIServer returns the configuration for the first controller to say that it is ready.
 func (s *session) findAPIServer(ctx context.Context) (*rest.Config, error) {
 	glance, cancel := context.WithTimeout(ctx, glanceTimeout)
-	_, unanswered := s.refresh(glance)
+	_, unanswered := s.api.Nodes(glance, "")
 	cancel()
 	if refused(unanswered) {
 		return nil, unanswered
 	}
-	controllers := slices.DeleteFunc(slices.Clone(s.remembered().Nodes), func(n contexts.Node) bool { return !n.Controller })
+	controllers := slices.DeleteFunc(slices.Clone(s.api.Directory().Nodes), func(n client.Location) bool { return !n.Controller })
 	if len(controllers) == 0 {
 		if unanswered != nil {
 			return nil, unanswered
@@ -76,7 +76,7 @@ func (s *session) findAPIServer(ctx context.Context) (*rest.Config, error) {
 
 	race, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	config, errs := firstSuccess(race, controllers, func(ctx context.Context, node contexts.Node) (*rest.Config, error) {
+	config, errs := firstSuccess(race, controllers, func(ctx context.Context, node client.Location) (*rest.Config, error) {
 		config := credential.restConfig(node.Address)
 		if err := checkReady(ctx, config); err != nil {
 			return nil, fmt.Errorf("%s: %w", node.Name, err)
@@ -134,12 +134,12 @@ func (c *kubernetesCredential) restConfig(address string) *rest.Config {
 func kubernetesNode(ctx context.Context, kube kubernetes.Interface, name string) (*corev1.Node, error) {
 	node, err := kube.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return nil, notYet("its kubelet has not registered")
+		return nil, client.NotYet("its kubelet has not registered")
 	}
 	return node, err
 }
 
-// nodeReady returns nil if a Node is Ready, and otherwise notYet with the kubelet's reason.
+// nodeReady returns nil if a Node is Ready, and otherwise NotYet with the kubelet's reason.
 // One that lacks only a pod network, which the operator has yet to install, is as ready as it can be.
 func (s *session) nodeReady(ctx context.Context, node *corev1.Node) error {
 	for _, condition := range node.Status.Conditions {
@@ -155,7 +155,7 @@ func (s *session) nodeReady(ctx context.Context, node *corev1.Node) error {
 				return nil
 			}
 		}
-		return notYet(condition.Message)
+		return client.NotYet(condition.Message)
 	}
-	return notYet("its kubelet has not reported")
+	return client.NotYet("its kubelet has not reported")
 }

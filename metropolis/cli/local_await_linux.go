@@ -7,7 +7,7 @@ import (
 
 	"k8s.io/client-go/kubernetes"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/system/local"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -43,10 +43,10 @@ func (l *localCLI) awaitCluster(ctx context.Context, c *local.Cluster, booted ma
 func (s *session) awaitReturn(ctx context.Context, n local.Node, boot time.Time) error {
 	// The node is asked itself: the curators still hold what it reported before it stopped.
 	var roles roleSet
-	err := s.await(ctx, n.Name()+" to run its roles", func(ctx context.Context) error {
-		status, err := s.nodeStatus(ctx, contexts.Node{Name: n.Name(), Address: n.Address.String()})
+	err := s.api.Await(ctx, n.Name()+" to run its roles", func(ctx context.Context) error {
+		status, err := s.api.NodeStatus(ctx, client.Location{Name: n.Name(), Address: n.Address.String()})
 		if err != nil {
-			return notYet(err.Error())
+			return client.NotYet(err.Error())
 		}
 		roles = rolesOf(status.GetNode().GetRoles())
 		running := rolesOf(status.GetNode().GetStatus().GetRunning())

@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/system/local"
 )
 
@@ -145,7 +146,7 @@ func watching(ctx context.Context, c *local.Cluster, nodes []local.Node, wait fu
 	switch {
 	case len(deaths) > 0:
 		return <-deaths
-	case err != nil && expired(ctx) && !errors.Is(ctx.Err(), context.Canceled) && len(nodes) == 1:
+	case err != nil && client.Expired(ctx) && !errors.Is(ctx.Err(), context.Canceled) && len(nodes) == 1:
 		return fmt.Errorf("%w\n%s", err, c.ConsoleTail(nodes[0]))
 	}
 	return err

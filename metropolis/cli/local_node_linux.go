@@ -13,7 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/system/local"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -85,7 +85,7 @@ func (l *localCLI) resolve(c *local.Cluster, text string) (string, error) {
 		}
 	}
 	if saved, err := l.store.Load(c.Name); err == nil && text != "" {
-		matches := slices.DeleteFunc(saved.Nodes, func(n contexts.Node) bool { return !strings.HasPrefix(n.ID, text) })
+		matches := slices.DeleteFunc(saved.Nodes, func(n client.Location) bool { return !strings.HasPrefix(n.ID, text) })
 		if len(matches) == 1 {
 			text = matches[0].Name
 		}
@@ -179,7 +179,7 @@ func (l *localCLI) boot(ctx context.Context, c *local.Cluster, name string) erro
 		return fmt.Errorf("%s is isolated; reconnect it with `metroctl local heal %[1]s`", name)
 	}
 	return watching(ctx, c, []local.Node{*n}, func(ctx context.Context) error {
-		return l.await(ctx, name+" to boot", func(ctx context.Context) error {
+		return client.Await(ctx, name+" to boot", func(ctx context.Context) error {
 			conn, err := (&net.Dialer{}).DialContext(ctx, "tcp", netip.AddrPortFrom(n.Address, ports.Management).String())
 			switch {
 			case err == nil:
@@ -187,7 +187,7 @@ func (l *localCLI) boot(ctx context.Context, c *local.Cluster, name string) erro
 			case errors.Is(err, syscall.ECONNREFUSED) && c.Joining(*n):
 				return nil
 			}
-			return notYet(err.Error())
+			return client.NotYet(err.Error())
 		})
 	})
 }
@@ -234,7 +234,7 @@ func (l *localCLI) wipe(ctx context.Context, c *local.Cluster, name string) erro
 		return err
 	}
 	defer s.close()
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	if err != nil {
 		return err
 	}
@@ -265,7 +265,7 @@ func (l *localCLI) wipe(ctx context.Context, c *local.Cluster, name string) erro
 // localTicket returns parameters that enrol one node: at once with roles, or if there are none,
 // when it is approved.
 func (s *session) localTicket(ctx context.Context, roles roleSet) (*storedv1.Parameters, error) {
-	reply, err := call(ctx, s, s.api.CreateTicket, &pb.CreateTicketRequest{MaxUses: 1, Roles: roles.proto(), AutoApprove: len(roles) > 0})
+	reply, err := client.Call(ctx, s.api, s.api.CreateTicket, &pb.CreateTicketRequest{MaxUses: 1, Roles: roles.proto(), AutoApprove: len(roles) > 0})
 	if err != nil {
 		return nil, err
 	}
@@ -273,14 +273,14 @@ func (s *session) localTicket(ctx context.Context, roles roleSet) (*storedv1.Par
 }
 
 func (s *session) awaitRegistered(ctx context.Context, name string) (node *pb.Node, err error) {
-	err = s.await(ctx, name+" to register", func(ctx context.Context) error {
-		nodes, err := s.refresh(ctx)
+	err = s.api.Await(ctx, name+" to register", func(ctx context.Context) error {
+		nodes, err := s.api.Nodes(ctx, "")
 		if err != nil {
 			return err
 		}
 		i := slices.IndexFunc(nodes, func(n *pb.Node) bool { return n.GetName() == name })
 		if i < 0 {
-			return notYet("the cluster does not list it")
+			return client.NotYet("the cluster does not list it")
 		}
 		node = nodes[i]
 		return nil

@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/system/local"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -300,7 +301,7 @@ func (u *localUp) awaitReady(ctx context.Context, s *session, joined []local.Nod
 			return err
 		}
 	}
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	if err != nil {
 		return err
 	}
@@ -310,7 +311,7 @@ func (u *localUp) awaitReady(ctx context.Context, s *session, joined []local.Nod
 	})
 	for _, node := range nodes {
 		change := roleChange{roles: rolesOf(node.GetRoles())}
-		if _, _, err := s.awaitNode(ctx, fmt.Sprintf("%s to run %s", node.GetName(), change.roles), node, change.reached); err != nil {
+		if err := s.api.AwaitRoles(ctx, []*pb.Node{node}, change.roles.proto())[0].Err; err != nil {
 			return err
 		}
 	}
@@ -325,7 +326,7 @@ func (u *localUp) awaitReady(ctx context.Context, s *session, joined []local.Nod
 		}
 		_, err := kube.CoreV1().ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "default", metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
-			return notYet("the default ServiceAccount does not exist")
+			return client.NotYet("the default ServiceAccount does not exist")
 		}
 		return err
 	})
@@ -340,9 +341,9 @@ func (s *session) readySince(ctx context.Context, kube kubernetes.Interface, nam
 	if err == nil && slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 		return c.Type == corev1.NodeReady && c.LastHeartbeatTime.Unix() < boot.Unix()
 	}) {
-		err = notYet("its kubelet has not reported since it started")
+		err = client.NotYet("its kubelet has not reported since it started")
 	}
-	if reason, ok := errors.AsType[notYet](err); ok {
+	if reason, ok := errors.AsType[client.NotYet](err); ok {
 		return notYetf("%s is not Ready: %s", name, reason)
 	}
 	return err

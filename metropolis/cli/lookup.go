@@ -7,37 +7,34 @@ import (
 	"slices"
 	"strings"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const idPrefix = "metropolis-"
 
-var (
-	errUnknownNode = errors.New("no such node")
-	errDeletedNode = errors.New("the node has been deleted")
-)
+var errUnknownNode = errors.New("no such node")
 
 // lookup finds the node that text means: a name, an ID, an address, or a unique prefix of a name
 // or an ID.
-func lookup(m contexts.Memory, text string) (contexts.Node, error) {
-	exact := func(n contexts.Node) bool { return text == n.Name || text == n.ID }
-	matching := func(match func(contexts.Node) bool) []contexts.Node {
-		return slices.DeleteFunc(slices.Clone(m.Nodes), func(n contexts.Node) bool { return text == "" || !match(n) })
+func lookup(m client.Directory, text string) (client.Location, error) {
+	exact := func(n client.Location) bool { return text == n.Name || text == n.ID }
+	matching := func(match func(client.Location) bool) []client.Location {
+		return slices.DeleteFunc(slices.Clone(m.Nodes), func(n client.Location) bool { return text == "" || !match(n) })
 	}
-	found := matching(func(n contexts.Node) bool { return exact(n) || text == n.Address })
+	found := matching(func(n client.Location) bool { return exact(n) || text == n.Address })
 	if len(found) == 0 {
 		// A command that is run again must not move on to another node.
 		if i := slices.IndexFunc(m.Deleted, exact); i >= 0 {
-			return m.Deleted[i], errDeletedNode
+			return m.Deleted[i], client.ErrDeleted
 		}
-		found = matching(func(n contexts.Node) bool {
+		found = matching(func(n client.Location) bool {
 			return abbreviates(text, n.Name) || strings.HasPrefix(n.ID, text) || strings.HasPrefix(n.ID, idPrefix+text)
 		})
 	}
 	switch len(found) {
 	case 0:
-		return contexts.Node{}, fmt.Errorf("%w; see `metroctl node list`", errUnknownNode)
+		return client.Location{}, fmt.Errorf("%w; see `metroctl node list`", errUnknownNode)
 	case 1:
 		return found[0], nil
 	}
@@ -45,7 +42,7 @@ func lookup(m contexts.Memory, text string) (contexts.Node, error) {
 	for _, n := range found[:min(len(found), 5)] {
 		candidates = append(candidates, fmt.Sprintf("%s (%s)", n.Name, n.ID))
 	}
-	return contexts.Node{}, fmt.Errorf("it matches %d nodes, such as %s; give a whole name or ID", len(found), strings.Join(candidates, ", "))
+	return client.Location{}, fmt.Errorf("it matches %d nodes, such as %s; give a whole name or ID", len(found), strings.Join(candidates, ", "))
 }
 
 // abbreviates never splits a number: node-1 is not short for node-12.

@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/ports"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -54,10 +55,10 @@ type exporter struct {
 func (e *exporter) repeat(ctx context.Context, every time.Duration) error {
 	for {
 		switch err := e.export(ctx); {
-		case expired(ctx) && e.begun:
+		case client.Expired(ctx) && e.begun:
 			return nil
-		case transient(err) && !expired(ctx):
-			e.env.warnf("the targets stay as they are: %s", explain(err))
+		case client.Transient(err) && !client.Expired(ctx):
+			e.env.warnf("the targets stay as they are: %s", client.Explain(err))
 		case err != nil:
 			return err
 		}
@@ -117,7 +118,7 @@ func (e *exporter) targets(ctx context.Context) ([]targetGroup, error) {
 	if err != nil {
 		return nil, err
 	}
-	nodes, err := e.nodes(ctx)
+	nodes, err := e.api.AllNodes(ctx)
 	return targetGroups(cluster.GetSettings(), nodes), err
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -34,7 +35,7 @@ func newApproveCommand(env *environment) *cobra.Command {
 }
 
 func (s *session) waitingNodes(ctx context.Context) ([]*pb.Node, error) {
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	nodes = slices.DeleteFunc(nodes, func(n *pb.Node) bool { return n.GetState() != pb.NodeState_NODE_STATE_NEW })
 	if err == nil && len(nodes) == 0 {
 		s.env.notef("No node is waiting for approval.")
@@ -70,22 +71,22 @@ func (s *session) approve(ctx context.Context, names []string, noWait bool) erro
 		return err
 	}
 	for o := range results.pending() {
-		reply, err := call(ctx, s, s.api.ApproveNode, &pb.ApproveNodeRequest{Node: selector(o.node)})
+		reply, err := client.Call(ctx, s.api, s.api.ApproveNode, &pb.ApproveNodeRequest{Node: selector(o.node)})
 		o.node, o.err = reply.GetNode(), err
 	}
 	if noWait {
 		return s.env.report(results, "is approved")
 	}
 	for o := range results.pending() {
-		o.node, _, o.err = s.awaitNode(ctx, o.name+" to join", o.node, func(node *pb.Node) error {
+		outcomes{o}.record(s.api.AwaitNodes(ctx, outcomes{o}.nodes(), "to join", func(node *pb.Node) error {
 			switch {
 			case node.GetState() != pb.NodeState_NODE_STATE_UP:
-				return notYet("it has not fetched its certificate")
+				return client.NotYet("it has not fetched its certificate")
 			case node.GetHealth() != pb.Health_HEALTH_HEALTHY:
-				return notYet("it sends no heartbeat")
+				return client.NotYet("it sends no heartbeat")
 			}
 			return nil
-		})
+		}))
 	}
 	return s.env.report(results, "is approved and up")
 }

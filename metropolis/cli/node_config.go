@@ -13,7 +13,6 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/config"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
@@ -78,20 +77,20 @@ func (s *session) setConfig(ctx context.Context, name string, parameters *stored
 	}
 	ctx, cancel := context.WithTimeout(ctx, max(revertAfter, glanceTimeout))
 	defer cancel()
-	err = s.ask(ctx, target, glanceTimeout, func(ctx context.Context, node *client.Node) error {
+	err = s.api.Ask(ctx, target, glanceTimeout, func(ctx context.Context, node *client.Node) error {
 		_, err := node.TryConfig(ctx, &pb.TryConfigRequest{Config: string(text), RevertAfter: durationpb.New(revertAfter)})
 		return err
 	})
 	// The answer is lost if the address goes first.
-	if err != nil && !transient(err) {
+	if err != nil && !client.Transient(err) {
 		return err
 	}
 
-	err = s.env.await(ctx, "it to answer on its new network", func(ctx context.Context) (err error) {
+	err = client.Await(ctx, "it to answer on its new network", func(ctx context.Context) (err error) {
 		target.Address, err = s.keepConfig(ctx, target, parameters, string(text))
 		return err
 	})
-	if err != nil && expired(ctx) {
+	if err != nil && client.Expired(ctx) {
 		return fmt.Errorf("%w; it returns to its old network by itself", err)
 	} else if err != nil {
 		return err
@@ -101,7 +100,7 @@ func (s *session) setConfig(ctx context.Context, name string, parameters *stored
 }
 
 // keepConfig confirms a trial over a new connection, wherever the node may be now, and returns that address.
-func (s *session) keepConfig(ctx context.Context, target contexts.Node, parameters *storedv1.Parameters, text string) (string, error) {
+func (s *session) keepConfig(ctx context.Context, target client.Location, parameters *storedv1.Parameters, text string) (string, error) {
 	addresses := append([]string{target.Address}, s.env.endpoints...)
 	for _, link := range parameters.GetNetwork().GetLinks() {
 		for _, address := range link.GetAddresses() {
@@ -109,7 +108,7 @@ func (s *session) keepConfig(ctx context.Context, target contexts.Node, paramete
 		}
 	}
 	// Only the cluster can know what DHCP has given it.
-	if known, err := lookup(s.remembered(), target.ID); err == nil {
+	if known, err := lookup(s.api.Directory(), target.ID); err == nil {
 		addresses = append(addresses, known.Address)
 	}
 	addresses = slices.Compact(slices.Sorted(slices.Values(addresses)))
@@ -121,7 +120,7 @@ func (s *session) keepConfig(ctx context.Context, target contexts.Node, paramete
 	answers := make(chan answer, len(addresses))
 	for _, address := range addresses {
 		go func() {
-			answers <- answer{address, s.ask(ctx, contexts.Node{ID: target.ID, Address: address}, glanceTimeout, func(ctx context.Context, node *client.Node) error {
+			answers <- answer{address, s.api.Ask(ctx, client.Location{ID: target.ID, Address: address}, glanceTimeout, func(ctx context.Context, node *client.Node) error {
 				_, err := node.KeepConfig(ctx, &pb.KeepConfigRequest{Config: text})
 				return err
 			})}
@@ -131,21 +130,21 @@ func (s *session) keepConfig(ctx context.Context, target contexts.Node, paramete
 	for range addresses {
 		switch a := <-answers; {
 		case best.err == nil:
-		case status.Code(a.err) == codes.Aborted && transient(best.err):
+		case status.Code(a.err) == codes.Aborted && client.Transient(best.err):
 			best.err = errors.New("it has dropped the new network, after a restart or for another change")
-		case a.err == nil || !transient(a.err):
+		case a.err == nil || !client.Transient(a.err):
 			best = a
 		}
 	}
-	if transient(best.err) {
+	if client.Transient(best.err) {
 		s.glance(ctx)
 	}
 	return best.address, best.err
 }
 
 // moved remembers where a node answers, which for a lone member no curator could tell.
-func (s *session) moved(target contexts.Node) {
-	s.remember(func(m *contexts.Memory) {
+func (s *session) moved(target client.Location) {
+	s.api.EditDirectory(func(m *client.Directory) {
 		m.Nodes = slices.Clone(m.Nodes)
 		for i, node := range m.Nodes {
 			if node.ID == target.ID && isIP(target.Address) {

@@ -60,7 +60,7 @@ func (s *session) deleteNodes(ctx context.Context, names []string, force, noWait
 	lostMember := false
 	for _, o := range results {
 		switch {
-		case errors.Is(o.err, errDeletedNode):
+		case errors.Is(o.err, client.ErrDeleted):
 			o.err = s.awaitRefusal(ctx, o.node)
 		case o.err == nil:
 			o.err = s.deleteNode(ctx, removal, o.node, force, noWait)
@@ -74,17 +74,17 @@ func (s *session) deleteNodes(ctx context.Context, names []string, force, noWait
 }
 
 func (s *session) deleteNode(ctx context.Context, removal *follower, node *pb.Node, force, noWait bool) error {
-	reply, err := call(ctx, s, s.api.DeleteNode, &pb.DeleteNodeRequest{Node: selector(node), Drain: drainMode(force)})
+	reply, err := client.Call(ctx, s.api, s.api.DeleteNode, &pb.DeleteNodeRequest{Node: selector(node), Drain: drainMode(force)})
 	if err == nil {
 		err = removal.awaitRemoval(ctx, reply.GetOperation())
 	}
 	if err != nil || noWait {
 		return err
 	}
-	_, _, err = s.awaitNode(ctx, node.GetName()+" to leave", node, func(*pb.Node) error {
-		return notYet("it is still a member of etcd; see `metroctl cluster status`")
-	})
-	if !errors.Is(err, errDeletedNode) {
+	err = s.api.AwaitNodes(ctx, []*pb.Node{node}, "to leave", func(*pb.Node) error {
+		return client.NotYet("it is still a member of etcd; see `metroctl cluster status`")
+	})[0].Err
+	if !errors.Is(err, client.ErrDeleted) {
 		return err
 	}
 	return s.awaitRefusal(ctx, node)
@@ -92,14 +92,14 @@ func (s *session) deleteNode(ctx context.Context, removal *follower, node *pb.No
 
 // awaitRefusal returns once each controller that answers has ended what a deleted node had open in Kubernetes.
 func (s *session) awaitRefusal(ctx context.Context, deleted *pb.Node) error {
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	if err != nil {
 		return err
 	}
 	silent, behind := s.awaitEachNode(ctx, holders(nodes, kubernetesController), func(ctx context.Context, node *client.Node) error {
 		reply, err := node.FindNode(ctx, &pb.FindNodeRequest{NodeId: deleted.GetId()})
 		if reply.GetFound() {
-			return notYet("it still admits " + deleted.GetName())
+			return client.NotYet("it still admits " + deleted.GetName())
 		}
 		return err
 	})
@@ -114,7 +114,7 @@ func (s *session) awaitRefusal(ctx context.Context, deleted *pb.Node) error {
 
 // previewDeletion checks that a node could be deleted, and warns of the pods that its drain would lose.
 func (s *session) previewDeletion(ctx context.Context, removal *follower, node *pb.Node, force bool) error {
-	reply, err := call(ctx, s, s.api.DeleteNode, &pb.DeleteNodeRequest{Node: selector(node), Drain: drainMode(force), DryRun: true})
+	reply, err := client.Call(ctx, s.api, s.api.DeleteNode, &pb.DeleteNodeRequest{Node: selector(node), Drain: drainMode(force), DryRun: true})
 	if removal.see(reply.GetOperation()); err == nil && reply.GetOperation() == nil {
 		return s.checkCanDrain(ctx, node, force)
 	}

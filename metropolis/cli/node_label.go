@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/client-go/kubernetes"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -31,7 +32,7 @@ func newLabelCommand(env *environment) *cobra.Command {
 			}
 			for o := range results.pending() {
 				request.Node = selector(o.node)
-				reply, err := call(ctx, s, s.api.UpdateNodeLabels, request)
+				reply, err := client.Call(ctx, s.api, s.api.UpdateNodeLabels, request)
 				if err == nil && !noWait && holds(o.node, kubernetesWorker) && !dead(o.node) {
 					err = s.awaitLabels(ctx, o.node, request)
 				}

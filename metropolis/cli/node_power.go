@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -96,12 +96,12 @@ func (p *powerCommand) preview(ctx context.Context, names []string) ([]*pb.Node,
 	}
 	finding, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	all, err := p.nodes(finding)
+	all, err := p.api.AllNodes(finding)
 	p.members = len(holders(all, consensusMember))
 	for _, name := range names {
 		if err == nil {
-			var found contexts.Node
-			found, err = lookup(p.remembered(), name)
+			var found client.Location
+			found, err = lookup(p.api.Directory(), name)
 			p.request.Nodes, err = append(p.request.Nodes, selector(&pb.Node{Id: found.ID})), aboutNode(name, err)
 		}
 	}
@@ -112,10 +112,10 @@ func (p *powerCommand) preview(ctx context.Context, names []string) ([]*pb.Node,
 		}
 		asking, cancel := p.env.limit(ctx, queryTimeout)
 		defer cancel()
-		preview, err = call(asking, p.session, p.api.StartOperation, p.request)
+		preview, err = client.Call(asking, p.api, p.api.StartOperation, p.request)
 	}
 	if err != nil && len(names) == 1 && ctx.Err() == nil && needsDirectCall(err, names[0]) {
-		p.env.warnf("calling %s directly, with no drain: %s", names[0], explain(err))
+		p.env.warnf("calling %s directly, with no drain: %s", names[0], client.Explain(err))
 		return nil, nil, nil
 	}
 	var nodes []*pb.Node
@@ -127,7 +127,7 @@ func (p *powerCommand) preview(ctx context.Context, names []string) ([]*pb.Node,
 
 // needsDirectCall reports whether an error leaves the node itself to be asked.
 func needsDirectCall(err error, name string) bool {
-	return transient(err) || status.Code(err) == codes.Unimplemented || errors.Is(err, errDeletedNode) || errors.Is(err, errUnknownNode) && isAddress(name) ||
+	return client.Transient(err) || status.Code(err) == codes.Unimplemented || errors.Is(err, client.ErrDeleted) || errors.Is(err, errUnknownNode) && isAddress(name) ||
 		slices.ContainsFunc(status.Convert(err).Details(), func(detail any) bool { _, is := detail.(*pb.NeedsDirectCall); return is })
 }
 
@@ -147,7 +147,7 @@ func (p *powerCommand) run(ctx context.Context, nodes []*pb.Node, preview *pb.St
 	ctx, cancel := p.env.limit(ctx, time.Duration(len(nodes))*timeoutEach)
 	defer cancel()
 	p.request.DryRun, p.request.Id = false, preview.GetOperation().GetId()
-	started, err := call(ctx, p.session, p.api.StartOperation, p.request)
+	started, err := client.Call(ctx, p.api, p.api.StartOperation, p.request)
 	if err != nil {
 		return err
 	}
@@ -161,23 +161,21 @@ func (p *powerCommand) follow(ctx context.Context, f *follower, nodes []*pb.Node
 	last, poweringOff := nodes[len(nodes)-1], p.request.GetKind() == pb.OperationKind_OPERATION_KIND_POWER_OFF
 	endsCluster := last.GetSeat() != nil && (p.members == 1 || slices.Contains(quorumNeeds, last.GetName()))
 	var cutShort bool
-	err := p.await(ctx, "the operation "+f.op.GetId(), func(ctx context.Context) error {
-		err := f.poll(ctx)
+	err := p.api.Await(ctx, "the operation "+f.op.GetId(), func(ctx context.Context) error {
+		err := p.api.CheckOperation(ctx, f.op.GetId(), f.see)
 		acting := slices.ContainsFunc(f.op.GetTurns(), func(turn *pb.Turn) bool { return turn.GetStep() == pb.TurnStep_TURN_STEP_ACT })
 		// The last node may have taken the quorum with it, and then no curator can tell.
-		unanswered := err != nil && !isNotYet(err) && endsCluster && int(f.op.GetNodesDone())+1 >= len(nodes) && (acting || f.op.GetWaiting() == "")
+		unanswered := err != nil && !isNotYet(err) && !hasStopped(err) && endsCluster && int(f.op.GetNodesDone())+1 >= len(nodes) && (acting || f.op.GetWaiting() == "")
 		if cutShort = p.noWait && acting || unanswered && (poweringOff || p.noWait) && p.isSilent(ctx, last); cutShort {
 			return nil
 		}
 		return err
 	})
 	switch {
-	case err != nil:
+	case err != nil && !hasStopped(err):
 		return fmt.Errorf("%w\nThe cluster goes on with it. To stop it, run `metroctl operation abort %s`", err, f.op.GetId())
 	case cutShort && p.noWait:
 		return p.env.done("%s is stopping", last.GetName())
-	case !cutShort:
-		err = f.outcome()
 	}
 	for _, node := range nodes {
 		if err == nil {
@@ -190,8 +188,8 @@ func (p *powerCommand) follow(ctx context.Context, f *follower, nodes []*pb.Node
 func (p *powerCommand) isSilent(ctx context.Context, node *pb.Node) bool {
 	asking, cancel := context.WithTimeout(context.WithoutCancel(ctx), attemptTimeout/2)
 	defer cancel()
-	_, err := p.nodeStatus(asking, contexts.Node{ID: node.GetId(), Address: node.GetStatus().GetExternalAddress()})
-	return transient(err)
+	_, err := p.api.NodeStatus(asking, client.Location{ID: node.GetId(), Address: node.GetStatus().GetExternalAddress()})
+	return client.Transient(err)
 }
 
 func quorumWarning(member string) string {

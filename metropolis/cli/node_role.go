@@ -2,10 +2,11 @@ package cli
 
 import (
 	"context"
-	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -24,7 +25,7 @@ func newRoleCommand(env *environment, remove bool) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "role ROLE[,ROLE] NODE...",
 		Short: "Give nodes roles, and wait until they run",
-		Long:  "ROLE is ConsensusMember (cm), KubernetesController (kc) or KubernetesWorker (kw).\nA list of roles is applied atomically.",
+		Long:  "The roles are " + roleWords + ".\nA list of roles is applied atomically.",
 		Args:  arguments(2, unlimited),
 		PreRunE: func(_ *cobra.Command, args []string) (err error) {
 			change.roles, err = parseRoles(args[0])
@@ -99,16 +100,15 @@ func (s *session) changeRoles(ctx context.Context, change roleChange, names []st
 }
 
 func (s *session) awaitRoles(ctx context.Context, change roleChange, changed outcomes) {
-	if change.noWait {
-		return
-	}
-	verb := "run"
-	if change.remove {
-		verb = "give up"
-	}
-	nodes := s.awaitNodes(ctx, changed, func(node *pb.Node) string { return fmt.Sprintf("%s to %s %s", node.GetName(), verb, change.roles) }, change.reached)
-	if !change.remove && change.roles.has(kubernetesWorker) && len(holders(nodes, kubernetesController)) > 0 {
-		s.awaitSchedulable(ctx, changed)
+	switch {
+	case change.noWait:
+	case change.remove:
+		changed.record(s.api.AwaitRolesGone(ctx, changed.nodes(), change.roles.proto()))
+	default:
+		changed.record(s.api.AwaitRoles(ctx, changed.nodes(), change.roles.proto()))
+		if change.roles.has(kubernetesWorker) && slices.ContainsFunc(s.api.Directory().Nodes, func(n client.Location) bool { return n.Controller }) {
+			s.awaitSchedulable(ctx, changed)
+		}
 	}
 }
 
@@ -128,7 +128,7 @@ func (s *session) storeRoles(ctx context.Context, change roleChange, node *pb.No
 	removal := s.newFollower()
 	if change.remove && change.roles.has(kubernetesWorker) {
 		request.Drain, request.DryRun = drainMode(change.force), true
-		preview, err := call(ctx, s, s.api.UpdateNodeRoles, request)
+		preview, err := client.Call(ctx, s.api, s.api.UpdateNodeRoles, request)
 		if err == nil && preview.GetOperation() == nil {
 			err = s.checkCanDrain(ctx, node, change.force)
 		}
@@ -138,62 +138,17 @@ func (s *session) storeRoles(ctx context.Context, change roleChange, node *pb.No
 		removal.see(preview.GetOperation())
 		request.DryRun = false
 	}
-	reply, err := call(ctx, s, s.api.UpdateNodeRoles, request)
+	reply, err := client.Call(ctx, s.api, s.api.UpdateNodeRoles, request)
 	if err != nil {
 		return nil, err
 	}
 	return reply.GetNode(), removal.awaitRemoval(ctx, reply.GetOperation())
 }
 
-// reached returns nil if the node shows the change's result, and otherwise what is missing.
-func (c roleChange) reached(node *pb.Node) error {
-	running := rolesOf(node.GetStatus().GetRunning())
-	for _, r := range c.roles {
-		var err error
-		if c.remove {
-			err = roleGone(node, r, running.has(r))
-		} else {
-			err = roleRuns(node, r, running.has(r))
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func roleRuns(node *pb.Node, r role, running bool) error {
-	switch {
-	case !holds(node, r):
-		return notYetf("it does not hold %s", r)
-	case dead(node):
-		return notYet("it sends no heartbeat")
-	case r == consensusMember && node.GetSeat() == nil:
-		return notYet("it has not been added to etcd")
-	case r == consensusMember && node.GetSeat().GetLearner():
-		return notYetf("its etcd has not caught up; see `metroctl debug tree %s`", node.GetName())
-	case !running:
-		return notYetf("%s is starting; see `metroctl debug tree %s`", r, node.GetName())
-	}
-	return nil
-}
-
-func roleGone(node *pb.Node, r role, running bool) error {
-	switch {
-	case holds(node, r):
-		return notYetf("it still holds %s", r)
-	case r == consensusMember && node.GetSeat() != nil:
-		return notYet("it is still a member of etcd; see `metroctl cluster status`")
-	case running && !dead(node):
-		return notYetf("%s is stopping; see `metroctl debug tree %s`", r, node.GetName())
-	}
-	return nil
-}
-
 func (s *session) warnOfEvenMembers(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, glanceTimeout)
 	defer cancel()
-	nodes, _ := s.nodes(ctx) // The change stands, with or without this advice.
+	nodes, _ := s.api.AllNodes(ctx) // The change stands, with or without this advice.
 	if n := len(holders(nodes, consensusMember)); n > 0 && n%2 == 0 {
 		s.env.warnf("%d consensus members survive no more failures than %d would; an odd number is better", n, n-1)
 	}

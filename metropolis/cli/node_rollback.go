@@ -78,14 +78,14 @@ func (r *rollback) run(ctx context.Context, p *powerCommand, name string) (err e
 
 // awaitKept asks the node itself. isOurs picks this rollback's report from those of other trials.
 func (r *rollback) awaitKept(ctx context.Context, to string, isOurs func(*pb.SlotStatus) bool) error {
-	if err := r.env.await(ctx, "it to keep "+to, func(ctx context.Context) error { return r.kept(ctx, isOurs) }); err != nil {
+	if err := client.Await(ctx, "it to keep "+to, func(ctx context.Context) error { return r.kept(ctx, isOurs) }); err != nil {
 		return err
 	}
 	return r.env.done("%s runs %s", r.target.Name, to)
 }
 
 func (r *rollback) request(ctx context.Context, dryRun bool) (reply *pb.RollbackResponse, err error) {
-	err = r.ask(ctx, r.target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
+	err = r.api.Ask(ctx, r.target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
 		reply, err = node.Rollback(ctx, &pb.RollbackRequest{DryRun: dryRun})
 		return err
 	})
@@ -96,7 +96,7 @@ func (r *rollback) kept(ctx context.Context, isOurs func(*pb.SlotStatus) bool) e
 	if err := r.returned(ctx); err != nil {
 		return err
 	}
-	now, err := r.nodeStatus(ctx, r.target)
+	now, err := r.api.NodeStatus(ctx, r.target)
 	switch slot := now.GetNode().GetStatus().GetSlot(); {
 	case err != nil:
 		return err
@@ -105,5 +105,5 @@ func (r *rollback) kept(ctx context.Context, isOurs func(*pb.SlotStatus) bool) e
 	case isOurs(slot) && slot.GetPhase() == pb.SlotPhase_SLOT_PHASE_FAILED:
 		return errors.New(slot.GetFailure())
 	}
-	return notYet("it is on trial")
+	return client.NotYet("it is on trial")
 }

@@ -6,7 +6,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -18,7 +17,7 @@ type shutdown struct {
 	action                  pb.ShutdownAction
 	noWait, force, wipeOnly bool
 
-	target contexts.Node
+	target client.Location
 	before *pb.GetStatusResponse
 }
 
@@ -81,7 +80,7 @@ func (d *shutdown) run(ctx context.Context, name string) (err error) {
 }
 
 func (d *shutdown) request(ctx context.Context, dryRun bool) error {
-	return d.ask(ctx, d.target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
+	return d.api.Ask(ctx, d.target, attemptTimeout, func(ctx context.Context, node *client.Node) error {
 		_, err := node.Shutdown(ctx, &pb.ShutdownRequest{Action: d.action, DryRun: dryRun})
 		return err
 	})
@@ -100,7 +99,7 @@ func (d *shutdown) consequences(ctx context.Context, removal *follower) (leaving
 	if d.before.GetDeleted() {
 		return nil, loss + volumes, nil
 	}
-	nodes, err := d.nodes(ctx)
+	nodes, err := d.api.AllNodes(ctx)
 	if leaving = nodeByID(nodes, d.target.ID); leaving != nil {
 		err = d.previewDeletion(ctx, removal, leaving, d.force)
 	}
@@ -140,7 +139,7 @@ func (d *shutdown) awaitResult(ctx context.Context) error {
 	case pb.ShutdownAction_SHUTDOWN_ACTION_RESET:
 		result = "%s has stopped, and is erasing its disk"
 	}
-	if err := d.env.await(ctx, what, check); err != nil {
+	if err := client.Await(ctx, what, check); err != nil {
 		return err
 	}
 	return d.env.done(result, name)
@@ -150,32 +149,32 @@ func (d *shutdown) awaitResult(ctx context.Context) error {
 func (d *shutdown) stopped(ctx context.Context) error {
 	asking, cancel := context.WithTimeout(ctx, attemptTimeout/2)
 	defer cancel()
-	now, err := d.nodeStatus(asking, d.target)
+	now, err := d.api.NodeStatus(asking, d.target)
 	switch {
-	case transient(err) && !expired(ctx):
+	case client.Transient(err) && !client.Expired(ctx):
 		return nil
 	case err != nil:
 		return err
 	case now.GetShuttingDown() != d.action:
 		return fmt.Errorf("its node process restarted before it had stopped; see `metroctl node logs %s --previous`", d.target.Name)
 	}
-	return notYet("its pods and roles are stopping")
+	return client.NotYet("its pods and roles are stopping")
 }
 
 // returned passes once the node runs again those of its roles that it ran before.
 func (d *shutdown) returned(ctx context.Context) error {
-	now, err := d.nodeStatus(ctx, d.target)
+	now, err := d.api.NodeStatus(ctx, d.target)
 	if err != nil {
 		// DHCP may have given it another address.
 		d.glance(ctx)
-		if known, err := lookup(d.remembered(), d.target.ID); err == nil && d.target.Address == d.before.GetNode().GetStatus().GetExternalAddress() {
+		if known, err := lookup(d.api.Directory(), d.target.ID); err == nil && d.target.Address == d.before.GetNode().GetStatus().GetExternalAddress() {
 			d.target.Address = known.Address
 		}
-		return notYet("it is down")
+		return client.NotYet("it is down")
 	}
 	was, is := d.before.GetNode().GetStatus(), now.GetNode().GetStatus()
 	if is.GetBootId() == was.GetBootId() {
-		return notYet("its pods and roles are stopping")
+		return client.NotYet("its pods and roles are stopping")
 	}
 	for _, r := range rolesOf(was.GetRunning()) {
 		if holds(now.GetNode(), r) && !rolesOf(is.GetRunning()).has(r) {

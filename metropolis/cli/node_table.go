@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -116,13 +117,13 @@ func newNodeTableCommand(env *environment, name, short, columnNames string) *cob
 // filterNodes returns the nodes that match the filter and, if any are named, are among those.
 func (s *session) filterNodes(ctx context.Context, names []string, filter string) (outcomes, error) {
 	var matches []*pb.Node
-	err := s.await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
-		if matches, err = s.refresh(ctx); err == nil && filter != "" {
+	err := s.api.Await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
+		if matches, err = s.api.Nodes(ctx, ""); err == nil && filter != "" {
 			matches, err = s.api.Nodes(ctx, filter)
 		}
 		return err
 	})
-	if transient(err) {
+	if client.Transient(err) {
 		return nil, fmt.Errorf("%w\nWithout a quorum, `metroctl node describe NODE` and `metroctl node logs NODE` still work", err)
 	}
 	if err != nil {
@@ -149,7 +150,7 @@ func (s *session) describeNodes(ctx context.Context, names []string) outcomes {
 	defer cancel()
 	found, err := s.selectNodes(prompt, names)
 	if err != nil {
-		s.env.warnf("%s; asking the nodes themselves", explain(err))
+		s.env.warnf("%s; asking the nodes themselves", client.Explain(err))
 		for _, name := range names {
 			found = append(found, &outcome{name: name, err: errUnknownNode})
 		}
@@ -167,12 +168,12 @@ func (s *session) describeDirectly(ctx context.Context, name string) (*pb.Node, 
 	if err != nil {
 		return nil, err
 	}
-	reply, err := s.nodeStatus(ctx, target)
+	reply, err := s.api.NodeStatus(ctx, target)
 	if err != nil {
 		return nil, fmt.Errorf("asking %s: %w", target.Address, err)
 	}
 	if reply.GetDeleted() {
-		return nil, errDeletedNode
+		return nil, client.ErrDeleted
 	}
 	if reply.GetNode() == nil {
 		return nil, errors.New("it does not know its own record yet")

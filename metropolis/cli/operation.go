@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -25,7 +26,7 @@ func newOperationCommand(env *environment) *cobra.Command {
 }
 
 func listOperations(ctx context.Context, s *session, _ []string) error {
-	reply, err := call(ctx, s, s.api.ListOperations, &pb.ListOperationsRequest{})
+	reply, err := client.Call(ctx, s.api, s.api.ListOperations, &pb.ListOperationsRequest{})
 	if err != nil {
 		return err
 	}
@@ -53,7 +54,7 @@ func newOperationStateCommand(env *environment, verb, short string, state pb.Ope
 					return err
 				}
 			}
-			reply, err := call(ctx, s, s.api.SetOperationState, &pb.SetOperationStateRequest{Id: id, State: state})
+			reply, err := client.Call(ctx, s.api, s.api.SetOperationState, &pb.SetOperationStateRequest{Id: id, State: state})
 			if err != nil {
 				return err
 			}
@@ -63,7 +64,7 @@ func newOperationStateCommand(env *environment, verb, short string, state pb.Ope
 }
 
 func (s *session) onlyOperation(ctx context.Context) (string, error) {
-	reply, err := call(ctx, s, s.api.ListOperations, &pb.ListOperationsRequest{})
+	reply, err := client.Call(ctx, s.api, s.api.ListOperations, &pb.ListOperationsRequest{})
 	var ids []string
 	for _, op := range reply.GetOperations() {
 		if op.GetState() != pb.OperationState_OPERATION_STATE_DONE && op.GetState() != pb.OperationState_OPERATION_STATE_ABORTED {

@@ -1,23 +1,22 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
 // abortTimeout bounds the abort of a drain that a command has given up on.
 const abortTimeout = 10 * time.Second
 
-// A follower prints what an operation warns of, each text once, and waits for it.
+// A follower prints what an operation warns of, each text once.
 type follower struct {
 	*session
 	op     *pb.Operation
@@ -37,34 +36,6 @@ func (f *follower) see(op *pb.Operation) {
 	}
 }
 
-// poll returns nil once the operation has no turn under way, and will start none.
-func (f *follower) poll(ctx context.Context) error {
-	reply, err := f.api.ListOperations(ctx, &pb.ListOperationsRequest{Id: f.op.GetId()})
-	if err != nil {
-		return err
-	}
-	if len(reply.GetOperations()) == 0 {
-		return fmt.Errorf("the cluster no longer has the operation %s", f.op.GetId())
-	}
-	f.see(reply.GetOperations()[0])
-	if f.op.GetState() == pb.OperationState_OPERATION_STATE_RUNNING || len(f.op.GetTurns()) > 0 {
-		return notYet(cmp.Or(f.op.GetWaiting(), "the cluster is at work on it"))
-	}
-	return nil
-}
-
-// outcome returns nil if the operation is done, and otherwise says where it has been left.
-func (f *follower) outcome() error {
-	switch op := f.op; op.GetState() {
-	case pb.OperationState_OPERATION_STATE_DONE:
-		return nil
-	case pb.OperationState_OPERATION_STATE_HALTED:
-		return fmt.Errorf("the operation has halted: %s\nRun `metroctl operation resume %s`, or `abort`", op.GetFailure(), op.GetId())
-	default:
-		return errors.New(strings.TrimSuffix(fmt.Sprintf("the operation %s was %s meanwhile: %s", op.GetId(), operationState(op), op.GetFailure()), ": "))
-	}
-}
-
 // drainMode is what a command that removes a worker asks for.
 func drainMode(force bool) pb.DrainMode {
 	if force {
@@ -78,7 +49,7 @@ func (s *session) checkCanDrain(ctx context.Context, node *pb.Node, force bool) 
 	if force || !holds(node, kubernetesWorker) || dead(node) {
 		return nil
 	}
-	_, err := call(ctx, s, s.api.ListOperations, &pb.ListOperationsRequest{})
+	_, err := client.Call(ctx, s.api, s.api.ListOperations, &pb.ListOperationsRequest{})
 	if status.Code(err) == codes.Unimplemented {
 		return errors.New("the cluster's release cannot drain a worker by itself: use the metroctl of that release, or --force to go ahead without")
 	}
@@ -88,22 +59,24 @@ func (s *session) checkCanDrain(ctx context.Context, node *pb.Node, force bool) 
 // awaitRemoval waits for the operation, if there is one, that drains a worker and then takes its role
 // or deletes it. A command that gives up takes its request back.
 func (f *follower) awaitRemoval(ctx context.Context, op *pb.Operation) error {
-	if f.see(op); op == nil {
-		return nil
-	}
-	err := f.await(ctx, op.GetSubject()+" to drain", f.poll)
-	if err == nil {
-		return f.outcome()
+	f.see(op)
+	err := f.api.AwaitOperation(ctx, op, op.GetSubject()+" to drain", f.see)
+	if err == nil || hasStopped(err) {
+		return err
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTimeout)
 	defer cancel()
-	_, abortErr := call(ctx, f.session, f.api.SetOperationState, &pb.SetOperationStateRequest{Id: op.GetId(), State: pb.OperationState_OPERATION_STATE_ABORTED})
-	_ = f.await(ctx, "the cordon to be lifted", f.poll) // The cluster lifts it whether or not anyone waits.
+	_, abortErr := client.Call(ctx, f.api, f.api.SetOperationState, &pb.SetOperationStateRequest{Id: op.GetId(), State: pb.OperationState_OPERATION_STATE_ABORTED})
 	switch {
-	case f.op.GetState() == pb.OperationState_OPERATION_STATE_DONE:
-		return nil
+	case f.api.AwaitOperation(ctx, op, "the cordon to be lifted", f.see) == nil:
+		return nil // It was done before the abort.
 	case abortErr != nil:
 		return fmt.Errorf("%w\nThe cluster goes on with it: see `metroctl operation list`", err)
 	}
 	return fmt.Errorf("%w\nNo role was changed; --force goes ahead without eviction", err)
+}
+
+func hasStopped(err error) bool {
+	_, stopped := errors.AsType[*client.StoppedError](err)
+	return stopped
 }

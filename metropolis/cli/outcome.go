@@ -7,7 +7,7 @@ import (
 	"iter"
 	"slices"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -22,11 +22,11 @@ type outcomes []*outcome
 
 // selectNodes looks up each name. One that is unknown fails alone, and a repeat is dropped.
 func (s *session) selectNodes(ctx context.Context, names []string) (outcomes, error) {
-	nodes, err := s.nodes(ctx)
+	nodes, err := s.api.AllNodes(ctx)
 	if err != nil {
 		return nil, err
 	}
-	known := contexts.Memory{Nodes: summarize(nodes), Deleted: s.remembered().Deleted}
+	known := client.Directory{Nodes: client.Locate(nodes...), Deleted: s.api.Directory().Deleted}
 	var selected outcomes
 	for _, name := range names {
 		found, err := lookup(known, name)
@@ -56,6 +56,13 @@ func (all outcomes) nodes() []*pb.Node {
 		nodes = append(nodes, o.node)
 	}
 	return nodes
+}
+
+// record takes the results of a wait for nodes().
+func (all outcomes) record(results []client.Awaited) {
+	for i, o := range slices.Collect(all.pending()) {
+		o.node, o.err = results[i].Node, results[i].Err
+	}
 }
 
 func (all outcomes) failures() []error {

@@ -5,14 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"regexp"
 	"strconv"
 	"strings"
 	"text/tabwriter"
 	"unicode"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 	"sigs.k8s.io/yaml"
@@ -146,13 +143,6 @@ func replaceControls(text, keep string, escape func(rune) string) string {
 	return b.String()
 }
 
-var grpcWrapping = regexp.MustCompile(`rpc error: code = \w+ desc = |connection error: desc = |transport: (Error while dialing: )?`)
-
-// explain returns an error's text without what gRPC wraps around it.
-func explain(err error) string {
-	return grpcWrapping.ReplaceAllString(err.Error(), "")
-}
-
 // done reports a change that has no other result. It keeps JSON and YAML output free of prose.
 func (e *environment) done(format string, args ...any) error {
 	if e.output != formatTable {
@@ -177,12 +167,4 @@ func someOf(names []string) string {
 		return fmt.Sprintf("%s and %d more", strings.Join(names[:maxNamed], ", "), len(names)-maxNamed)
 	}
 	return strings.Join(names, ", ")
-}
-
-// explainCall is explain, but does not speak of contexts and deadlines.
-func explainCall(err error) string {
-	if status.Code(err) == codes.DeadlineExceeded {
-		return "timed out"
-	}
-	return strings.Trim(explain(err), `"`)
 }

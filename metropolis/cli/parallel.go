@@ -8,7 +8,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -54,7 +53,7 @@ func firstSuccess[T, Result any](ctx context.Context, items []T, try func(contex
 	return none, errs
 }
 
-// awaitEachNode repeats check at each enrolled node while it returns notYet. It returns the names of
+// awaitEachNode repeats check at each enrolled node while it returns NotYet. It returns the names of
 // the nodes at which it failed otherwise, and of those at which it never passed.
 func (s *session) awaitEachNode(ctx context.Context, nodes []*pb.Node, check func(context.Context, *client.Node) error) (silent, behind []string) {
 	nodes = slices.DeleteFunc(slices.Clone(nodes), func(node *pb.Node) bool {
@@ -63,7 +62,7 @@ func (s *session) awaitEachNode(ctx context.Context, nodes []*pb.Node, check fun
 	errs := make([]error, len(nodes))
 	var asking errgroup.Group
 	asking.SetLimit(nodesAtOnce)
-	for i, target := range summarize(nodes) {
+	for i, target := range client.Locate(nodes...) {
 		asking.Go(func() error {
 			errs[i] = s.awaitAtNode(ctx, target, dead(nodes[i]), check)
 			return nil
@@ -81,14 +80,14 @@ func (s *session) awaitEachNode(ctx context.Context, nodes []*pb.Node, check fun
 }
 
 // awaitAtNode asks only once, and briefly, if the curators do not hear the node either.
-func (s *session) awaitAtNode(ctx context.Context, target contexts.Node, dead bool, check func(context.Context, *client.Node) error) error {
+func (s *session) awaitAtNode(ctx context.Context, target client.Location, dead bool, check func(context.Context, *client.Node) error) error {
 	if dead {
-		return s.ask(ctx, target, glanceTimeout, check)
+		return s.api.Ask(ctx, target, glanceTimeout, check)
 	}
-	return s.ask(ctx, target, queryTimeout, func(ctx context.Context, node *client.Node) (last error) {
-		err := s.env.await(ctx, target.Name+" to hear", func(ctx context.Context) error {
+	return s.api.Ask(ctx, target, queryTimeout, func(ctx context.Context, node *client.Node) (last error) {
+		err := client.Await(ctx, target.Name+" to hear", func(ctx context.Context) error {
 			last = check(ctx, node)
-			if isNotYet(last) || expired(ctx) {
+			if isNotYet(last) || client.Expired(ctx) {
 				return last
 			}
 			return nil
@@ -109,7 +108,7 @@ func askEach[Reply any](ctx context.Context, s *session, nodes outcomes, call fu
 		if dead(o.node) {
 			patience = glanceTimeout
 		}
-		o.err = s.ask(ctx, summarize([]*pb.Node{o.node})[0], patience, func(ctx context.Context, node *client.Node) error {
+		o.err = s.api.Ask(ctx, client.Locate(o.node)[0], patience, func(ctx context.Context, node *client.Node) error {
 			reply, err := call(ctx, node)
 			if err == nil {
 				mu.Lock()

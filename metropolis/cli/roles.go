@@ -16,6 +16,8 @@ const (
 	kubernetesWorker     role = "KubernetesWorker"
 )
 
+const roleWords = "ConsensusMember (cm, etcd), KubernetesController (kc, control-plane) and KubernetesWorker (kw, worker)"
+
 // roleSet is sorted, and has no repeats.
 type roleSet []role
 
@@ -34,14 +36,14 @@ func parseRoles(text string) (roleSet, error) {
 	var set roleSet
 	for word := range strings.SplitSeq(text, ",") {
 		switch strings.ToLower(strings.TrimSpace(word)) {
-		case "cm", "consensusmember":
+		case "cm", "consensusmember", "etcd":
 			set = append(set, consensusMember)
-		case "kc", "kubernetescontroller":
+		case "kc", "kubernetescontroller", "control-plane":
 			set = append(set, kubernetesController)
-		case "kw", "kubernetesworker":
+		case "kw", "kubernetesworker", "worker":
 			set = append(set, kubernetesWorker)
 		default:
-			return nil, fmt.Errorf("unknown role %q: the roles are ConsensusMember (cm), KubernetesController (kc) and KubernetesWorker (kw)", word)
+			return nil, fmt.Errorf("unknown role %q: the roles are %s", word, roleWords)
 		}
 	}
 	slices.Sort(set)

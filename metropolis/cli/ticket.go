@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -49,7 +50,7 @@ func newTicketCreateCommand(env *environment) *cobra.Command {
 		},
 		RunE: env.withSession(queryTimeout, func(ctx context.Context, s *session, _ []string) error {
 			// A lost reply leaves a ticket whose secret nobody has, so repeating the call is safe.
-			reply, err := call(ctx, s, s.api.CreateTicket, request)
+			reply, err := client.Call(ctx, s.api, s.api.CreateTicket, request)
 			if err != nil {
 				return err
 			}
@@ -70,7 +71,7 @@ func expiry(ticket *pb.Ticket) string {
 }
 
 func listTickets(ctx context.Context, s *session, _ []string) error {
-	reply, err := call(ctx, s, s.api.ListTickets, &pb.ListTicketsRequest{})
+	reply, err := client.Call(ctx, s.api, s.api.ListTickets, &pb.ListTicketsRequest{})
 	if err != nil {
 		return err
 	}
@@ -88,7 +89,7 @@ func listTickets(ctx context.Context, s *session, _ []string) error {
 func revokeTickets(ctx context.Context, s *session, ids []string) error {
 	var errs []error
 	for _, id := range ids {
-		_, err := call(ctx, s, s.api.RevokeTicket, &pb.RevokeTicketRequest{Id: id})
+		_, err := client.Call(ctx, s.api, s.api.RevokeTicket, &pb.RevokeTicketRequest{Id: id})
 		if err == nil {
 			err = s.env.done("ticket %s is revoked", id)
 		}

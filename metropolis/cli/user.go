@@ -49,7 +49,7 @@ func newUserAddCommand(env *environment) *cobra.Command {
 		},
 		RunE: env.withSession(queryTimeout, func(ctx context.Context, s *session, _ []string) error {
 			// A repeated call voids the invitation whose reply was lost.
-			reply, err := call(ctx, s, s.api.InviteUser, request)
+			reply, err := client.Call(ctx, s.api, s.api.InviteUser, request)
 			if err != nil {
 				return err
 			}
@@ -65,7 +65,7 @@ func newUserAddCommand(env *environment) *cobra.Command {
 }
 
 func listUsers(ctx context.Context, s *session, _ []string) error {
-	reply, err := call(ctx, s, s.api.ListUsers, &pb.ListUsersRequest{})
+	reply, err := client.Call(ctx, s.api, s.api.ListUsers, &pb.ListUsersRequest{})
 	if err != nil {
 		return err
 	}
@@ -87,17 +87,17 @@ func revokeUser(ctx context.Context, s *session, args []string) error {
 			return err
 		}
 	}
-	nodes, err := s.nodes(ctx) // first, while this key is sure to count
+	nodes, err := s.api.AllNodes(ctx) // first, while this key is sure to count
 	if err != nil {
 		return err
 	}
-	if _, err := call(ctx, s, s.api.RevokeUser, &pb.RevokeUserRequest{Name: name}); err != nil {
+	if _, err := client.Call(ctx, s.api, s.api.RevokeUser, &pb.RevokeUserRequest{Name: name}); err != nil {
 		return err
 	}
 	silent, behind := s.awaitEachNode(ctx, nodes, func(ctx context.Context, node *client.Node) error {
 		switch reply, err := node.FindUser(ctx, &pb.FindUserRequest{Name: name}); {
 		case reply.GetFound():
-			return notYet("it still admits " + name)
+			return client.NotYet("it still admits " + name)
 		case self && refused(err):
 			return nil
 		default:

@@ -79,7 +79,7 @@ func (u *userRecovery) run(ctx context.Context, store contexts.Store) error {
 		return fmt.Errorf("the new certificate: %w", err)
 	}
 	creds := client.Credentials{Key: u.key, Certificate: certificate, Authority: authority}
-	if err := u.saveContext(&contexts.Context{Name: name, Credentials: creds, Memory: contexts.Memory{Endpoints: u.endpoints}}); err != nil {
+	if err := u.saveContext(&contexts.Context{Name: name, Credentials: creds, Memory: contexts.Memory{Directory: client.Directory{Endpoints: u.endpoints}}}); err != nil {
 		return fmt.Errorf("saving the context: %w; mend that, and run this again", err)
 	}
 	u.awaitAdmission(ctx, name)
@@ -118,7 +118,7 @@ func (u *userRecovery) ask(ctx context.Context, dryRun bool) (reply *pb.RecoverU
 	ctx, cancel := u.limit(ctx, queryTimeout)
 	defer cancel()
 	turn := 0
-	err = u.await(ctx, "a curator to answer", func(ctx context.Context) error {
+	err = client.Await(ctx, "a curator to answer", func(ctx context.Context) error {
 		endpoint := u.endpoints[turn%len(u.endpoints)]
 		turn++
 		recovery, err := client.DialRecovery(ctx, endpoint, u.keys...)

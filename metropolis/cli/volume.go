@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/system/install"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -40,7 +41,7 @@ func (s *session) volumes(ctx context.Context, names []string) (_ []*volume, err
 		asked, err = s.selectNodes(ctx, names)
 	} else {
 		var nodes []*pb.Node
-		nodes, err = s.nodes(ctx)
+		nodes, err = s.api.AllNodes(ctx)
 		for _, node := range nodes {
 			if state := node.GetState(); state == pb.NodeState_NODE_STATE_UP || state == pb.NodeState_NODE_STATE_LEAVING {
 				asked = append(asked, &outcome{name: node.GetName(), node: node})
@@ -53,7 +54,7 @@ func (s *session) volumes(ctx context.Context, names []string) (_ []*volume, err
 	survey := s.surveyFiles(ctx, asked)
 	for _, o := range asked {
 		if o.err != nil {
-			s.env.warnf("the files of %s are not known: %s", o.name, explainCall(o.err))
+			s.env.warnf("the files of %s are not known: %s", o.name, client.Explain(o.err))
 		}
 	}
 	err = survey.addPersistentVolumes(ctx, s)

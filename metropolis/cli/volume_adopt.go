@@ -12,6 +12,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/kubernetes/localpv"
 )
 
@@ -101,7 +102,7 @@ func (a *adoption) step(ctx context.Context, kube kubernetes.Interface) error {
 			_, err = volumes.Update(ctx, pv, metav1.UpdateOptions{})
 		}
 	}
-	return cmp.Or[error](err, notYet("Kubernetes has yet to bind it"))
+	return cmp.Or[error](err, client.NotYet("Kubernetes has yet to bind it"))
 }
 
 func (a *adoption) newVolume() *corev1.PersistentVolume {

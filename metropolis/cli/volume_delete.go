@@ -95,8 +95,8 @@ func (s *session) deleteVolume(ctx context.Context, v *volume) error {
 	if v.holder == nil {
 		return nil
 	}
-	return s.env.await(ctx, v.holder.name+" to erase it", func(ctx context.Context) error {
-		return s.ask(ctx, summarize([]*pb.Node{v.holder.node})[0], attemptTimeout, func(ctx context.Context, node *client.Node) error {
+	return client.Await(ctx, v.holder.name+" to erase it", func(ctx context.Context) error {
+		return s.api.Ask(ctx, client.Locate(v.holder.node)[0], attemptTimeout, func(ctx context.Context, node *client.Node) error {
 			_, err := node.EraseVolume(ctx, &pb.EraseVolumeRequest{Name: v.name})
 			return err
 		})
@@ -120,5 +120,5 @@ func removeObjects(ctx context.Context, kube kubernetes.Interface, pv *corev1.Pe
 	if err != nil && !apierrors.IsNotFound(err) {
 		return err
 	}
-	return notYet("Kubernetes keeps it for as long as a pod uses its claim")
+	return client.NotYet("Kubernetes keeps it for as long as a pod uses its claim")
 }

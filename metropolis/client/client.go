@@ -3,12 +3,16 @@
 // A Client reaches the cluster's API through whichever curator is live, and a Node reaches one
 // machine directly, which needs no quorum. Both verify their peer against the cluster's CA, and
 // neither uses a proxy named in the environment.
+//
+// Every rule that keeps a cluster safe is checked by the cluster. So a program needs only to ask, with
+// [Call], and to wait, with [Client.AwaitOperation] and [Client.AwaitRoles]. Package health says what is wrong.
 package client
 
 import (
 	"context"
 	"errors"
 	"io"
+	"sync"
 
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -17,24 +21,52 @@ import (
 //
 // Each call goes to a curator that has just said it is in touch with a quorum, so endpoints that
 // are dead, frozen or cut off cost next to nothing. If there is no such curator, the call fails
-// with codes.Unavailable and says what is wrong with each endpoint. No call is repeated.
+// with codes.Unavailable and says what is wrong with each endpoint. Only [Call] and the waits repeat a call.
 type Client struct {
 	pb.ManagementClient
-	curators *curators
+	curators  *curators
+	creds     Credentials
+	discovers bool
+	save      func(Directory)
+
+	mu        sync.Mutex // guards directory, and orders the calls of save
+	directory Directory
 }
 
-// New returns a client of the curators at endpoints, each a host with an optional port.
-// It connects when it is first used.
-func New(creds Credentials, endpoints ...string) (*Client, error) {
+// Options say how a client finds its cluster.
+type Options struct {
+	// Directory is what an earlier client saved, or only some Endpoints to begin with.
+	Directory Directory
+	// Save, if it is set, is given the Directory after each change. It must not call the client.
+	Save func(Directory)
+	// Only, if it is set, has the endpoints to call, wherever the control plane moves.
+	Only []string
+}
+
+// Open returns a client that follows the control plane as it moves. It connects when it is first used.
+func Open(creds Credentials, options Options) (*Client, error) {
 	config, err := creds.tlsConfig(curatorName)
 	if err != nil {
 		return nil, err
 	}
-	curators := &curators{tls: config}
+	curators := &curators{tls: config, epoch: options.Directory.Epoch}
+	c := &Client{
+		ManagementClient: pb.NewManagementClient(curators), curators: curators,
+		creds: creds, discovers: len(options.Only) == 0, save: options.Save, directory: options.Directory,
+	}
+	endpoints := options.Only
+	if c.discovers {
+		endpoints = options.Directory.Endpoints
+	}
 	if err := curators.set(endpoints); err != nil {
 		return nil, errors.Join(err, curators.close())
 	}
-	return &Client{ManagementClient: pb.NewManagementClient(curators), curators: curators}, nil
+	return c, nil
+}
+
+// New returns a client that keeps to the curators at endpoints, each a host with an optional port.
+func New(creds Credentials, endpoints ...string) (*Client, error) {
+	return Open(creds, Options{Only: endpoints})
 }
 
 // SetEndpoints replaces the endpoints that later calls choose from.
@@ -69,6 +101,9 @@ func (c *Client) Nodes(ctx context.Context, filter string) ([]*pb.Node, error) {
 	for {
 		reply, err := stream.Recv()
 		if errors.Is(err, io.EOF) {
+			if filter == "" {
+				c.learn(nodes)
+			}
 			return nodes, nil
 		}
 		if err != nil {
@@ -76,4 +111,13 @@ func (c *Client) Nodes(ctx context.Context, filter string) ([]*pb.Node, error) {
 		}
 		nodes = append(nodes, reply.GetNode())
 	}
+}
+
+// AllNodes lists the nodes, and repeats the call through elections and failures until ctx ends.
+func (c *Client) AllNodes(ctx context.Context) (nodes []*pb.Node, err error) {
+	err = c.Await(ctx, "the cluster to answer", func(ctx context.Context) (err error) {
+		nodes, err = c.Nodes(ctx, "")
+		return err
+	})
+	return nodes, err
 }

@@ -98,7 +98,7 @@ func (c *curators) NewStream(ctx context.Context, desc *grpc.StreamDesc, method 
 	return conn.NewStream(ctx, desc, method, opts...)
 }
 
-type verdict struct {
+type answer struct {
 	address string
 	conn    *grpc.ClientConn
 	fault   string // empty if it serves
@@ -110,26 +110,26 @@ func (c *curators) pick(ctx context.Context) (*grpc.ClientConn, error) {
 	defer cancel()
 
 	c.mu.Lock()
-	verdicts := make(chan verdict, len(c.current))
+	answers := make(chan answer, len(c.current))
 	for _, address := range c.current {
 		conn, delay := c.conns[address], time.Duration(0)
 		if address != c.last && slices.Contains(c.current, c.last) {
 			delay = headStart
 		}
-		go func() { verdicts <- verdict{address, conn, c.check(race, conn, delay)} }()
+		go func() { answers <- answer{address, conn, c.check(race, conn, delay)} }()
 	}
 	c.mu.Unlock()
 
 	var faults []string
-	for range cap(verdicts) {
-		v := <-verdicts
-		if v.fault == "" {
+	for range cap(answers) {
+		a := <-answers
+		if a.fault == "" {
 			c.mu.Lock()
-			c.last = v.address
+			c.last = a.address
 			c.mu.Unlock()
-			return v.conn, nil
+			return a.conn, nil
 		}
-		faults = append(faults, v.address+" "+v.fault)
+		faults = append(faults, a.address+" "+a.fault)
 	}
 	code := codes.Unavailable
 	if ctx.Err() != nil {

@@ -2,7 +2,9 @@ package client
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
+	"time"
 
 	"google.golang.org/grpc"
 
@@ -43,4 +45,25 @@ func dialNode(address string, config *tls.Config) (*Node, error) {
 // Close ends all calls and the connection.
 func (n *Node) Close() error {
 	return n.conn.Close()
+}
+
+// Ask makes calls to a node over a connection of their own, which need no quorum.
+func (c *Client) Ask(ctx context.Context, at Location, timeout time.Duration, calls func(context.Context, *Node) error) error {
+	node, err := DialNode(c.creds, at.Address, at.ID)
+	if err != nil {
+		return err
+	}
+	defer node.Close()
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	return calls(ctx, node)
+}
+
+// NodeStatus asks a node about itself.
+func (c *Client) NodeStatus(ctx context.Context, at Location) (reply *pb.GetStatusResponse, err error) {
+	err = c.Ask(ctx, at, attemptTimeout, func(ctx context.Context, node *Node) (err error) {
+		reply, err = node.GetStatus(ctx, &pb.GetStatusRequest{})
+		return err
+	})
+	return reply, err
 }

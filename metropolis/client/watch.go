@@ -38,6 +38,7 @@ func (c *Client) FollowNodes(ctx context.Context) iter.Seq2[[]*pb.Node, error] {
 			if errors.Is(err, errStopped) || ctx.Err() != nil || !yield(nodes, err) {
 				return
 			}
+			c.afterCall(ctx, err)
 			select {
 			case <-time.After(retryPause):
 			case <-ctx.Done():
@@ -70,7 +71,8 @@ func (c *Client) watchNodes(ctx context.Context, yield func([]*pb.Node, error) b
 		}
 		if changed && !change.GetMore() {
 			changed = false
-			if !yield(slices.SortedFunc(maps.Values(nodes), func(a, b *pb.Node) int { return cmp.Compare(a.GetName(), b.GetName()) }), nil) {
+			all := slices.SortedFunc(maps.Values(nodes), func(a, b *pb.Node) int { return cmp.Compare(a.GetName(), b.GetName()) })
+			if c.learn(all); !yield(all, nil) {
 				return errStopped
 			}
 		}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"syscall"
 
+	"metropolis.local/metropolis/internal/control/consensus"
 	"metropolis.local/metropolis/node/internal/rebuild"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -24,6 +25,7 @@ func (n *node) run(ctx context.Context) error {
 		Settings:  func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		Address:   n.machine.Address.Get,
 		Etcd:      n.etcdMonitor.Read,
+		Count:     consensus.Count,
 		StopRoles: n.stopRoles,
 		Restart:   func() { stop(errRebuilt) },
 	}

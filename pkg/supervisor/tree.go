@@ -22,7 +22,6 @@ package supervisor
 
 import (
 	"context"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -51,9 +50,6 @@ const (
 var stateNames = []string{"starting", "healthy", "idle", "done", "backoff", "stopping", "stopped", "unready"}
 
 func (s State) String() string { return stateNames[s] }
-
-// ParseState undoes String. It takes a name that it does not know for StateStarting.
-func ParseState(name string) State { return State(max(0, slices.Index(stateNames, name))) }
 
 // Status describes a service at one moment. Its texts are single printable lines.
 type Status struct {

@@ -30,7 +30,7 @@ func run(dir string, curators []string) error {
 	if err != nil {
 		return err
 	}
-	cluster, err := client.New(creds, curators...)
+	cluster, err := client.Open(creds, client.Options{Directory: client.Directory{Endpoints: curators}})
 	if err != nil {
 		return err
 	}
@@ -38,7 +38,7 @@ func run(dir string, curators []string) error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
 
-	nodes, err := cluster.Nodes(ctx, "")
+	nodes, err := cluster.AllNodes(ctx)
 	if err != nil {
 		return err
 	}
@@ -47,7 +47,7 @@ func run(dir string, curators []string) error {
 		if roles := node.GetRoles(); roles.GetConsensusMember() != nil || roles.GetKubernetesWorker() != nil {
 			continue
 		}
-		if _, err := cluster.UpdateNodeRoles(ctx, &pb.UpdateNodeRolesRequest{
+		if _, err := client.Call(ctx, cluster, cluster.UpdateNodeRoles, &pb.UpdateNodeRolesRequest{
 			Node:             &pb.NodeSelector{By: &pb.NodeSelector_Id{Id: node.GetId()}},
 			KubernetesWorker: new(true),
 		}); err != nil {

@@ -16,11 +16,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/test/internal/cluster"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// upkeep is three members, of which node-1 is the controller. There is no worker.
+// upkeep is three members, of which node-1 is the controller.
 type upkeep struct {
 	*cluster.Cluster
 	nodes      []string
@@ -35,9 +36,10 @@ func TestUpkeep(t *testing.T) {
 	step(t, "the only member keeps its damaged data", u.damageOnlyCopy)
 	step(t, "two more join", u.grow)
 	step(t, "a member with a damaged database is re-seeded", u.damageOne)
+	step(t, "a budget holds a drain up", u.beginDrain)
 	step(t, "live data fills etcd", u.fill)
 	step(t, "every node restarts, and status and backup work", u.restartFull)
-	step(t, "one command repairs it", u.repair)
+	step(t, "one command repairs it, in mid-drain and with a member off", u.repair)
 }
 
 // memberFile returns where the host keeps a file of the data of a node's present member.
@@ -117,6 +119,19 @@ func (u *upkeep) damageOne(t *testing.T) {
 	contains(t, u.Runbook(t, "upkeep.md", "A member's data is damaged", map[string]string{"NODE": "node-1"}), "etcd's data is damaged", "Failures tolerated:")
 }
 
+// beginDrain leaves an operation that cannot end by itself.
+func (u *upkeep) beginDrain(t *testing.T) {
+	u.Metroctl(t, "node add role kw node-2")
+	u.RunPod(t, "guarded", "node-2")
+	u.Kubectl(t, "create poddisruptionbudget guard --min-available 1 --selector name=guarded")
+	api := u.Client(t, u.Node(t, "node-1"))
+	_, err := client.Call(t.Context(), api, api.UpdateNodeRoles, &pb.UpdateNodeRolesRequest{
+		Node: &pb.NodeSelector{By: &pb.NodeSelector_Id{Id: u.Record(t, "node-2").GetId()}}, KubernetesWorker: new(false),
+	})
+	must(t, err)
+	cluster.Eventually(t, "the drain to wait", func() error { return cluster.Contains(u.Metroctl(t, "operation list"), "default/guard") })
+}
+
 // stuck returns nil once a member asks for a repair.
 func (u *upkeep) stuck() error {
 	var errs []error
@@ -175,12 +190,23 @@ func (u *upkeep) restartFull(t *testing.T) {
 func (u *upkeep) repair(t *testing.T) {
 	contains(t, u.Refusal(t, "cluster repair --quota lots"), "not a size")
 	contains(t, u.Refusal(t, "cluster repair --quota 16Mi"), "live data", "--quota")
+	u.Metroctl(t, "local kill node-3")
 	repaired := u.Runbook(t, "upkeep.md", "etcd is full", nil)
 	t.Log(repaired)
 	contains(t, repaired, "etcd takes writes")
 	contains(t, u.Metroctl(t, "cluster config get"), "quota: 32Mi")
 	contains(t, u.Refusal(t, "cluster repair --quota 16Mi"), "may only grow")
+	contains(t, u.Metroctl(t, "operation list"), "node-2", "running")
+	u.Metroctl(t, "local start node-3")
 	u.awaitWhole(t)
+	u.Kubectl(t, "delete poddisruptionbudget guard")
+	u.AwaitRecord(t, "node-2", "lose the worker role", func(n *pb.Node) bool { return n.GetRoles().GetKubernetesWorker() == nil })
+	cluster.Eventually(t, "the new setting to reach every member", func() error {
+		if status := u.Metroctl(t, "cluster status"); strings.Contains(status, "New settings") {
+			return errors.New(status)
+		}
+		return nil
+	})
 
 	members, err := cluster.List[pb.MemberUpkeep](u.Cluster, "cluster repair")
 	must(t, err)

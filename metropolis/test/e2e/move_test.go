@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -9,6 +10,7 @@ import (
 	"path/filepath"
 	"testing"
 
+	"metropolis.local/metropolis/client/health"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/test/internal/cluster"
 )
@@ -27,6 +29,9 @@ func TestMovingTheControlPlane(t *testing.T) {
 
 	step(t, "three nodes start with one controller", m.up)
 	step(t, "pods run on the other two", m.runPods)
+	program := m.Client(t, m.Node(t, "node-1"))
+	_, err := program.AllNodes(t.Context())
+	must(t, err)
 	checkLeft := undisturbed(t, m.Node(t, "node-2"), "metropolis-node", "containerd", "kubelet", "kube-proxy")
 	checkRight := undisturbed(t, m.Node(t, "node-3"), "metropolis-node", "containerd", "kubelet", "kube-proxy")
 	traffic := cluster.StartLoad(t, m.exchange)
@@ -38,6 +43,15 @@ func TestMovingTheControlPlane(t *testing.T) {
 	step(t, "the first node gives up every role", m.strip)
 	step(t, "the first node is deleted", m.deleteFirst)
 	step(t, "metroctl and the kubeconfig from the start still work", m.stillManaged)
+	step(t, "a program that knew only the first curator finds the others, and judges the cluster", func(t *testing.T) {
+		ctx, cancel := context.WithTimeout(t.Context(), m.Patience)
+		defer cancel()
+		survey, err := health.Take(ctx, program)
+		must(t, err)
+		if report := survey.Judge(); !report.Healthy || report.Nodes != 2 || len(program.Directory().Endpoints) != 2 {
+			t.Errorf("it finds %+v, and knows %+v", report, program.Directory())
+		}
+	})
 	step(t, "pods still reach the kubernetes Service", m.callAPIFromPods)
 
 	tally := traffic.Finish(t)

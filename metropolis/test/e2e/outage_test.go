@@ -59,6 +59,7 @@ func (o *outage) restartAll(verb string, order ...string) func(*testing.T) {
 		o.Metroctl(t, "local start", order[0])
 		contains(t, o.Metroctl(t, "node describe", order[0]), "UNKNOWN", "ConsensusMember")
 		contains(t, o.Metroctl(t, "debug tree", order[0]), "roleserver.consensus")
+		contains(t, o.Refusal(t, "cluster status"), "etcd has no quorum: it needs 2 of its 3 members", "bring back")
 
 		o.Metroctl(t, "local start", order[1:]...)
 		o.AwaitReturn(t, records...)

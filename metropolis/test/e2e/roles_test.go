@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"fmt"
 	"net"
 	"os"
 	"path/filepath"
@@ -31,6 +32,12 @@ func (s *singleNode) cycleController(t *testing.T) {
 	contains(t, s.Refusal(t, "kubectl get nodes"), "no node is a KubernetesController")
 	must(t, s.demo.Reach(s.node.Init()))
 
+	t.Log("The cause of a role that keeps crashing is named, with no wait for the timeout.")
+	settings := s.Metroctl(t, "cluster config get")
+	s.Metroctl(t, "cluster config set", cluster.File(t, "cluster.yaml", strings.Replace(settings, "apiserver: []", "apiserver: [--tls-min-version=none]", 1)))
+	contains(t, s.Refusal(t, "node add role control-plane node-1"), "apiserver keeps failing", "metroctl node logs node-1")
+	s.Metroctl(t, "cluster config set --yes", cluster.File(t, "cluster.yaml", settings))
+
 	s.Metroctl(t, "node add role kc node-1")
 	cluster.Equal(t, "the objects", s.objects(t), objects)
 	cluster.Equal(t, "the pod", s.AwaitPod(t, "app=demo"), s.demo)
@@ -46,6 +53,15 @@ func (s *singleNode) removeWorker(t *testing.T) {
 	s.Kubectl(t, "wait --for=delete node/node-1")
 	s.checkWorkerIsGone(t)
 	s.Metroctl(t, "node remove role kw node-1")
+	cluster.Eventually(t, "the worker's goroutines to end", func() error {
+		profile := s.goroutines(t)
+		for _, part := range []string{"kubernetes/worker", "dynamicClientCert", "builtin/dns"} {
+			if strings.Contains(profile, part) {
+				return fmt.Errorf("one is in %s", part)
+			}
+		}
+		return nil
+	})
 	check()
 }
 

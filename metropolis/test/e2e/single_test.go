@@ -35,6 +35,10 @@ func TestSingleNode(t *testing.T) {
 	step(t, "a pod finds the Service by name", s.resolve)
 	step(t, "the debug commands look inside", s.debug)
 	step(t, "bad commands get clear errors", s.refuseBadCommands)
+	step(t, "the user's kubeconfig keeps its own entries", s.keepKubeconfig)
+	step(t, "kubectl's certificate is cached, renewed, and outlasts the curators", s.renewCredential)
+	step(t, "a context whose directory is damaged learns it again", s.rebuildDirectory)
+	step(t, "no command overwrites a file of another kind", s.spareFiles)
 	step(t, "killed components restart, and the pod is untouched", s.killComponents)
 	step(t, "removing the controller leaves pods running", s.cycleController)
 	step(t, "removing the worker evicts, and leaves nothing of it", s.removeWorker)
@@ -132,11 +136,7 @@ func (s *singleNode) debug(t *testing.T) {
 	kubeconfig := cluster.File(t, "kubeconfig", s.Metroctl(t, "debug kubeconfig node-1"))
 	cluster.Equal(t, "the debug kubeconfig's rights", s.Kubectl(t, "auth can-i * * --kubeconfig", kubeconfig), "yes\n")
 
-	compressed, err := gzip.NewReader(strings.NewReader(s.Metroctl(t, "debug pprof node-1 goroutine")))
-	must(t, err)
-	profile, err := io.ReadAll(compressed)
-	must(t, err)
-	contains(t, string(profile), "pkg/supervisor")
+	contains(t, s.goroutines(t), "pkg/supervisor", "kubernetes/worker")
 
 	// The node shares the host's kernel, which has at least logged the node's link.
 	if s.Metroctl(t, "debug dmesg node-1") == "" {
@@ -146,6 +146,15 @@ func (s *singleNode) debug(t *testing.T) {
 	contains(t, s.Refusal(t, "debug trace node-1"), "nothing to trace")
 	// The kernel is the host's, so the node must leave it alone. TestTwoMachines traces a machine's own.
 	contains(t, s.Refusal(t, "debug trace node-1 --event sched:sched_switch --duration 2s"), "this node cannot trace its kernel", "its kernel is the host's")
+}
+
+// goroutines returns the node process's profile, in which the names of functions can be found.
+func (s *singleNode) goroutines(t *testing.T) string {
+	compressed, err := gzip.NewReader(strings.NewReader(s.Metroctl(t, "debug pprof node-1 goroutine")))
+	must(t, err)
+	profile, err := io.ReadAll(compressed)
+	must(t, err)
+	return string(profile)
 }
 
 func (s *singleNode) killComponents(t *testing.T) {

@@ -32,23 +32,9 @@ type Context struct {
 
 // Memory is what was last learned from the cluster, for when it cannot be asked.
 type Memory struct {
-	// Endpoints are the curators, each a host with an optional port.
-	Endpoints []string `json:"endpoints"`
-	Nodes     []Node   `json:"nodes,omitempty"`
-	// Deleted holds the nodes that most recently left Nodes.
-	Deleted []Node `json:"deleted,omitempty"`
+	client.Directory
 	// Invitation is a hash of the invitation that the key accepted, if it did.
 	Invitation string `json:"invitation,omitempty"`
-	// Epoch is the latest that was seen. Curators of an earlier one are refused.
-	Epoch uint64 `json:"epoch,omitempty"`
-}
-
-// Node is enough to find a node and to verify it.
-type Node struct {
-	ID         string `json:"id"`
-	Name       string `json:"name"`
-	Address    string `json:"address,omitempty"`
-	Controller bool   `json:"controller,omitempty"`
 }
 
 var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$`)

@@ -17,9 +17,9 @@ const successorFile = "restored.json"
 type Successor struct {
 	Version int `json:"version"`
 	// Backup names what is restored, and Node is where.
-	Backup string `json:"backup"`
-	Node   Node   `json:"node"`
-	Epoch  uint64 `json:"epoch"`
+	Backup string          `json:"backup"`
+	Node   client.Location `json:"node"`
+	Epoch  uint64          `json:"epoch"`
 	// Certificate is for the context's key, and from Authority. Both are in DER.
 	Certificate []byte `json:"certificate"`
 	Authority   []byte `json:"authority"`
@@ -106,6 +106,6 @@ func (s Store) loadSuccessor(name string) (*Context, error) {
 		return nil, err
 	}
 	creds, err := next.Credentials(key)
-	memory := Memory{Endpoints: []string{next.Node.Address}, Nodes: []Node{next.Node}, Epoch: next.Epoch}
+	memory := Memory{Directory: client.Directory{Endpoints: []string{next.Node.Address}, Nodes: []client.Location{next.Node}, Epoch: next.Epoch}}
 	return &Context{Name: name, Credentials: creds, Memory: memory}, err
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"testing"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/pki"
 )
@@ -25,10 +26,10 @@ func TestAContextIsOfOneClusterAtEachStepOfASuccession(t *testing.T) {
 		public, keyErr := x509.MarshalPKIXPublicKey(key.Public())
 		check(storedErr, openErr, keyErr)
 		certificate, issueErr := authorities.IssueUser(identity.Owner, public)
-		next := &Successor{Node: Node{Address: "192.0.2.1"}, Epoch: epoch, Certificate: certificate, Authority: authorities.Root.Certificate.Raw}
+		next := &Successor{Node: client.Location{Address: "192.0.2.1"}, Epoch: epoch, Certificate: certificate, Authority: authorities.Root.Certificate.Raw}
 		creds, err := next.Credentials(key)
 		check(issueErr, err)
-		return next, &Context{Name: "prod", Credentials: creds, Memory: Memory{Epoch: epoch}}
+		return next, &Context{Name: "prod", Credentials: creds, Memory: Memory{Directory: client.Directory{Epoch: epoch}}}
 	}
 	store := Store{Dir: t.TempDir()}
 	expect := func(when string, want *Context) {

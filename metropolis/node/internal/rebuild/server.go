@@ -25,6 +25,8 @@ const (
 	maxEpoch = 1 << 40
 	// spareBytes is room for the logs that etcd allocates ahead of their use.
 	spareBytes = 256 << 20
+
+	needsFreshNode = "a backup is restored only on the one node of a freshly bootstrapped cluster"
 )
 
 // Server serves NodeRebuild, one call at a time.
@@ -39,6 +41,8 @@ type Server struct {
 	Address  func() netip.Prefix
 	// Etcd measures the node's member.
 	Etcd func(context.Context) (*pb.EtcdVitals, error)
+	// Count returns how many nodes and pods its cluster has.
+	Count func(context.Context) (nodes, pods int64, err error)
 	// StopRoles returns once no role runs. They stay stopped until resume, even if it fails.
 	StopRoles func(context.Context) (resume func(), err error)
 	// Restart starts the node process anew, and does not wait for that.
@@ -57,10 +61,13 @@ func (s *Server) Rebuild(stream pb.NodeRebuild_RebuildServer) error {
 	if err != nil {
 		return err
 	}
-	if !order.GetFromSnapshot() {
-		if err := s.checkSurvivors(stream.Context(), first.GetBegin().GetGiveUp()); err != nil {
-			return err
-		}
+	if order.GetFromSnapshot() {
+		err = s.checkUnused(stream.Context())
+	} else {
+		err = s.checkSurvivors(stream.Context(), first.GetBegin().GetGiveUp())
+	}
+	if err != nil {
+		return err
 	}
 	if !s.busy.TryLock() {
 		return status.Error(codes.FailedPrecondition, "this node is already being restored or recovered")
@@ -88,7 +95,7 @@ func (s *Server) orderFor(caller identity.Caller, begin *pb.RebuildRequest_Begin
 	case begin == nil || begin.GetSnapshotBytes() < 0 || begin.GetLeastEpoch() > maxEpoch:
 		return nil, status.Errorf(codes.InvalidArgument, "begin with a snapshot's size, and an epoch of at most %d", maxEpoch)
 	case fromSnapshot && (now.GetNode().GetSeat() == nil || len(now.GetBackends().GetMembers()) > 1):
-		return nil, status.Error(codes.FailedPrecondition, "a backup is restored only on the one node of a freshly bootstrapped cluster")
+		return nil, status.Error(codes.FailedPrecondition, needsFreshNode)
 	case now.GetNode().GetSeat().GetLearner():
 		return nil, status.Error(codes.FailedPrecondition, "this node was still catching up with the members: recover from another, or restore a backup")
 	}
@@ -107,6 +114,19 @@ func (s *Server) orderFor(caller identity.Caller, begin *pb.RebuildRequest_Begin
 		UserPublicKey: caller.PublicKey,
 		TakeOver:      begin.GetTakeOver(),
 	}, nil
+}
+
+// checkUnused refuses to replace a cluster that someone has begun to use.
+func (s *Server) checkUnused(ctx context.Context) error {
+	switch nodes, pods, err := s.Count(ctx); {
+	case err != nil:
+		return status.Errorf(codes.FailedPrecondition, "%v; and %s", err, needsFreshNode)
+	case nodes > 1:
+		return status.Errorf(codes.FailedPrecondition, "its cluster has %d nodes, and %s", nodes, needsFreshNode)
+	case pods > 0:
+		return status.Errorf(codes.FailedPrecondition, "its cluster has pods, and %s", needsFreshNode)
+	}
+	return nil
 }
 
 // negotiate prepares a rebuild, describes it to the caller, and commits it if they say so.

@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"metropolis.local/metropolis/client/verdict"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/pkg/event"
@@ -52,9 +53,9 @@ func startRole[K comparable](ctx context.Context, name string, assignment *event
 }
 
 // unsteady returns the services that keep the role from counting as up with what a calls for.
-func (r *role) unsteady(a *storedv1.Assignment) health.Verdict {
+func (r *role) unsteady(a *storedv1.Assignment) verdict.Verdict {
 	snapshot := r.child.Snapshot()
-	restarting := health.Verdict{{Status: supervisor.Status{Path: snapshot[0].Path, State: supervisor.StateStopping}, Condition: health.Pending}}
+	restarting := verdict.Verdict{{Path: snapshot[0].Path, State: verdict.StateStopping, Condition: verdict.Pending}}
 	key, wanted := r.desired(a)
 	latest := r.latest.Load()
 	switch {
@@ -72,7 +73,7 @@ func (r *role) unsteady(a *storedv1.Assignment) health.Verdict {
 		services[i].Restarts -= t.restarts[s.Path]
 	}
 	// The services that read a change may have yet to stop.
-	if len(services) == 0 && t.restarts != nil && time.Since(t.began) < health.SteadyTime {
+	if len(services) == 0 && t.restarts != nil && time.Since(t.began) < verdict.SteadyTime {
 		return restarting
 	}
 	t.cameUp.Store(len(services) == 0)
@@ -105,7 +106,7 @@ func (r *Roleserver) reportApplied(ctx context.Context, generation uint64, roles
 	report, began := &pb.SettingsStatus{Generation: generation}, time.Now()
 	r.Uplink.Applied.Set(report)
 	for tick := time.Tick(health.PollInterval); ; {
-		var unsteady health.Verdict
+		var unsteady verdict.Verdict
 		for _, role := range roles {
 			unsteady = append(unsteady, role.unsteady(r.Uplink.Assignment.Get())...)
 		}

@@ -9,8 +9,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"metropolis.local/metropolis/client/verdict"
 	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/node/internal/uplink"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
@@ -71,7 +71,7 @@ func TestANodeReportsOnlySettingsThatRunAsApplied(t *testing.T) {
 			s.ExtraArgs = &pb.ClusterSettings_ExtraArgs{Kubelet: []string{step.kubelet}, Apiserver: []string{step.apiserver}}
 			node := &pb.Node{Roles: &pb.Roles{KubernetesWorker: &pb.Roles_KubernetesWorker{}}}
 			r.Uplink.Assignment.Set(&storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: node, Settings: s, SettingsGeneration: uint64(i)}})
-			time.Sleep(2 * health.StartTimeout)
+			time.Sleep(2 * verdict.StartTimeout)
 			got := r.Uplink.Applied.Get()
 			if got.GetGeneration() != uint64(i) || got.GetRunning() != (step.failure == "") || !strings.HasPrefix(got.GetFailure(), step.failure) || starts.Load() != 1 {
 				t.Errorf("after %+v the node reports %v, and has started the role %d times", step, got, starts.Load())

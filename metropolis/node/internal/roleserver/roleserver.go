@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 
+	"metropolis.local/metropolis/client/verdict"
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/health"
 	"metropolis.local/metropolis/internal/kubernetes/worker"
@@ -147,7 +148,7 @@ func (r *Roleserver) reportFailing(ctx context.Context, consensus, controller, w
 }
 
 func ifFailing[Role any](service *supervisor.Child) *Role {
-	if slices.ContainsFunc(health.Judge(service.Snapshot(), time.Now()), health.Service.Failing) {
+	if slices.ContainsFunc(health.Judge(service.Snapshot(), time.Now()), verdict.Service.Failing) {
 		return new(Role)
 	}
 	return nil

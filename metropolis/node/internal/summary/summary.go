@@ -14,7 +14,7 @@ import (
 	"strings"
 	"time"
 
-	"metropolis.local/metropolis/internal/health"
+	"metropolis.local/metropolis/client/verdict"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -43,16 +43,16 @@ type Summary struct {
 }
 
 // Assess fills in Waiting and Errors, and Health unless that is set.
-func (s *Summary) Assess(verdict health.Verdict) {
+func (s *Summary) Assess(services verdict.Verdict) {
 	overall := "healthy"
-	for i, service := range verdict {
-		down := !service.Up() && service.State != supervisor.StateStopping
+	for i, service := range services {
+		down := !service.Up() && service.State != verdict.StateStopping
 		// A parent that is starting mostly waits for a child, which says more.
-		leaf := service.Path != "" && (i+1 == len(verdict) || !verdict[i+1].Within(service.Path))
+		leaf := service.Path != "" && (i+1 == len(services) || !services[i+1].Within(service.Path))
 		switch {
-		case service.Condition == health.Unready:
+		case service.Condition == verdict.Unready:
 			s.Errors = append(s.Errors, service.Path+": "+service.Note)
-		case service.Condition == health.CrashLooping, down && service.LastError != "":
+		case service.Condition == verdict.CrashLooping, down && service.LastError != "":
 			s.Errors = append(s.Errors, service.Path+": "+service.LastError)
 		case down:
 			overall = "starting"

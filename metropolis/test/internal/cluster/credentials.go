@@ -7,6 +7,7 @@ import (
 	"os"
 	"testing"
 
+	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/pki"
 )
@@ -44,4 +45,15 @@ func NewStranger(authority *x509.Certificate) (*identity.Credentials, error) {
 func Certified(key *ecdsa.PrivateKey, der []byte, authority *x509.Certificate) (*identity.Credentials, error) {
 	certificate, err := x509.ParseCertificate(der)
 	return &identity.Credentials{Key: key, Certificate: certificate, Authority: authority}, err
+}
+
+// Client returns a Go program's view of the cluster, as its owner, which begins by knowing only one curator.
+func (c *Cluster) Client(t *testing.T, curator Node) *client.Client {
+	t.Helper()
+	owner := c.Owner(t)
+	api, err := client.Open(client.Credentials{Key: owner.Key, Certificate: owner.Certificate, Authority: owner.Authority},
+		client.Options{Directory: client.Directory{Endpoints: []string{curator.Address.String()}}})
+	Must(t, err)
+	t.Cleanup(func() { Must(t, api.Close()) })
+	return api
 }

@@ -29,3 +29,6 @@ const (
 	// Every write but a status touches editedKey, and is conditional on it. That makes edits serial.
 	editedKey = recordsPrefix + "edited"
 )
+
+// NodesPrefix begins the key of each node's record.
+const NodesPrefix = nodeKey

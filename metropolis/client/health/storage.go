@@ -6,11 +6,13 @@ import (
 	"slices"
 	"time"
 
-	"metropolis.local/metropolis/internal/storage"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const (
+	// stateDir is the file system that holds etcd.
+	stateDir = "/state"
+
 	// A disk is judged on a minute of syncs or more, so that a boot's burst cannot count against it.
 	minSyncSpan = time.Minute
 	minSyncs    = 10
@@ -105,7 +107,7 @@ func judgeDisks(n *Node) (findings []Finding) {
 	for _, d := range n.vitals().GetDisks() {
 		next := "delete volumes or move pods; see `metroctl kubectl describe node NODE`"
 		var toCopy uint64
-		if d.GetPath() == storage.StateDir {
+		if d.GetPath() == stateDir {
 			next, toCopy = "`metroctl cluster repair` shrinks etcd; if that is not enough, the node needs a larger disk", uint64(n.etcd().GetUsedBytes())
 		}
 		left := fmt.Sprintf("%s has %s left of %s", d.GetPath(), size(d.GetAvailableBytes()), size(d.GetSizeBytes()))

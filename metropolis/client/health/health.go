@@ -1,10 +1,11 @@
-// Package health judges a cluster from what its nodes say of themselves.
+// Package health says what is wrong with a cluster, and what to do about it. It needs no quorum.
 //
-//	curator's records ─┐
-//	nodes' vitals ─────┼─► Survey ─► Judge ─► findings
-//	PlanProbes' results┘
+//	curator's records ──┐
+//	nodes' vitals ──────┼─► Take ─► Survey ─► Judge ─► Report
+//	the pod network ────┤
+//	Kubernetes' Nodes ──┘
 //
-// It does no I/O and reads no clock, so the same Survey always gives the same findings. Causes come
+// Judge does no I/O and reads no clock, so the same Survey always gives the same Report. Causes come
 // before their effects, and what must follow from a lost quorum is left out.
 package health
 
@@ -15,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -68,8 +70,25 @@ type Finding struct {
 // noticeTime is how long something that is over is still reported.
 const noticeTime = 10 * time.Minute
 
+// A Report is what `metroctl cluster health` prints.
+type Report struct {
+	// Healthy is false if any finding is a Problem.
+	Healthy  bool      `json:"healthy"`
+	Nodes    int       `json:"nodes"`
+	Findings []Finding `json:"findings"`
+}
+
 // Judge returns what is wrong with the cluster.
-func Judge(s *Survey) []Finding {
+func (s *Survey) Judge() Report {
+	findings := append([]Finding{}, judge(s)...)
+	return Report{
+		Healthy:  !slices.ContainsFunc(findings, func(f Finding) bool { return f.Severity == Problem }),
+		Nodes:    len(s.Nodes),
+		Findings: findings,
+	}
+}
+
+func judge(s *Survey) []Finding {
 	q := s.quorum()
 	findings := slices.Concat(q.judge(s), judgeSilence(s), s.each(q.judgeMember), judgeSpace(s), s.each(judgeSyncs), s.each(judgeDisks),
 		judgeVolumes(s), judgeClocks(s), s.each(judgeCertificates), judgeVersions(s), judgePodNetwork(s))
@@ -140,4 +159,9 @@ func size[N int64 | uint64](bytes N) string {
 		return fmt.Sprintf("%.1f GiB", float64(bytes)/(1<<30))
 	}
 	return fmt.Sprintf("%d MiB", bytes>>20)
+}
+
+// Location is where the survey looked for the node.
+func (n *Node) Location() client.Location {
+	return client.Location{ID: n.ID, Name: n.Name, Address: n.Address}
 }

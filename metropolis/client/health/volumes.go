@@ -4,9 +4,11 @@ import (
 	"fmt"
 	"slices"
 
-	"metropolis.local/metropolis/internal/kubernetes/localpv"
 	pb "metropolis.local/proto/metropolis/v1"
 )
+
+// createdAnnotation is on a PersistentVolume whose file has been made.
+const createdAnnotation = "volumes.metropolis.local/created"
 
 // judgeVolumes reports each fault once, though every controller repeats those that it knows of.
 func judgeVolumes(s *Survey) (findings []Finding) {
@@ -29,7 +31,7 @@ func judgeVolume(n *Node, fault *pb.VolumeFault) Finding {
 	switch fault.GetKind() {
 	case pb.VolumeFault_KIND_MISSING:
 		f.Cause = volume + " has lost its data, so no pod can use it"
-		f.Next = fmt.Sprintf("to start again with a blank one, `metroctl kubectl annotate pv %s %s-`; or `metroctl volume delete %[1]s`", name, localpv.CreatedKey)
+		f.Next = fmt.Sprintf("to start again with a blank one, `metroctl kubectl annotate pv %s %s-`; or `metroctl volume delete %[1]s`", name, createdAnnotation)
 	case pb.VolumeFault_KIND_ORPHANED:
 		f.Cause = volume + " still has its data, but no PersistentVolume"
 		f.Next = fmt.Sprintf("`metroctl volume adopt %s`, or `metroctl volume delete %[1]s`", name)

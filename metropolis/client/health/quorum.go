@@ -5,8 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	nodehealth "metropolis.local/metropolis/internal/health"
-	"metropolis.local/pkg/supervisor"
+	"metropolis.local/metropolis/client/verdict"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -20,8 +19,8 @@ type quorum struct {
 	held   bool
 }
 
-// Members returns the newest list of etcd's members that any node has heard.
-func (s *Survey) Members() []*pb.Backend {
+// members returns the newest list of etcd's members that any node has heard.
+func (s *Survey) members() []*pb.Backend {
 	var newest *pb.Backends
 	for _, n := range s.Nodes {
 		heard := n.Reply.GetStatus().GetBackends()
@@ -34,7 +33,7 @@ func (s *Survey) Members() []*pb.Backend {
 }
 
 func (s *Survey) quorum() quorum {
-	members := s.Members()
+	members := s.members()
 	return quorum{
 		held: s.NoCurator == "" || slices.ContainsFunc(s.Nodes, inQuorum),
 		voters: where(s.Nodes, func(n *Node) bool {
@@ -51,13 +50,13 @@ func inQuorum(n *Node) bool { return n.etcd().GetInQuorum() }
 // standsBy reports whether a member lacks nothing but a quorum. An etcd that started without one
 // answers no client.
 func standsBy(n *Node) bool {
-	return n.etcd().GetAnswers() || n.etcdIs(func(s nodehealth.Service) bool {
-		return s.State == supervisor.StateStarting && s.Condition != nodehealth.CrashLooping
+	return n.etcd().GetAnswers() || n.etcdIs(func(s verdict.Service) bool {
+		return s.State == verdict.StateStarting && s.Condition != verdict.CrashLooping
 	})
 }
 
 // etcdIs reports whether the node has an etcd service for which the condition holds.
-func (n *Node) etcdIs(condition func(nodehealth.Service) bool) bool {
+func (n *Node) etcdIs(condition func(verdict.Service) bool) bool {
 	etcd := n.verdict().Within(etcdPath)
 	return len(etcd) > 0 && condition(etcd[0])
 }
@@ -120,8 +119,8 @@ func (q quorum) judgeMember(n *Node) []Finding {
 			"wait for it to catch up; if it does not, open TCP port 7834 to it, or `metroctl node remove role cm,kc NODE`")
 	case n.etcd().GetAnswers():
 		return n.problem("etcd", "its etcd is cut off from the quorum, or lags behind it", "check TCP port 7834 to the other members; "+etcdLogs)
-	case n.etcdIs(func(s nodehealth.Service) bool {
-		return s.State == supervisor.StateHealthy || s.State == supervisor.StateUnready
+	case n.etcdIs(func(s verdict.Service) bool {
+		return s.State == verdict.StateHealthy || s.State == verdict.StateUnready
 	}):
 		return n.problem("etcd", "its etcd runs, but is stalled or too slow to answer",
 			"check its disk and load in "+etcdLogs+"; if it lasts, `metroctl node reboot NODE`")
@@ -137,7 +136,7 @@ func judgeSilence(s *Survey) (findings []Finding) {
 		}
 		findings = append(findings, n.problem("node", cause, "check its power, console and TCP port 7837; if it is gone for good, `metroctl node delete NODE`")...)
 	}
-	plan := s.PlanProbes()
+	plan := s.planProbes()
 	unasked := where(s.Nodes, func(n *Node) bool {
 		return n.Reply == nil && n.Silence == "" || plan[n] != nil && n.Reaches == nil && n.ProbeError == ""
 	})

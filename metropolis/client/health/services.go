@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	nodehealth "metropolis.local/metropolis/internal/health"
+	"metropolis.local/metropolis/client/verdict"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -24,8 +24,8 @@ func roles() []role {
 }
 
 // verdict judges the node's services by its own clock.
-func (n *Node) verdict() nodehealth.Verdict {
-	return nodehealth.Judge(nodehealth.FromProto(n.Reply.GetServices()), n.vitals().GetAnswered().AsTime())
+func (n *Node) verdict() verdict.Verdict {
+	return verdict.Of(n.Reply.GetServices(), n.vitals().GetAnswered().AsTime())
 }
 
 // holdup says what the service at path is waiting for.
@@ -42,22 +42,22 @@ func (n *Node) holdup(path string) string {
 }
 
 func judgeServices(n *Node) (findings []Finding) {
-	verdict := n.verdict()
-	lasting := func(s nodehealth.Service) []Finding {
+	services := n.verdict()
+	lasting := func(s verdict.Service) []Finding {
 		return n.problem("service", fmt.Sprintf("for %s, %s", seconds(n.age(s.Since)), s.Describe()), logs(s.Path))
 	}
-	for _, s := range verdict {
+	for _, s := range services {
 		switch s.Condition {
-		case nodehealth.CrashLooping:
+		case verdict.CrashLooping:
 			cause := fmt.Sprintf("%s keeps failing, and has been restarted %d times: %s", cmp.Or(s.Path, "the node's tree"), s.Restarts, s.LastError)
 			findings = append(findings, n.problem("service", cause, logs(s.Path))...)
-		case nodehealth.Unready:
+		case verdict.Unready:
 			findings = append(findings, lasting(s)...)
 		}
 	}
 	// A role stays listed as running while its services come back.
 	for _, r := range roles() {
-		stuck := verdict.Within(r.path).Where(func(s nodehealth.Service) bool { return s.Condition == nodehealth.Stuck })
+		stuck := services.Within(r.path).Where(func(s verdict.Service) bool { return s.Condition == verdict.Stuck })
 		if len(stuck) > 0 && r.in(n.status().GetRunning()) && r.in(n.record().GetRoles()) {
 			findings = append(findings, lasting(stuck.Culprit())...)
 		}

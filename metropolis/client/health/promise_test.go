@@ -32,12 +32,12 @@ func TestChecksAreAsPromised(t *testing.T) {
 	for check, fault := range promisedChecks {
 		w := sound(4)
 		fault(w)
-		if found := Judge(w.Survey); !slices.ContainsFunc(found, func(f Finding) bool { return f.Check == check }) {
+		if found := judge(w.Survey); !slices.ContainsFunc(found, func(f Finding) bool { return f.Check == check }) {
 			t.Errorf("users rely on the check %q, and its fault gives %q", check, found)
 		}
 	}
 
-	manual, err := os.ReadFile("../../../../docs/health.md")
+	manual, err := os.ReadFile("../../../docs/health.md")
 	if err != nil {
 		t.Fatal(err)
 	}

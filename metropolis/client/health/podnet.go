@@ -10,10 +10,10 @@ import (
 // fanOut is how many nodes each node probes.
 const fanOut = 3
 
-// PlanProbes returns, for each node that answered and is in the pod network, the nodes that it
+// planProbes returns, for each node that answered and is in the pod network, the nodes that it
 // should probe: the next few in a ring. An echo tests both directions, so up to seven nodes that is
 // every pair. IDs are hashes, so in their order the ring crosses between racks and sites at random.
-func (s *Survey) PlanProbes() map[*Node][]*Node {
+func (s *Survey) planProbes() map[*Node][]*Node {
 	ring := where(s.Nodes, func(n *Node) bool { return n.vitals().GetPodNetwork() })
 	slices.SortFunc(ring, func(a, b *Node) int { return cmp.Compare(a.ID, b.ID) })
 	plan := map[*Node][]*Node{}
@@ -25,15 +25,15 @@ func (s *Survey) PlanProbes() map[*Node][]*Node {
 	return plan
 }
 
-// PodCIDR returns the range that the node says it has.
-func (n *Node) PodCIDR() string { return n.Reply.GetStatus().GetNode().GetPodCidr() }
+// podCIDR returns the range that the node says it has.
+func (n *Node) podCIDR() string { return n.Reply.GetStatus().GetNode().GetPodCidr() }
 
 // links holds, for both ends of each pair that was probed, the least that crossed between them.
 type links map[*Node]map[*Node]pb.Reach
 
 func (s *Survey) links() links {
 	all := links{}
-	for from, targets := range s.PlanProbes() {
+	for from, targets := range s.planProbes() {
 		for _, to := range targets {
 			reach, probed := from.Reaches[to.ID]
 			if !probed || to.ProbeError != "" {

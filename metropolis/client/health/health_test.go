@@ -63,7 +63,7 @@ func (n *Node) service(path string) *pb.ServiceStatus {
 func (w world) n(i int) *Node { return w.Nodes[i-1] }
 
 func (w world) probe(reach func(from, to *Node) pb.Reach) {
-	for from, targets := range w.PlanProbes() {
+	for from, targets := range w.planProbes() {
 		from.Reaches = map[string]pb.Reach{}
 		for _, to := range targets {
 			from.Reaches[to.ID] = reach(from, to)
@@ -140,7 +140,7 @@ func play(t *testing.T, scenes ...scene) {
 		t.Run(s.name, func(t *testing.T) {
 			w := sound(4)
 			s.fault(w)
-			got := Judge(w.Survey)
+			got := judge(w.Survey)
 			if !slices.EqualFunc(got, s.want, func(f Finding, want string) bool {
 				start, next, _ := strings.Cut(want, " => ")
 				return strings.HasPrefix(fmt.Sprintf("%s %s %s: %s", f.Severity, f.Check, f.Node, f.Cause), start) &&
@@ -352,7 +352,7 @@ func TestProbesCoverSmallClustersAndStayLinear(t *testing.T) {
 		}
 		return pb.Reach_REACH_EVERYTHING
 	})
-	if got := Judge(w.Survey); probes != fanOut*5000 || len(got) != 1 || got[0].Node != "n1234" {
+	if got := judge(w.Survey); probes != fanOut*5000 || len(got) != 1 || got[0].Node != "n1234" {
 		t.Errorf("%d probes found %v", probes, got)
 	}
 }
