@@ -36,7 +36,10 @@ func main() {
 		go pace.Run(pace.Lean) // A large cluster keeps its curators busy for good, and their heaps large.
 		os.Exit(node.Main(name))
 	}
-	go pace.Run(pace.Default)
+	// Every request waits for these two, so a burst must find them with all their processors.
+	if name != "etcd" && name != "kube-apiserver" {
+		go pace.Run(pace.Default)
+	}
 	os.Exit(program())
 }
 
