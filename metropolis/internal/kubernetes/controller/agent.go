@@ -32,7 +32,6 @@ type agent struct {
 
 func newAgent(files credentials.Files) (*agent, error) {
 	config := files.RESTConfig(localURL(ports.APIServer))
-	config.QPS = -1 // the apiserver's flow control is the limit
 	a := &agent{}
 	var err error
 	if a.http, err = rest.HTTPClientFor(config); err != nil {

@@ -54,15 +54,15 @@ func TestBuiltinsAreAppliedOverARebinding(t *testing.T) {
 	})
 	var roster event.Value[nodesByID]
 	roster.Set(nodesByID{"old": {NeedsLeases: true}})
-	start(t, func(ctx context.Context) error { return a.keepBuiltins(ctx, &roster) })
+	start(t, func(ctx context.Context) error { return a.keepObjects(ctx, &roster) })
 
 	var got []string
 	for len(requests) > 0 {
 		got = append(got, <-requests)
 	}
 	const admins = "rbac.authorization.k8s.io/v1/clusterrolebindings/metropolis:admins"
-	if len(got) != len(builtins(true))+2 {
-		t.Fatalf("%d objects took these requests: %q", len(builtins(true)), got)
+	if len(got) != len(objectsOf(true))+2 {
+		t.Fatalf("%d objects took these requests: %q", len(objectsOf(true)), got)
 	}
 	if diff := cmp.Diff([]string{"PATCH " + admins, "DELETE " + admins, "PATCH " + admins}, got[:3]); diff != "" {
 		t.Errorf("requests (-want +got):\n%s", diff)
@@ -89,7 +89,7 @@ func TestOnlyAChangedBuiltinIsAppliedAgain(t *testing.T) {
 			w.Header().Set("Content-Type", "application/json")
 			_, _ = fmt.Fprintf(w, `{"apiVersion": "v1", "kind": "Any", "metadata": {"resourceVersion": %q}}`, version)
 		})
-		version, err := a.repair(t.Context(), builtins(true)[0], "7")
+		version, err := a.repair(t.Context(), objectsOf(true)[0], "7")
 		check(t, err)
 		got := <-methods
 		for len(methods) > 0 {

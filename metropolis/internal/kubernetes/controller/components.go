@@ -32,7 +32,7 @@ func localURL(port int) string {
 func (c *Controller) component(args, extra []string, ready func(context.Context) error) supervisor.Service {
 	return supervisor.Process{
 		Path:        "/proc/self/exe",
-		Args:        slices.Concat(args, emulationArgs(c.Settings.GetKubernetesMinor(), kubeversion.Get().GitVersion), extra),
+		Args:        slices.Concat(args, c.emulation(), extra),
 		StopTimeout: 5 * time.Second,
 		Parse:       supervisor.ParseKlog,
 		Ready:       ready,
@@ -46,6 +46,10 @@ func (c *Controller) elected(args []string, extra func(*pb.ClusterSettings_Extra
 	return supervisor.While(c.Latest, flags, func(ctx context.Context, joined string) error {
 		return c.component(args, strings.FieldsFunc(joined, func(r rune) bool { return r == 0 }), ready)(ctx)
 	})
+}
+
+func (c *Controller) emulation() []string {
+	return emulationArgs(c.Settings.GetKubernetesMinor(), kubeversion.Get().GitVersion)
 }
 
 // emulationArgs keeps a controller that has just been updated to a new minor version from storing
@@ -112,8 +116,11 @@ func (c *Controller) apiserverArgs(f *files) []string {
 }
 
 func (c *Controller) managerArgs(f *files, election []string) []string {
-	return append(electedArgs(f, "kube-controller-manager", managerPort, f.managerKubeconfig, election),
-		"--feature-gates=ControllerManagerReleaseLeaderElectionLockOnExit=true",
+	args := electedArgs(f, "kube-controller-manager", managerPort, f.managerKubeconfig, election)
+	if c.emulation() == nil { // Upstream supports no alpha feature under emulation.
+		args = append(args, "--feature-gates=ControllerManagerReleaseLeaderElectionLockOnExit=true")
+	}
+	return append(args,
 		// A control loop that is slow to stop must leave time to release the lease.
 		"--controller-shutdown-timeout=3s",
 		"--use-service-account-credentials=true",

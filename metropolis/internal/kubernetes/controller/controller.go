@@ -19,8 +19,8 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"metropolis.local/metropolis/internal/config"
-	"metropolis.local/metropolis/internal/kubernetes/builtin/volumes"
+	"metropolis.local/metropolis/internal/kubernetes/builtin"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/all"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/network/floating"
 	"metropolis.local/metropolis/internal/storage"
@@ -92,7 +92,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	if _, err := answering.Await(ctx, nil); err != nil {
 		return err
 	}
-	builtins := supervisor.Start(ctx, "builtins", func(ctx context.Context) error { return agent.keepBuiltins(ctx, &roster.latest) })
+	builtins := supervisor.Start(ctx, "builtins", func(ctx context.Context) error { return agent.keepObjects(ctx, &roster.latest) })
 	if err := apiserver.Ready(ctx); err != nil {
 		return err
 	}
@@ -102,9 +102,12 @@ func (c *Controller) Run(ctx context.Context) error {
 	supervisor.Start(ctx, "scheduler", c.elected(schedulerArgs(files, election), (*pb.ClusterSettings_ExtraArgs).GetScheduler, agent.probe(localURL(schedulerPort)+"/healthz")))
 	supervisor.Start(ctx, "operators", authorizer.confineOperators(agent))
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
-	supervisor.Start(ctx, "volumes", c.provisionVolumes(agent, roster))
-	supervisor.Start(ctx, "policy", c.publishPods(agent))
-	supervisor.Start(ctx, "load-balancer", c.allocateAddresses(agent, roster))
+	node := builtin.Controller{Client: agent.typed, Roster: func() map[string]*pb.RosterEntry { return roster.latest.Get() }}
+	for _, b := range all.Builtins() {
+		if b.Controller.Run != nil {
+			supervisor.Start(ctx, b.Name, b.OnController(node, c.Latest))
+		}
+	}
 	if c.Settings.GetApi().GetAddress() != "" {
 		supervisor.Start(ctx, "floating", func(ctx context.Context) error { return c.float(ctx, agent, roster) })
 	}
@@ -112,19 +115,6 @@ func (c *Controller) Run(ctx context.Context) error {
 		return err
 	}
 	return supervisor.Wait(ctx)
-}
-
-func (c *Controller) provisionVolumes(agent *agent, roster *roster) supervisor.Service {
-	part := func(s *pb.ClusterSettings) *pb.ClusterSettings {
-		return &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{DisableVolumes: s.GetBuiltins().GetDisableVolumes()}}
-	}
-	return config.Reading(c.Latest, part, func(ctx context.Context, s *pb.ClusterSettings) error {
-		return volumes.Provisioner{
-			Client:   agent.typed,
-			Node:     func(id string) *pb.RosterEntry { return roster.latest.Get()[id] },
-			Disabled: s.GetBuiltins().GetDisableVolumes(),
-		}.Run(ctx)
-	})
 }
 
 // float contends for the API's address.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"net/netip"
 
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -68,16 +67,6 @@ func (r *roster) follow(ctx context.Context) error {
 		r.latest.Set(current)
 		supervisor.Healthy(ctx)
 	}
-}
-
-// addresses returns those of the nodes in latest.
-func (r *roster) addresses() (all []netip.Addr) {
-	for _, entry := range r.latest.Get() {
-		if address, err := netip.ParseAddr(entry.GetAddress()); err == nil { // A new node has yet to report one.
-			all = append(all, address)
-		}
-	}
-	return all
 }
 
 // fetch returns a list that is no older than the call, as latest may be.

@@ -16,8 +16,8 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// userBuiltins gives viewers and operators their rights.
-func userBuiltins() []runtime.ApplyConfiguration {
+// userObjects gives viewers and operators their rights.
+func userObjects() []runtime.ApplyConfiguration {
 	bindBoth := func(name, role string) runtime.ApplyConfiguration {
 		return rbac.ClusterRoleBinding(name).
 			WithSubjects(subject(rbacv1.GroupKind, identity.ViewersGroup), subject(rbacv1.GroupKind, identity.OperatorsGroup)).

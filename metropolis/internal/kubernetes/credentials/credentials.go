@@ -9,13 +9,21 @@ package credentials
 import (
 	"context"
 	"crypto/ecdsa"
+	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
 	"fmt"
+	"net"
+	"net/http"
 	"net/netip"
+	"net/url"
 	"path/filepath"
 	"strings"
 	"time"
+
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	certutil "k8s.io/client-go/util/cert"
+	"k8s.io/client-go/util/connrotation"
 
 	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/storage"
@@ -47,7 +55,7 @@ func (s Source) Keep(ctx context.Context, id pb.KubernetesIdentity) (Files, erro
 	}
 	name := strings.TrimPrefix(id.String(), "KUBERNETES_IDENTITY_")
 	name = strings.ReplaceAll(strings.ToLower(name), "_", "-")
-	k := &keeper{source: s, id: id, name: name, key: key, files: Files{
+	k := &keeper{source: s, id: id, name: name, key: key, connections: connrotation.NewDialer(new(net.Dialer).DialContext), files: Files{
 		Pair:             filepath.Join(s.Dir, name+".pem"),
 		IdentityCA:       filepath.Join(s.Dir, "identity-ca.pem"),
 		AggregationCA:    filepath.Join(s.Dir, "aggregation-ca.pem"),
@@ -56,6 +64,15 @@ func (s Source) Keep(ctx context.Context, id pb.KubernetesIdentity) (Files, erro
 	if err := k.issue(ctx); err != nil {
 		return Files{}, err
 	}
+	authority, err := certutil.NewPool(k.files.IdentityCA)
+	if err != nil {
+		return Files{}, err
+	}
+	k.files.transport = utilnet.SetTransportDefaults(&http.Transport{
+		Proxy:           func(*http.Request) (*url.URL, error) { return nil, nil },
+		DialContext:     k.connections.DialContext,
+		TLSClientConfig: &tls.Config{RootCAs: authority, GetClientCertificate: k.files.ClientCertificate},
+	})
 	metrics.Offer(ctx, k.measure)
 	supervisor.Start(ctx, name+"-certificate", k.renew)
 	return k.files, nil
@@ -68,6 +85,8 @@ type keeper struct {
 	name   string
 	key    *ecdsa.PrivateKey
 	files  Files
+	// connections are those of the clients in this process.
+	connections *connrotation.Dialer
 
 	// The certificate on disk needs no renewal between these wall-clock times.
 	notBefore, halfLife time.Time
@@ -79,12 +98,14 @@ func (k *keeper) renew(ctx context.Context) error {
 			if err := k.issue(ctx); err != nil {
 				return err
 			}
+			k.connections.CloseAll() // Each has the certificate that it was made with.
 		}
 		supervisor.Note(ctx, "renews at "+k.halfLife.UTC().Format(time.RFC3339))
 		supervisor.Healthy(ctx)
 		select {
 		case <-time.After(min(time.Until(k.halfLife), clockCheckInterval)):
 		case <-ctx.Done():
+			k.connections.CloseAll()
 			return ctx.Err()
 		}
 	}

@@ -15,7 +15,6 @@ import (
 
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
-	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/transport"
 
@@ -139,16 +138,14 @@ func TestClientsReloadThePair(t *testing.T) {
 	check(t, err)
 	fromFile, err := clientcmd.BuildConfigFromFlags("", path)
 	check(t, err)
-	for name, config := range map[string]*rest.Config{"Kubeconfig": fromFile, "RESTConfig": files.RESTConfig(server)} {
-		settings, err := config.TransportConfig()
-		check(t, err)
-		client, err := transport.TLSConfigFor(settings)
-		check(t, err)
-		_, err = client.GetClientCertificate(nil)
-		check(t, err)
-		if config.Host != server || config.CAFile != files.IdentityCA || !settings.TLS.ReloadTLSFiles {
-			t.Errorf("%s gives %v, and reloads: %t", name, config, settings.TLS.ReloadTLSFiles)
-		}
+	settings, err := fromFile.TransportConfig()
+	check(t, err)
+	client, err := transport.TLSConfigFor(settings)
+	check(t, err)
+	_, err = client.GetClientCertificate(nil)
+	check(t, err)
+	if fromFile.Host != server || fromFile.CAFile != files.IdentityCA || !settings.TLS.ReloadTLSFiles {
+		t.Errorf("the kubeconfig gives %v, and reloads: %t", fromFile, settings.TLS.ReloadTLSFiles)
 	}
 }
 

@@ -3,6 +3,7 @@ package credentials
 import (
 	"crypto/tls"
 	"fmt"
+	"net/http"
 	"path/filepath"
 	"strings"
 	"time"
@@ -22,6 +23,8 @@ type Files struct {
 	IdentityCA       string // signs the apiserver's serving certificate and all clients'
 	AggregationCA    string // signs the front proxy's client certificate
 	KubeletServingCA string // signs kubelets' serving certificates
+
+	transport http.RoundTripper
 }
 
 // Kubeconfig writes a kubeconfig for the URL server beside Pair, and returns its
@@ -41,12 +44,10 @@ func (f Files) Kubeconfig(server string) (path string, err error) {
 	return path, storage.WriteDerived(path, data)
 }
 
-// RESTConfig is Kubeconfig for a client in this process.
+// RESTConfig is Kubeconfig for a client in this process. Its connections end with each renewal, and
+// with the service that keeps the certificate. client-go's own would be looked after by a goroutine that nothing stops.
 func (f Files) RESTConfig(server string) *rest.Config {
-	return &rest.Config{
-		Host:            server,
-		TLSClientConfig: rest.TLSClientConfig{CAFile: f.IdentityCA, CertFile: f.Pair, KeyFile: f.Pair},
-	}
+	return &rest.Config{Host: server, Transport: f.transport, QPS: -1} // The apiserver's flow control is the limit.
 }
 
 // ClientCertificate is for a [tls.Config]. It reads Pair for each handshake, to follow its renewals.

@@ -14,6 +14,7 @@ import (
 	certutil "k8s.io/client-go/util/cert"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/network/mesh"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -54,7 +55,7 @@ func (p *apiProxy) run(ctx context.Context) error {
 
 	var listeners []net.Listener
 	for _, host := range []string{localhost, kubeletAPIHost, p.gateway.String()} {
-		l, err := freeBind().Listen(ctx, "tcp", ports.On(host, ports.APIProxy))
+		l, err := mesh.FreeBind().Listen(ctx, "tcp", ports.On(host, ports.APIProxy))
 		if err != nil {
 			return err
 		}

@@ -17,6 +17,7 @@ import (
 	certutil "k8s.io/client-go/util/cert"
 
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
+	"metropolis.local/metropolis/internal/network/nft"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/supervisor"
 	"metropolis.local/pkg/tinylb"
@@ -112,7 +113,7 @@ func TestTheServiceLeadsThroughTheProxy(t *testing.T) {
 	link := addLink(t, "mesh", netip.PrefixFrom(w.gateway(), 32).String())
 	must(t, netlink.RouteAdd(&netlink.Route{LinkIndex: link.Attrs().Index, Dst: netlink.NewIPNet(net.ParseIP("10.224.0.1"))}))
 	// A table left by a crash is replaced.
-	must(t, installRedirect(netip.MustParseAddrPort("10.224.0.1:443"), netip.MustParseAddrPort("127.0.0.1:1")))
+	must(t, nft.Redirect(t.Context(), redirectTable, "tcp", netip.MustParseAddrPort("10.224.0.1:443"), netip.MustParseAddrPort("127.0.0.1:1")))
 	must(t, supervisor.Start(ctx, "redirect", w.redirect).Ready(ctx))
 
 	transport := &http.Transport{TLSClientConfig: api.clientTLS, DisableKeepAlives: true}

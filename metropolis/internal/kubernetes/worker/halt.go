@@ -3,15 +3,12 @@ package worker
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"time"
 
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"go.uber.org/zap"
-	"golang.org/x/sys/unix"
 
 	"metropolis.local/metropolis/internal/kubernetes/endpoints"
+	"metropolis.local/metropolis/internal/network/nft"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/pkg/supervisor"
 )
@@ -34,8 +31,8 @@ const (
 // good, and as ready until then, so it is cut off from the API first. A pod that is not deleted here
 // therefore starts again in the next boot.
 func (w *Worker) halt(ctx context.Context, s *session, containerd *supervisor.Child) error {
-	stopAll(s.balancer)
-	if err := cutKubeletOff(); err != nil {
+	stopAll(s.attracting...)
+	if err := cutKubeletOff(ctx); err != nil {
 		return fmt.Errorf("cutting the kubelet off from the API: %w", err)
 	}
 	left := w.whileLeaving(ctx, s, "taking pods out of their Services", endpoints.Departure.Begin)
@@ -63,16 +60,14 @@ func (w *Worker) halt(ctx context.Context, s *session, containerd *supervisor.Ch
 
 // whileLeaving reports whether a step succeeded. The node goes down whether or not the API helps.
 func (w *Worker) whileLeaving(ctx context.Context, s *session, what string, step func(endpoints.Departure, context.Context) error) bool {
-	if _, reached := s.api.Lookup(); !reached {
+	api, reached := s.api.Lookup()
+	if !reached {
 		return false
 	}
 	supervisor.Note(ctx, what)
 	ctx, cancel := context.WithTimeout(ctx, apiTimeout)
 	defer cancel()
-	agent, kubelet, err := s.issued.Get().clients()
-	if err == nil {
-		err = step(endpoints.Departure{Node: w.Name, Reader: agent, Kubelet: kubelet}, ctx)
-	}
+	err := step(endpoints.Departure{Node: w.Name, Reader: api.Agent, Kubelet: api.Kubelet}, ctx)
 	if err != nil {
 		supervisor.Log(ctx).Warn("going down without "+what, zap.Error(err))
 	}
@@ -80,13 +75,9 @@ func (w *Worker) whileLeaving(ctx context.Context, s *session, what string, step
 }
 
 // cutKubeletOff resets its connections, so that none of its work waits for an answer.
-func cutKubeletOff() error {
-	var conn nftables.Conn
-	table := conn.AddTable(&nftables.Table{Name: haltTable, Family: nftables.TableFamilyIPv4})
-	chain := conn.AddChain(&nftables.Chain{
-		Name: "kubelet", Table: table, Type: nftables.ChainTypeFilter, Hooknum: nftables.ChainHookOutput, Priority: nftables.ChainPriorityFilter,
-	})
-	api := netip.AddrPortFrom(netip.MustParseAddr(kubeletAPIHost), ports.APIProxy)
-	conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(matchTCP(api), &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})})
-	return conn.Flush()
+func cutKubeletOff(ctx context.Context) error {
+	return nft.Replace(ctx, haltTable, fmt.Sprintf(`chain kubelet {
+		type filter hook output priority filter
+		ip daddr %s tcp dport %d reject with tcp reset
+	}`, kubeletAPIHost, ports.APIProxy))
 }

@@ -3,12 +3,14 @@ package worker
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1 "k8s.io/kubelet/config/v1beta1"
 
+	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/logind"
 	"metropolis.local/metropolis/internal/ports"
@@ -30,11 +32,11 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 	if err != nil {
 		return err
 	}
-	config := w.kubeletConfig(ids.kubeletServing)
+	c := w.kubeletConfig(ids.kubeletServing)
 	if !pid1.Current().OwnsKernel() {
-		shareHost(config)
+		shareHost(c)
 	}
-	if err := writeJSON(kubeletConfigFile, config); err != nil {
+	if err := writeJSON(kubeletConfigFile, c); err != nil {
 		return err
 	}
 	p := component("kubelet",
@@ -54,7 +56,7 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 	all, ctx := errgroup.WithContext(ctx)
 	all.Go(func() error { return s.logind.Serve(ctx, bus) })
 	all.Go(func() error { return p.Run(ctx) })
-	all.Go(func() error { return awaitNodeDeletion(ctx, ids.kubeletClient.RESTConfig(apiURL()), w.Name) })
+	all.Go(func() error { return awaitNodeDeletion(ctx, s.api.Get().Kubelet, w.Name) })
 	return all.Wait()
 }
 
@@ -106,6 +108,15 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 			"imagefs.inodesFree": "5%",
 		},
 	}
+}
+
+// clusterDNS is the name server that pods are told of. One that replaces the built-in one is
+// expected where charts put it: on the tenth service address.
+func (w *Worker) clusterDNS() netip.Addr {
+	if w.Settings.GetBuiltins().GetDisableDns() {
+		return config.ServiceIP(w.Settings, 10)
+	}
+	return w.gateway()
 }
 
 // shareHost has all that differs on a local node, which takes its host's disk, cgroups and swap as they come.

@@ -4,13 +4,12 @@ import (
 	"context"
 	"net/http"
 	"os"
-	"slices"
 	"time"
 
-	"github.com/google/nftables"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"metropolis.local/metropolis/internal/metrics"
+	"metropolis.local/metropolis/internal/network/nft"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/pkg/supervisor"
@@ -24,7 +23,7 @@ const (
 
 func (s *session) runKubeProxy(ctx context.Context, w *Worker) error {
 	if w.Settings.GetBuiltins().GetDisableKubeProxy() {
-		return deleteTables(kubeProxyTable) // Stale rules would shadow its successor's.
+		return nft.Delete(kubeProxyTable) // Stale rules would shadow its successor's.
 	}
 	// An unanswered SYN is otherwise remembered for two minutes. Its repeats, and any connection that reuses
 	// its port, would go to the same endpoint long after that had been found dead.
@@ -50,10 +49,7 @@ func (s *session) runKubeProxy(ctx context.Context, w *Worker) error {
 func awaitServiceRules(ctx context.Context) error {
 	supervisor.WaitingFor(ctx, "kube-proxy's rules")
 	defer supervisor.Note(ctx, "")
-	return wait.PollUntilContextCancel(ctx, 250*time.Millisecond, true, func(context.Context) (bool, error) {
-		tables, err := new(nftables.Conn).ListTablesOfFamily(nftables.TableFamilyIPv4)
-		return slices.ContainsFunc(tables, func(t *nftables.Table) bool { return t.Name == kubeProxyTable }), err
-	})
+	return wait.PollUntilContextCancel(ctx, 250*time.Millisecond, true, func(context.Context) (bool, error) { return nft.Exists(kubeProxyTable) })
 }
 
 // kubeProxyArgs are flags, since with a configuration file kube-proxy would ignore the extra ones.

@@ -33,21 +33,6 @@ func readByKubeProxy(s *pb.ClusterSettings) *pb.ClusterSettings {
 	}
 }
 
-func readByVolumes(s *pb.ClusterSettings) *pb.ClusterSettings {
-	return &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{DisableVolumes: s.GetBuiltins().GetDisableVolumes()}}
-}
-
-func readByPolicy(s *pb.ClusterSettings) *pb.ClusterSettings {
-	return &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{DisableNetworkPolicy: s.GetBuiltins().GetDisableNetworkPolicy()}}
-}
-
-func readByLoadBalancer(s *pb.ClusterSettings) *pb.ClusterSettings {
-	return &pb.ClusterSettings{Builtins: &pb.ClusterSettings_Builtins{
-		DisableLoadBalancer: s.GetBuiltins().GetDisableLoadBalancer(),
-		DisableKubeProxy:    s.GetBuiltins().GetDisableKubeProxy(),
-	}}
-}
-
 // reading returns a service that starts anew when its part of the settings changes. It runs on a Worker
 // whose Settings are that part and the Foundation.
 func (w *Worker) reading(part config.Part, run func(context.Context, *Worker) error) supervisor.Service {

@@ -17,10 +17,9 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"metropolis.local/metropolis/internal/kubernetes/builtin/netpolicy"
-	"metropolis.local/metropolis/internal/kubernetes/builtin/volumes"
 	"metropolis.local/metropolis/internal/kubernetes/kill"
 	"metropolis.local/metropolis/internal/network/netdump"
+	"metropolis.local/metropolis/internal/network/nft"
 )
 
 const (
@@ -42,8 +41,8 @@ func sweep() error {
 		removeCgroups(),
 		removePodLinks(),
 		removeServiceRoute(),
-		deleteTables(redirectTable, haltTable, netpolicy.Table, kubeProxyTable, "cni_hostport"),
-		volumes.Teardown(),
+		nft.Delete(redirectTable, haltTable, kubeProxyTable, "cni_hostport"),
+		tearDownBuiltins(),
 		unmountBeneath(kubeletRoot, containerdRoot, containerdState, netnsDir),
 	)
 }

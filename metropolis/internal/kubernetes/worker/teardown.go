@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"metropolis.local/metropolis/internal/kubernetes/builtin"
 	"metropolis.local/metropolis/internal/kubernetes/endpoints"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
@@ -44,7 +45,7 @@ func Teardown(ctx context.Context) error {
 		return err
 	}
 	// runDir goes last, since it is the record that there is work to do.
-	for _, path := range []string{cniConfigFile, cniResults, containerdState, netnsDir, runDir} {
+	for _, path := range []string{cniConfigFile, builtin.CNIResults, containerdState, netnsDir, runDir} {
 		if err := storage.RemoveTree(path); err != nil {
 			return err
 		}

@@ -17,10 +17,11 @@ import (
 	"os"
 
 	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/rest"
 
+	"metropolis.local/metropolis/internal/kubernetes/builtin"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/logind"
+	"metropolis.local/metropolis/internal/network/nft"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -55,15 +56,16 @@ type session struct {
 	logind logind.Bus
 	// issued is set once there are certificates, and api once an apiserver has answered too.
 	issued event.Value[identities]
-	api    event.Value[*rest.Config]
+	api    event.Value[builtin.API]
 	// These stop before the rest when the node goes down. Any may be nil.
-	balancer, kubelet, kubeProxy *supervisor.Child
+	attracting         []*supervisor.Child
+	kubelet, kubeProxy *supervisor.Child
 }
 
 // Run serves the role until ctx ends, and is healthy once the kubelet is. Pods run on after that.
 // Once Halting is set it stops the pods, which keep their DNS and API meanwhile, and returns nil.
 func (w *Worker) Run(ctx context.Context) error {
-	if err := errors.Join(os.MkdirAll(runDir, 0o755), w.routeServices(), deleteTables(haltTable)); err != nil {
+	if err := errors.Join(os.MkdirAll(runDir, 0o755), w.routeServices(), nft.Delete(haltTable)); err != nil {
 		return err
 	}
 	serving, stop := context.WithCancel(ctx)
@@ -82,17 +84,13 @@ func (w *Worker) Run(ctx context.Context) error {
 
 // serve starts the rest, and waits for ctx to end. What can carry traffic with no control plane comes first.
 func (w *Worker) serve(ctx context.Context, s *session, containerd *supervisor.Child) error {
-	if !w.Settings.GetBuiltins().GetDisableDns() {
-		supervisor.Start(ctx, "dns", w.nameServer(&s.api))
+	if err := w.startBuiltins(ctx, s); err != nil {
+		return err
 	}
-	s.balancer = supervisor.Start(ctx, "load-balancer", w.reading(readByLoadBalancer, s.loadBalancer))
 	if err := supervisor.Start(ctx, "cni", w.keepCNI).Ready(ctx); err != nil {
 		return err
 	}
 	images := supervisor.Start(ctx, "images", after(containerd, importImages))
-	if err := w.startPolicy(ctx, &s.api); err != nil {
-		return err
-	}
 
 	supervisor.Start(ctx, "credentials", func(ctx context.Context) error { return w.keepIdentities(ctx, &s.issued) })
 	supervisor.WaitingFor(ctx, "certificates")
@@ -114,19 +112,17 @@ func (w *Worker) serve(ctx context.Context, s *session, containerd *supervisor.C
 		return err
 	}
 	supervisor.Note(ctx, "")
-	s.api.Set(ids.agent.RESTConfig(apiURL()))
+	api, err := ids.api()
+	if err != nil {
+		return err
+	}
+	s.api.Set(api)
 	s.kubelet = supervisor.Start(ctx, "kubelet", after(images, w.reading(readByKubelet, s.runKubelet)))
 	s.kubeProxy = supervisor.Start(ctx, "kube-proxy", after(s.kubelet, w.reading(readByKubeProxy, s.runKubeProxy)))
-	supervisor.Start(ctx, "volumes", w.reading(readByVolumes, s.volumes))
 	if err := s.kubelet.Ready(ctx); err != nil {
 		return err
 	}
-	err = supervisor.Wait(ctx)
-	if !w.Halting.Get() {
-		// The kubelet must not find the plugin of its volumes gone. kube-proxy's rules stay.
-		stopAll(s.kubeProxy, s.kubelet)
-	}
-	return err
+	return supervisor.Wait(ctx)
 }
 
 func stopAll(children ...*supervisor.Child) {
@@ -151,18 +147,12 @@ type identities struct {
 	agent, kubeletClient, kubeletServing, kubeProxy credentials.Files
 }
 
-// clients returns one of the worker's agent, and one that acts as its kubelet.
-func (ids identities) clients() (agent, kubelet kubernetes.Interface, err error) {
-	if agent, err = newClient(ids.agent.RESTConfig(apiURL())); err == nil {
-		kubelet, err = newClient(ids.kubeletClient.RESTConfig(apiURL()))
+func (ids identities) api() (api builtin.API, err error) {
+	api.Config = ids.agent.RESTConfig(apiURL())
+	if api.Agent, err = kubernetes.NewForConfig(api.Config); err == nil {
+		api.Kubelet, err = kubernetes.NewForConfig(ids.kubeletClient.RESTConfig(apiURL()))
 	}
-	return agent, kubelet, err
-}
-
-func newClient(config *rest.Config) (kubernetes.Interface, error) {
-	config = rest.CopyConfig(config)
-	config.QPS = -1 // the apiserver's flow control is the limit
-	return kubernetes.NewForConfig(config)
+	return api, err
 }
 
 // keepIdentities obtains all of the worker's certificates in one place, so that

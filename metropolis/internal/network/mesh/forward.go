@@ -1,24 +1,26 @@
 package mesh
 
 import (
+	"context"
+	"errors"
 	"fmt"
-	"net/netip"
+	"net"
 	"os"
-	"slices"
+	"syscall"
 
-	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
+
+	"metropolis.local/metropolis/internal/network/nft"
 )
 
 const tableName = "metropolis-podnet"
 
 // forward makes the node a router for its pods.
-func (m *Mesh) forward() error {
+func (m *Mesh) forward(ctx context.Context) error {
 	if err := m.refuseClusterRange(); err != nil {
 		return err
 	}
-	if err := m.masquerade(); err != nil {
+	if err := m.masquerade(ctx); err != nil {
 		return fmt.Errorf("writing the nftables table %s: %w", tableName, err)
 	}
 	// The setting belongs to the network namespace, so a local node's host keeps its own.
@@ -28,61 +30,24 @@ func (m *Mesh) forward() error {
 	return nil
 }
 
-// masquerade replaces the table, in one transaction, with these two rules:
+// masquerade gives the node's address to what leaves the cluster, even for another node's address. It
+// gives the Gateway address to what a Service has steered into the mesh from the node itself or from outside.
 //
-//	ip saddr PodCIDR ip daddr != ClusterCIDR masquerade fully-random
-//	oifname "podnet" ip saddr != PodCIDR masquerade fully-random
-//
-// The first gives the node's address to what leaves the cluster, even for
-// another node's address. The second gives the Gateway address to what a
-// Service has steered into the mesh from the node itself or from outside.
-func (m *Mesh) masquerade() error {
-	conn, err := nftables.New()
-	if err != nil {
-		return err
-	}
-	table := &nftables.Table{Family: nftables.TableFamilyIPv4, Name: tableName}
-	conn.AddTable(table) // A table that does not exist cannot be deleted.
-	conn.DelTable(table)
-	conn.AddTable(table)
-	chain := conn.AddChain(&nftables.Chain{
-		Table:   table,
-		Name:    "postrouting",
-		Type:    nftables.ChainTypeNAT,
-		Hooknum: nftables.ChainHookPostrouting,
-		// After kube-proxy, which must see the packets it has marked to unmark them.
-		Priority: nftables.ChainPriorityRef(*nftables.ChainPriorityNATSource + 10),
-	})
-	for _, match := range [][]expr.Any{
-		slices.Concat(matchAddress(source, expr.CmpOpEq, m.PodCIDR), matchAddress(destination, expr.CmpOpNeq, m.ClusterCIDR)),
-		slices.Concat(matchOutput(linkName), matchAddress(source, expr.CmpOpNeq, m.PodCIDR)),
-	} {
-		// Random ports keep connections that start together from racing for one.
-		conn.AddRule(&nftables.Rule{Table: table, Chain: chain, Exprs: append(match, &expr.Masq{FullyRandom: true})})
-	}
-	return conn.Flush()
+// It comes after kube-proxy, which must see the packets that it has marked to unmark them. Random ports
+// keep connections that start together from racing for one.
+func (m *Mesh) masquerade(ctx context.Context) error {
+	return nft.Replace(ctx, tableName, fmt.Sprintf(`chain postrouting {
+		type nat hook postrouting priority srcnat + 10
+		ip saddr %[1]s ip daddr != %[2]s masquerade fully-random
+		oifname %[3]q ip saddr != %[1]s masquerade fully-random
+	}`, m.PodCIDR, m.ClusterCIDR, linkName))
 }
 
-// The offsets of the addresses in an IPv4 header.
-const (
-	source      = 12
-	destination = 16
-)
-
-func matchAddress(offset uint32, op expr.CmpOp, prefix netip.Prefix) []expr.Any {
-	n := ipNet(prefix)
-	return []expr.Any{
-		&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseNetworkHeader, Offset: offset, Len: 4},
-		&expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: 4, Mask: n.Mask, Xor: make([]byte, 4)},
-		&expr.Cmp{Register: 1, Op: op, Data: n.IP},
-	}
-}
-
-func matchOutput(link string) []expr.Any {
-	name := make([]byte, unix.IFNAMSIZ)
-	copy(name, link)
-	return []expr.Any{
-		&expr.Meta{Register: 1, Key: expr.MetaKeyOIFNAME},
-		&expr.Cmp{Register: 1, Op: expr.CmpOpEq, Data: name},
-	}
+// FreeBind listens on the Gateway address even while no link holds it.
+func FreeBind() *net.ListenConfig {
+	return &net.ListenConfig{Control: func(_, _ string, conn syscall.RawConn) error {
+		var set error
+		err := conn.Control(func(fd uintptr) { set = unix.SetsockoptInt(int(fd), unix.SOL_IP, unix.IP_FREEBIND, 1) })
+		return errors.Join(err, set)
+	}}
 }

@@ -62,7 +62,7 @@ func (m *Mesh) Run(ctx context.Context) error {
 		return err
 	}
 	return AtEachMTU(ctx, m.Address, func(ctx context.Context, mtu int) (err error) {
-		if err := m.forward(); err != nil {
+		if err := m.forward(ctx); err != nil {
 			return err
 		}
 		dev, err := openDevice(supervisor.Log(ctx), key, mtu, Gateway(m.PodCIDR))

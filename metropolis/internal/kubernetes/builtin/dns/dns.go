@@ -21,8 +21,8 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/net/netutil"
 	"golang.org/x/sync/errgroup"
-	"k8s.io/client-go/rest"
 
+	"metropolis.local/metropolis/internal/kubernetes/builtin"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )
@@ -38,7 +38,7 @@ type Server struct {
 	// Clients are the addresses that get answers. All others are refused.
 	Clients []netip.Prefix
 	// API is set once the API can be reached. Until then, cluster names are answered from SavedFile, or fail.
-	API       *event.Value[*rest.Config]
+	API       *event.Value[builtin.API]
 	SavedFile string
 
 	// ResolvConf is the path of the file that names the upstream servers. It

@@ -24,6 +24,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/rest"
 
+	"metropolis.local/metropolis/internal/kubernetes/builtin"
 	"metropolis.local/metropolis/internal/sandbox"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
@@ -115,7 +116,7 @@ func startFrom(t *testing.T, saved string) *fixture {
 		SavedFile:  saved,
 		Domain:     "cluster.test",
 		Clients:    []netip.Prefix{netip.MustParsePrefix("127.0.1.0/24")},
-		API:        new(event.Value[*rest.Config]),
+		API:        new(event.Value[builtin.API]),
 		ResolvConf: filepath.Join(t.TempDir(), "resolv.conf"),
 		Cluster:    []netip.Prefix{netip.MustParsePrefix("127.0.1.0/24"), netip.MustParsePrefix("127.0.2.0/24")},
 	}}
@@ -143,7 +144,7 @@ func startFrom(t *testing.T, saved string) *fixture {
 
 // connect gives the server its API. It denies a name only once it has read all.
 func (f *fixture) connect(api *httptest.Server) {
-	f.server.API.Set(&rest.Config{Host: api.URL})
+	f.server.API.Set(builtin.API{Config: &rest.Config{Host: api.URL}})
 	deadline := time.Now().Add(time.Minute)
 	for ticks := time.Tick(10 * time.Millisecond); f.ask("udp", pod, "none.shop.svc.cluster.test.", dns.TypeA) != "NXDOMAIN"; {
 		if (<-ticks).After(deadline) {

@@ -17,6 +17,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/client-go/tools/clientcmd"
 
+	"metropolis.local/metropolis/internal/kubernetes/builtin"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 )
@@ -50,9 +51,9 @@ func (r *records) ServeDNS(ctx context.Context, w dns.ResponseWriter, query *dns
 }
 
 // follow keeps the records current until ctx ends.
-func (r *records) follow(ctx context.Context, api *event.Value[*rest.Config]) error {
+func (r *records) follow(ctx context.Context, api *event.Value[builtin.API]) error {
 	supervisor.WaitingFor(ctx, "an apiserver")
-	config, err := api.Await(ctx, nil)
+	reached, err := api.Await(ctx, nil)
 	if err != nil {
 		return err
 	}
@@ -60,7 +61,7 @@ func (r *records) follow(ctx context.Context, api *event.Value[*rest.Config]) er
 	if err != nil {
 		return err
 	}
-	k.ClientConfig = fixedConfig{config: config}
+	k.ClientConfig = fixedConfig{config: reached.Config}
 	if _, _, err := k.InitKubeCache(ctx); err != nil {
 		return fmt.Errorf("making an API client: %w", err)
 	}

@@ -9,6 +9,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"metropolis.local/metropolis/internal/network/nft"
 )
 
 // crowd is what one of 50 nodes sees of 2,000 pods, under policies that each admit every pod.
@@ -49,11 +51,11 @@ func BenchmarkChange(b *testing.B) {
 				var c compiler
 				v := crowd(policies)
 				loaded := c.compile(v)
-				must(0, load(b.Context(), removal+loaded.script(ruleset{})))
+				must(0, nft.Load(b.Context(), removal+loaded.script(ruleset{})))
 				for i := 0; b.Loop(); i++ {
 					changes[kind](&v, i)
 					next := c.compile(v)
-					must(0, load(b.Context(), next.script(loaded)))
+					must(0, nft.Load(b.Context(), next.script(loaded)))
 					loaded = next
 				}
 			})

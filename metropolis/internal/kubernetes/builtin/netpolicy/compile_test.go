@@ -15,6 +15,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/intstr"
+
+	"metropolis.local/metropolis/internal/network/nft"
 )
 
 // A model answers one question at a time, as the API's documentation does.
@@ -198,10 +200,10 @@ func TestRandomPoliciesAgreeWithTheModel(t *testing.T) {
 		partial := v
 		partial.policies = v.policies[:len(v.policies)/2]
 		before := c.compile(partial)
-		must(0, load(t.Context(), before.script(loaded)))
+		must(0, nft.Load(t.Context(), before.script(loaded)))
 		loaded = c.compile(v)
 		script := loaded.script(before)
-		if err := load(t.Context(), script); err != nil {
+		if err := nft.Load(t.Context(), script); err != nil {
 			t.Fatalf("seed %d: %v\n%s", seed, err, script)
 		}
 		must(0, netlink.ConntrackTableFlush(netlink.ConntrackTable))
@@ -246,7 +248,7 @@ func webOnly(hosts ...*host) view {
 func TestServicesAreJudgedByTheirEndpoints(t *testing.T) {
 	reset(t)
 	client, server := newHost(t, "veth00000002", "10.192.1.2"), newHost(t, "veth00000003", "10.192.1.3")
-	must(0, load(t.Context(), whole(webOnly(client, server))+fmt.Sprintf(`table ip services {
+	must(0, nft.Load(t.Context(), whole(webOnly(client, server))+fmt.Sprintf(`table ip services {
 		chain in { type nat hook prerouting priority dstnat; ip daddr 10.224.0.9 tcp dport 81 dnat to %[1]s:80; ip daddr 10.224.0.9 tcp dport 80 dnat to %[1]s:81; }
 		chain out { type nat hook postrouting priority srcnat; ip saddr %[1]s ip daddr %[1]s masquerade; }
 	}`, server.address)))
@@ -266,14 +268,14 @@ func TestRulesAreReplacedAtomically(t *testing.T) {
 	reset(t)
 	client, server := newHost(t, "veth00000002", "10.192.1.2"), newHost(t, "veth00000003", "10.192.1.3")
 	script := whole(webOnly(client, server))
-	must(0, load(t.Context(), script))
+	must(0, nft.Load(t.Context(), script))
 	done := make(chan struct{})
 	var loading sync.WaitGroup
 	defer loading.Wait()
 	loading.Go(func() {
 		defer close(done)
 		for range 30 {
-			must(0, load(t.Context(), script))
+			must(0, nft.Load(t.Context(), script))
 		}
 	})
 	for {
@@ -298,7 +300,7 @@ func TestAScriptCutShortChangesNothing(t *testing.T) {
 	reset(t)
 	script := whole(view{})
 	for i, c := range script[:len(script)-2] {
-		if c == '\n' && load(t.Context(), script[:i+1]) == nil {
+		if c == '\n' && nft.Load(t.Context(), script[:i+1]) == nil {
 			t.Errorf("this was loaded:\n%s", script[:i+1])
 		}
 	}

@@ -2,12 +2,9 @@ package netpolicy
 
 import (
 	"bytes"
-	"context"
 	"fmt"
 	"net/netip"
-	"os/exec"
 	"slices"
-	"strings"
 
 	"github.com/google/nftables"
 	"github.com/vishvananda/netlink"
@@ -21,16 +18,6 @@ const Table = "metropolis-policy"
 
 // removal is the script for a cluster with no policy.
 const removal = "add table ip " + Table + "\ndelete table ip " + Table + "\n"
-
-// load runs a script as one transaction.
-func load(ctx context.Context, script string) error {
-	nft := exec.CommandContext(ctx, "nft", "-f", "-")
-	nft.Stdin = strings.NewReader(script)
-	if output, err := nft.CombinedOutput(); err != nil {
-		return fmt.Errorf("loading the nftables table %s: %w: %.500s", Table, err, output)
-	}
-	return nil
-}
 
 // admittedLinks returns the links that the table in the kernel lets through.
 func admittedLinks() (names map[string]bool, tableExists bool, err error) {

@@ -33,6 +33,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/internal/kubernetes/informercache"
+	"metropolis.local/metropolis/internal/network/nft"
 	"metropolis.local/pkg/supervisor"
 )
 
@@ -63,7 +64,7 @@ func (e Enforcer) Guard(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return load(ctx, new(compiler).compile(view{links: links}).script(ruleset{}))
+	return nft.Load(ctx, new(compiler).compile(view{links: links}).script(ruleset{}))
 }
 
 // Run keeps the rules current until ctx ends, and leaves them in force.
@@ -143,7 +144,7 @@ func (s *enforcement) reconcile(ctx context.Context) error {
 		}
 	}
 	if script != "" {
-		if err := load(ctx, script); err != nil {
+		if err := nft.Load(ctx, script); err != nil {
 			return err
 		}
 	}

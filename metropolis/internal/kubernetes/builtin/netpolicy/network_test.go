@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 
+	"metropolis.local/metropolis/internal/network/nft"
 	"metropolis.local/metropolis/internal/sandbox"
 )
 
@@ -180,7 +181,7 @@ func deliver(probes ...probe) map[probe]bool {
 
 // reset leaves the node with no rules and no connections.
 func reset(t *testing.T) {
-	if err := load(t.Context(), "flush ruleset\n"); err != nil {
+	if err := nft.Load(t.Context(), "flush ruleset\n"); err != nil {
 		t.Fatal(err)
 	}
 	must(0, netlink.ConntrackTableFlush(netlink.ConntrackTable))

@@ -14,9 +14,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
+	core "k8s.io/client-go/applyconfigurations/core/v1"
 	flowcontrol "k8s.io/client-go/applyconfigurations/flowcontrol/v1"
 	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
 
+	"metropolis.local/metropolis/internal/kubernetes/builtin"
+	"metropolis.local/metropolis/internal/kubernetes/builtin/all"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
@@ -25,19 +28,11 @@ import (
 // repairInterval bounds how long deleting a binding can lock the owner out.
 const repairInterval = 30 * time.Second
 
-// builtins lists the objects that every cluster has, in the order they are applied.
-func builtins(leases bool) []runtime.ApplyConfiguration {
+// objectsOf lists the objects that every cluster has, in the order they are applied.
+func objectsOf(leases bool) []runtime.ApplyConfiguration {
 	return append([]runtime.ApplyConfiguration{
 		bind(rbacv1.GroupKind, identity.AdminsGroup, "cluster-admin"),
 		bind(rbacv1.UserKind, identity.APIServerUser, "system:kubelet-api-admin"),
-
-		// What a worker's DNS server, network policy and load balancer read.
-		rbac.ClusterRole("metropolis:worker-agent").WithRules(
-			read("", "services", "namespaces"),
-			read("discovery.k8s.io", "endpointslices"),
-			read("networking.k8s.io", "networkpolicies"),
-		),
-		bind(rbacv1.GroupKind, identity.WorkerAgentsGroup, "metropolis:worker-agent"),
 
 		// A busy apiserver must not cost its node the floating address.
 		flowcontrol.FlowSchema("metropolis-leader-election").WithSpec(flowcontrol.FlowSchemaSpec().
@@ -59,7 +54,28 @@ func builtins(leases bool) []runtime.ApplyConfiguration {
 					WithGroup(flowcontrol.GroupSubject().WithName(identity.WorkerAgentsGroup))).
 				WithResourceRules(flowcontrol.ResourcePolicyRule().WithVerbs("*").
 					WithAPIGroups("*").WithResources("*").WithNamespaces("*").WithClusterScope(true)))),
-	}, slices.Concat(userBuiltins(), networkBuiltins(leases))...)
+	}, slices.Concat(userObjects(), workerObjects(leases))...)
+}
+
+// workerObjects gives workers what the built-ins ask for, and lets them read what the controllers publish.
+// With leases they may also contend for load balancers' addresses, as those of release 23814d7 do.
+func workerObjects(leases bool) []runtime.ApplyConfiguration {
+	const name, namespace = "metropolis:worker-agent", identity.NetworkNamespace
+	role := rbac.Role(name, namespace).WithRules(builtin.Read("", "configmaps"))
+	if leases {
+		role.WithRules(builtin.Read("coordination.k8s.io", "leases").WithVerbs("create", "update"))
+	}
+	everywhere := rbac.ClusterRole(name).WithRules(builtin.Read("discovery.k8s.io", "endpointslices")) // A worker that goes down reads these.
+	for _, b := range all.Builtins() {
+		everywhere.WithRules(b.WorkerRules...)
+	}
+	return []runtime.ApplyConfiguration{
+		everywhere,
+		bind(rbacv1.GroupKind, identity.WorkerAgentsGroup, name),
+		core.Namespace(namespace),
+		role,
+		rbac.RoleBinding(name, namespace).WithSubjects(subject(rbacv1.GroupKind, identity.WorkerAgentsGroup)).WithRoleRef(roleRef("Role", name)),
+	}
 }
 
 // bind gives a user or group a ClusterRole, in a binding named after the former.
@@ -75,17 +91,13 @@ func roleRef(kind, name string) *rbac.RoleRefApplyConfiguration {
 	return rbac.RoleRef().WithAPIGroup(rbacv1.GroupName).WithKind(kind).WithName(name)
 }
 
-func read(group string, resources ...string) *rbac.PolicyRuleApplyConfiguration {
-	return rbac.PolicyRule().WithVerbs("get", "list", "watch").WithAPIGroups(group).WithResources(resources...)
-}
-
-// keepBuiltins is healthy once all the objects exist, and repairs them from then on.
-func (a *agent) keepBuiltins(ctx context.Context, roster *event.Value[nodesByID]) error {
+// keepObjects is healthy once all the objects exist, and repairs them from then on.
+func (a *agent) keepObjects(ctx context.Context, roster *event.Value[nodesByID]) error {
 	var versions []string
 	for leases := false; ; {
 		changed := roster.Get().needLeases() != leases || versions == nil
 		leases = roster.Get().needLeases()
-		objects := builtins(leases)
+		objects := objectsOf(leases)
 		if changed {
 			versions = make([]string, len(objects))
 		}
