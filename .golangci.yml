@@ -122,6 +122,6 @@ linters:
           deny:
             - {pkg: go.etcd.io/etcd/server, desc: etcd runs as a process of its own}
         kubernetes-programs:
-          files: [$all, "!**/cmd/metropolis/*.go"]
+          files: [$all, "!**/cmd/metropolis/*.go", "!**/build/mkflags/*.go"]
           deny:
             - {pkg: k8s.io/kubernetes/cmd, desc: it would make this package take minutes to build and test}

@@ -15,7 +15,7 @@ POD_PROGRAMS := github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2 
 # These packages all start at once, and their tests take turns: see metropolis/test/internal/runner.
 STORIES := e2e workloads daytwo faults conformance
 
-.PHONY: build image bundle dist up test test-unit test-cluster test-vm test-long conformance faults serving bench generate lint promises install clean deps help
+.PHONY: build image bundle dist up test test-unit test-cluster test-vm test-outside test-long conformance faults serving bench generate lint promises install clean deps help
 .PHONY: metroctl share programs rootfs kubectl cluster-tools conformance-tools
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
@@ -57,6 +57,11 @@ test-vm: image kubectl ## Run the tests that boot the image in QEMU; ARGS= goes 
 	@build/install-deps ovmf qemu-system-x86
 	build/unit-tests -count 1 -timeout 120m ./metropolis/test/vm $(ARGS)
 
+test-outside: deps build kubectl conformance-tools ## Run critest, Traefik and PostgreSQL; ARGS= goes to go test
+	@build/install-deps jq
+	build/outside-tools
+	build/unit-tests -v -count 1 -timeout 60m ./metropolis/test/outside $(ARGS)
+
 test-long: deps ## Run the long tests, for hours; PARTS= picks some of those that build/test-long lists
 	build/test-long $(PARTS)
 
@@ -79,7 +84,8 @@ bench: image kubectl ## Measure Metropolis beside its baselines, into out/bench;
 	@mkdir -p out/bench
 	build/unit-tests -v -count 1 -timeout 0 ./metropolis/test/bench -results "$$PWD/out/bench" $(ARGS)
 
-generate: out/tools/buf metroctl ## Format the protos, and generate their Go and the reference
+generate: out/tools/buf metroctl ## Format the protos, and generate their Go, the table of flags and the reference
+	$(GO) run ./build/mkflags >out/flags.txt && cp out/flags.txt metropolis/internal/config/
 	$(METROCTL) manual markdown >docs/reference/metroctl.md
 	$(GO) run ./metropolis/internal/config/mkreference >docs/reference/settings.md
 	$(GO) build -o out/tools/ ./build/protoc-gen-reference
@@ -120,7 +126,7 @@ share: metroctl
 	build/share
 
 rootfs: programs
-	$(GO) build -o out/tools/ ./build/rootfs ./metropolis/internal/system/bundle/mkbundle
+	$(GO) build -o out/tools/ ./metropolis/internal/system/rootfs ./metropolis/internal/system/bundle/mkbundle
 	out/tools/mkbundle release out/programs/metropolis $(VERSION) $(SOURCE_DATE_EPOCH) >out/release.json
 	out/tools/rootfs
 

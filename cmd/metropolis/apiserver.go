@@ -78,7 +78,7 @@ func serveAPI(ctx context.Context, o options.CompletedOptions) error {
 	if err != nil {
 		return err
 	}
-	if err := node.ExtendAPIServer(aggregator.GenericAPIServer); err != nil {
+	if err := node.ExtendAPIServer(aggregator.GenericAPIServer, config.KubeAPIs.ControlPlane.VersionedInformers); err != nil {
 		return err
 	}
 	prepared, err := aggregator.PrepareRun()

@@ -118,17 +118,18 @@ func newSetSettingsCommand(env *environment) *cobra.Command {
 }
 
 func (c *settingsChange) set(ctx context.Context, s *session, path string) error {
-	edit, err := config.LoadEdit(path)
-	if err != nil {
-		return err
-	}
 	reading, cancel := s.env.limit(ctx, queryTimeout)
 	defer cancel()
 	cluster, err := s.cluster(reading)
 	if err != nil {
 		return err
 	}
-	current, settings := cluster.GetSettings(), edit.Settings
+	current := cluster.GetSettings()
+	edit, err := config.LoadEdit(path, current)
+	if err != nil {
+		return err
+	}
+	settings := edit.Settings
 	if hasUnknown(current.ProtoReflect()) {
 		return errors.New("the cluster has settings that this metroctl does not know, and would erase: use the metroctl of the cluster's release")
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
@@ -20,8 +19,10 @@ func newImageCommand(env *environment) *cobra.Command {
 	load := &cobra.Command{
 		Use:   "load FILE [NODE...]",
 		Short: "Copy the images of a Docker or OCI archive to workers, by default to all",
-		Long:  "The archive may be compressed with gzip or zstd. Its images stay until they are replaced or removed.",
-		Args:  arguments(1, unlimited),
+		Long: "FILE is a tar archive, plain or compressed with gzip or zstd, the directory of an OCI layout, or - for standard input.\n" +
+			"Its images stay until they are replaced or removed. With no NODE, they also reach workers that join or return later.",
+		Example: "  docker save app:1 | metroctl image load -",
+		Args:    arguments(1, unlimited),
 		RunE: env.withSession(0, func(ctx context.Context, s *session, args []string) error {
 			return s.loadImages(ctx, args[0], name, args[1:])
 		}),
@@ -42,28 +43,6 @@ func newImageCommand(env *environment) *cobra.Command {
 	return group("image", "Manage the container images on workers", load, list, remove)
 }
 
-func (s *session) loadImages(ctx context.Context, path, name string, nodes []string) error {
-	info, err := os.Stat(path)
-	if err != nil {
-		return err
-	}
-	if !info.Mode().IsRegular() {
-		return fmt.Errorf("%s is not a plain file; give a tar archive, such as `docker save -o FILE` writes", path)
-	}
-	targets, err := s.selectWorkers(ctx, nodes)
-	if err != nil {
-		return err
-	}
-	var loaded []string
-	for target := range targets.pending() {
-		var names []string
-		if names, target.err = s.loadImage(ctx, target.node, path, name); target.err == nil {
-			loaded = names
-		}
-	}
-	return s.env.report(targets, "holds "+strings.Join(loaded, ", "))
-}
-
 // selectWorkers looks up names, or if there are none, lists all workers.
 func (s *session) selectWorkers(ctx context.Context, names []string) (outcomes, error) {
 	ctx, cancel := s.env.limit(ctx, queryTimeout)
@@ -82,36 +61,6 @@ func (s *session) selectWorkers(ctx context.Context, names []string) (outcomes, 
 		err = errors.New("the cluster has no KubernetesWorker to hold images")
 	}
 	return workers, err
-}
-
-func (s *session) loadImage(ctx context.Context, target *pb.Node, path, name string) ([]string, error) {
-	if dead(target) {
-		return nil, errors.New("its heartbeats have stopped; load the file again when it is back")
-	}
-	archive, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = archive.Close() }()
-	node, err := client.DialNode(s.creds, target.GetStatus().GetExternalAddress(), target.GetId())
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = node.Close() }()
-	stream, err := node.LoadImage(ctx)
-	if err != nil {
-		return nil, err
-	}
-	err = s.env.upload(archive, "Sending to "+target.GetName(), func(data []byte) error {
-		return stream.Send(&pb.LoadImageRequest{Name: name, Data: data})
-	})
-	if err != nil {
-		return nil, err
-	}
-	defer s.env.clearProgress()
-	s.env.progressf("Unpacking on %s", target.GetName())
-	reply, err := stream.CloseAndRecv()
-	return reply.GetNames(), err
 }
 
 func listImages(ctx context.Context, s *session, names []string) error {
@@ -161,6 +110,11 @@ func (s *session) removeImages(ctx context.Context, names, nodes []string) error
 		s.env.warnf("no worker that answers holds %s; see `metroctl image list`", someOf(names))
 	} else if err := s.env.confirm(ctx, fmt.Sprintf("This removes %s. An image that no registry has must be loaded again before a pod can use it.", someOf(held))); err != nil {
 		return err
+	}
+	if len(nodes) == 0 {
+		if err := s.updateSharedImages(ctx, &pb.UpdateSharedImagesRequest{Remove: names}); err != nil {
+			return err
+		}
 	}
 	remove(false)
 	return s.env.report(workers, "does not hold "+strings.Join(names, ", "))

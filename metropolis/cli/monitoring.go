@@ -10,7 +10,7 @@ import (
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
-	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/metrics/targets"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -111,7 +111,7 @@ func (e *exporter) writeCredentials(ctx context.Context) error {
 	return e.dir.WriteCredentials(e.creds)
 }
 
-func (e *exporter) targets(ctx context.Context) ([]targetGroup, error) {
+func (e *exporter) targets(ctx context.Context) ([]targets.Group, error) {
 	ctx, cancel := e.env.limit(ctx, queryTimeout)
 	defer cancel()
 	cluster, err := e.cluster(ctx)
@@ -119,49 +119,5 @@ func (e *exporter) targets(ctx context.Context) ([]targetGroup, error) {
 		return nil, err
 	}
 	nodes, err := e.api.AllNodes(ctx)
-	return targetGroups(cluster.GetSettings(), nodes), err
-}
-
-// targetGroup is an entry of a file for Prometheus' file_sd_configs.
-type targetGroup struct {
-	Targets []string          `json:"targets"`
-	Labels  map[string]string `json:"labels"`
-}
-
-// targetGroups goes by what each node should run, so that what does not is a target that is down.
-func targetGroups(settings *pb.ClusterSettings, nodes []*pb.Node) []targetGroup {
-	groups := []targetGroup{}
-	for _, node := range nodes {
-		address := node.GetStatus().GetExternalAddress()
-		if node.GetState() != pb.NodeState_NODE_STATE_UP || address == "" {
-			continue
-		}
-		add := func(job, path string) {
-			groups = append(groups, targetGroup{
-				Targets: []string{ports.On(address, ports.Metrics)},
-				Labels:  map[string]string{"cluster": settings.GetName(), "instance": node.GetName(), "job": job, "__metrics_path__": path},
-			})
-		}
-		add("metropolis", "/metrics")
-		for _, component := range components(settings, node) {
-			add(component, "/metrics/"+component)
-		}
-	}
-	return groups
-}
-
-func components(settings *pb.ClusterSettings, node *pb.Node) (names []string) {
-	if holds(node, consensusMember) {
-		names = append(names, "etcd")
-	}
-	if holds(node, kubernetesController) {
-		names = append(names, "apiserver", "controller-manager", "scheduler")
-	}
-	if holds(node, kubernetesWorker) {
-		names = append(names, "kubelet", "cadvisor")
-		if !settings.GetBuiltins().GetDisableKubeProxy() {
-			names = append(names, "kube-proxy")
-		}
-	}
-	return names
+	return targets.Of(cluster.GetSettings(), nodes), err
 }

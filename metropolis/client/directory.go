@@ -69,7 +69,9 @@ func (c *Client) EditDirectory(edit func(*Directory)) {
 	defer c.mu.Unlock()
 	d := c.directory
 	edit(&d)
-	d.Epoch = c.curators.raiseEpoch(d.Epoch)
+	if c.curators != nil { // A program may have made a Client around a connection of its own.
+		d.Epoch = c.curators.raiseEpoch(d.Epoch)
+	}
 	d.Endpoints = slices.Compact(slices.Sorted(slices.Values(d.Endpoints)))
 	if len(d.Deleted) == 0 {
 		d.Deleted = nil

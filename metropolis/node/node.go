@@ -35,6 +35,7 @@ import (
 	"metropolis.local/metropolis/internal/control/consensus"
 	"metropolis.local/metropolis/internal/control/snapshots"
 	"metropolis.local/metropolis/internal/metrics"
+	"metropolis.local/metropolis/internal/metrics/targets"
 	"metropolis.local/metropolis/internal/network/mesh"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/system/bundle"
@@ -122,6 +123,7 @@ func (n *node) boot(ctx context.Context) error {
 	if n.updater.Slots, err = pid1.Current().Slots(); err != nil {
 		return supervisor.Fatal(err)
 	}
+	n.peers = &mesh.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
 	n.enrolled.Set(n.uplink)
 	if err := supervisor.Start(ctx, "watch", n.uplink.Watch).Ready(ctx); err != nil {
 		return err
@@ -133,7 +135,6 @@ func (n *node) boot(ctx context.Context) error {
 	metrics := supervisor.Start(ctx, "metrics", n.metrics)
 	supervisor.Start(ctx, "status", n.uplink.Report)
 	supervisor.Start(ctx, "operation", supervisor.While(&n.uplink.Assignment, n.orderedDown, n.obey))
-	n.peers = &mesh.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
 	if err := supervisor.Start(ctx, "peers", n.uplink.UntilDeleted(n.peers.Run)).Ready(ctx); err != nil {
 		return err
 	}
@@ -183,6 +184,7 @@ func (n *node) mgmt(ctx context.Context) error {
 		Settings:        func() *pb.ClusterSettings { return n.uplink.Assignment.Get().GetWatched().GetSettings() },
 		UpdateAddresses: n.uplink.UpdateAddresses,
 		Images:          roleserver.Images{},
+		IsPeer:          func(id string) bool { return n.peers.Peers.Get()[id] != nil },
 		Etcd:            n.etcdMonitor.Read,
 		Rollback:        n.updater.Rollback,
 
@@ -193,6 +195,9 @@ func (n *node) mgmt(ctx context.Context) error {
 
 func (n *node) metrics(ctx context.Context) error {
 	server := &metrics.Server{Credentials: n.credentials, Authorize: n.uplink.Authorize, Tree: n.tree, Status: n.status}
+	server.Targets = func() []targets.Group {
+		return targets.Of(n.uplink.Assignment.Get().GetWatched().GetSettings(), targets.Known(n.peers.Peers.Get(), n.uplink.Backends.Get()))
+	}
 	return server.Run(ctx)
 }
 

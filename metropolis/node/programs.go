@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"k8s.io/apiserver/pkg/server"
+	"k8s.io/client-go/informers"
 
 	"metropolis.local/metropolis/internal/control/consensus"
 	"metropolis.local/metropolis/internal/kubernetes/apiserver"
@@ -21,7 +22,9 @@ func PrepareProcess() { credentials.ReloadPromptly() }
 func ConfigureAPIServer(c *server.Config) { c.AdmissionControl = apiserver.Exempt(c.AdmissionControl) }
 
 // ExtendAPIServer must be called on the node's apiserver before that serves.
-func ExtendAPIServer(s *server.GenericAPIServer) error { return apiserver.Extend(s) }
+func ExtendAPIServer(s *server.GenericAPIServer, caches informers.SharedInformerFactory) error {
+	return apiserver.Extend(s, caches)
+}
 
 // Main runs the node's own program of that name, and returns its exit status. Under any other name
 // it is init, which refuses to run unless it is PID 1.

@@ -44,12 +44,23 @@ var clusterFile = []setting{
 		builtin("volumes", "disable_volumes", "node-local volumes"),
 		builtin("networkPolicy", "disable_network_policy", "NetworkPolicy, which needs `podNetwork`"),
 		builtin("loadBalancer", "disable_load_balancer", "LoadBalancer Services"),
+		builtin("metrics", "disable_metrics", "the metrics API"),
+	}},
+	{key: "dns", within: []setting{
+		{key: "forward", within: []setting{
+			{key: "domain", format: domainName{}, meaning: "Required: a domain whose names pods [look up elsewhere](../workloads.md#dns). `.` replaces the nodes' name servers."},
+			{key: "servers", meaning: fmt.Sprintf("Up to %d addresses of its name servers, each with a port if that is not 53.", maxForwardServers)},
+		}},
+		{key: "hosts", within: []setting{
+			{key: "name", format: domainName{}, meaning: "Required: a name that pods' name server answers for itself."},
+			{key: "addresses", meaning: fmt.Sprintf("Up to %d addresses of it.", maxHostAddresses)},
+		}},
 	}},
 	{key: "loadBalancer", field: "load_balancer", within: []setting{
 		{key: "pools", meaning: "Free addresses on the nodes' network for [LoadBalancer Services](../network.md#services): CIDRs, or ranges with a hyphen."},
 	}},
 	{key: "registries", within: []setting{
-		{key: "host", meaning: "Required: a registry as images name it, or a mirror as its URL names it, with the port if there is one."},
+		{key: "host", meaning: "Required: a registry as images name it, or a mirror as its URL names it, with the port if there is one. `\"*\"` gives mirrors to every registry that has none."},
 		{key: "mirrors", meaning: "URLs to try in order, before the host itself."},
 		{key: "ca", format: certificates{}, meaning: "The text of PEM certificates to trust for this host, beside the public ones."},
 		{key: "username", field: "login.username", format: freeText{}, meaning: "The login at this host, for pods that bring no pull secret for the image."},

@@ -40,14 +40,19 @@ func Load(path string) (*pb.ClusterSettings, error) {
 	return Parse(path, data)
 }
 
-// Parse reads a cluster file from data. Errors call it fileName.
+// Parse reads the file of a new cluster from data. Errors call it fileName.
 func Parse(fileName string, data []byte) (*pb.ClusterSettings, error) {
+	return parse(fileName, data, nil)
+}
+
+// parse reads a file that is to replace the settings from.
+func parse(fileName string, data []byte, from *pb.ClusterSettings) (*pb.ClusterSettings, error) {
 	s := Default()
 	doc, err := decode(fileName, data, shapeOf(clusterFile, s.ProtoReflect()))
 	if err != nil {
 		return nil, err
 	}
-	err = Validate(tidy(s))
+	err = cmp.Or(Validate(tidy(s)), CheckNewFlags(from, s))
 	if bad, ok := errors.AsType[*settingError](err); ok {
 		return nil, doc.locate(bad, bad.keys...)
 	}

@@ -119,7 +119,7 @@ func TestMistakes(t *testing.T) {
 		{"api:\n  name: [a]", `2: unknown key "api.name"; did you mean "names"?`},
 		{"etcd:\nquota: 1Gi", `2: unknown key "quota"; quota belongs under etcd`},
 		{"api:\n  etcd: {}", `2: unknown key "api.etcd"; etcd belongs at the top level`},
-		{"colour: red", `1: unknown key "colour"; the keys here are api, builtins, certificates, etcd, extraArgs, `},
+		{"colour: red", `1: unknown key "colour"; the keys here are api, builtins, certificates, dns, etcd, extraArgs, `},
 		{`"\e[2J": x`, `1: unknown key "\x1b[2J"`},
 		{"name: a\n\nname: b", "3: name is repeated; it is already on line 1"},
 		{"etcd: {quota: 1Gi, quota: 2Gi}", "1: etcd.quota is repeated"},

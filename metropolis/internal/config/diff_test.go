@@ -30,7 +30,7 @@ func TestDiffSaysWhatIsDropped(t *testing.T) {
 		{"snapshots: {keep: 3}", "", "[{snapshots.keep [3] [24] true}]"},
 		{"builtins: {volumes: false}", "", "[{builtins.volumes [false] [true] true}]"},
 		{"api: {names: [a]}", "api: {names: [b, a]}", "[{api.names [a] [b a] false}]"},
-		{"extraArgs: {kubelet: [--a=1, --b=1]}", "extraArgs: {kubelet: [--b=1]}", "[{extraArgs.kubelet [--a=1 --b=1] [--b=1] true}]"},
+		{"extraArgs: {kubelet: [--v=1, --max-pods=9]}", "extraArgs: {kubelet: [--max-pods=9]}", "[{extraArgs.kubelet [--v=1 --max-pods=9] [--max-pods=9] true}]"},
 		{fmt.Sprintf(login, "secret"), fmt.Sprintf(login, hiddenPassword), "[]"},
 		{fmt.Sprintf(login, "secret"), fmt.Sprintf(login, "other"), "[{registries[r.test].password [(hidden)] [(from the file)] false}]"},
 		{fmt.Sprintf(login, "secret"), "",
@@ -73,7 +73,7 @@ func TestOnlyAnEditOfStaleSettingsConflicts(t *testing.T) {
 		if err := os.WriteFile(path, []byte(c.file), 0o600); err != nil {
 			t.Fatal(err)
 		}
-		if edit, err := LoadEdit(path); err != nil || edit.Conflicts(c.current) != c.want {
+		if edit, err := LoadEdit(path, c.current); err != nil || edit.Conflicts(c.current) != c.want {
 			t.Errorf("%s: want a conflict to be %t, with the error %v", c.name, c.want, err)
 		}
 	}

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strconv"
@@ -27,6 +28,13 @@ type lowerCase struct{ plainText }
 
 func (l lowerCase) parse(text string) (protoreflect.Value, error) {
 	return l.plainText.parse(strings.ToLower(text))
+}
+
+// domainName may end in the dot that zone files have.
+type domainName struct{ lowerCase }
+
+func (d domainName) parse(text string) (protoreflect.Value, error) {
+	return d.lowerCase.parse(cmp.Or(strings.TrimSuffix(text, "."), text))
 }
 
 // freeText is always printed in quotes. The encoder's own choice of when to quote does not always read back.

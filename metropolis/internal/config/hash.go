@@ -34,13 +34,13 @@ type Edit struct {
 	base string
 }
 
-// LoadEdit is Load for a file that may have a HashComment.
-func LoadEdit(path string) (Edit, error) {
+// LoadEdit is Load for a file that is to replace current, and may have a HashComment.
+func LoadEdit(path string, current *pb.ClusterSettings) (Edit, error) {
 	data, err := readFile(path)
 	if err != nil {
 		return Edit{}, err
 	}
-	settings, err := Parse(path, data)
+	settings, err := parse(path, data, current)
 	if err != nil {
 		return Edit{}, err
 	}

@@ -17,6 +17,8 @@ const (
 	maxLinks = 32
 	// MaxNameservers is as many as resolvers and the kubelet read.
 	MaxNameservers = 3
+	// MaxSearchDomains is as many as older resolvers read.
+	MaxSearchDomains = 6
 	// MaxTimeServers bounds the servers that are asked at each poll.
 	MaxTimeServers = 8
 	// MinMTU leaves room for pods' packets inside WireGuard's.
@@ -31,6 +33,7 @@ var linkName = regexp.MustCompile(`^[A-Za-z0-9][-A-Za-z0-9_.]{0,14}$`)
 func ValidateNetwork(n *storedv1.Network) error {
 	if err := cmp.Or(
 		checkList("network.nameservers", n.GetNameservers(), MaxNameservers, checkNameserver),
+		checkList("network.search", n.GetSearch(), MaxSearchDomains, func(name string) error { return checkDNSName(SearchDomain(name)) }),
 		checkList("network.timeServers", n.GetTimeServers(), MaxTimeServers, checkTimeServer),
 		checkList("network.links", n.GetLinks(), maxLinks, checkLink),
 	); err != nil {

@@ -51,6 +51,7 @@ func parametersFile(p *storedv1.Parameters) mapping {
 		}),
 		"network": mapping{
 			"nameservers": texts(&p.Network.Nameservers),
+			"search":      texts(&p.Network.Search),
 			"timeServers": texts(&p.Network.TimeServers),
 			"links": list(func() shape {
 				l := &storedv1.Link{}
@@ -109,6 +110,7 @@ func RenderParameters(p *storedv1.Parameters) ([]byte, error) {
 	var network, file sparse
 	network.add("links", links, links != nil)
 	network.add("nameservers", p.GetNetwork().GetNameservers(), len(p.GetNetwork().GetNameservers()) > 0)
+	network.add("search", p.GetNetwork().GetSearch(), len(p.GetNetwork().GetSearch()) > 0)
 	network.add("timeServers", p.GetNetwork().GetTimeServers(), len(p.GetNetwork().GetTimeServers()) > 0)
 	file.text("name", p.GetName())
 	file.add("network", network.MapSlice, true)

@@ -23,7 +23,9 @@ func promised(t *testing.T, name string) []byte {
 }
 
 func TestTheClusterFileMeansWhatWasPromised(t *testing.T) {
-	for file, meaning := range map[string]string{string(promised(t, "cluster.yaml")): "cluster.json", "name: metropolis": "defaults.json"} {
+	for file, meaning := range map[string]string{
+		string(promised(t, "cluster.yaml")): "cluster.json", string(promised(t, "dns.yaml")): "dns.json", "name: metropolis": "defaults.json",
+	} {
 		want := &pb.ClusterSettings{}
 		if err := protojson.Unmarshal(promised(t, meaning), want); err != nil {
 			t.Fatal(err)
@@ -34,7 +36,7 @@ func TestTheClusterFileMeansWhatWasPromised(t *testing.T) {
 
 func TestEveryKeyIsPromised(t *testing.T) {
 	var file any
-	err := yaml.Unmarshal(promised(t, "cluster.yaml"), &file)
+	err := yaml.Unmarshal(append(promised(t, "cluster.yaml"), promised(t, "dns.yaml")...), &file)
 	rows := regexp.MustCompile("(?m)^\\| `([^`]+)` \\|").FindAllStringSubmatch(Reference(), -1)
 	if err != nil || len(rows) == 0 {
 		t.Fatalf("the reference has %d keys: %v", len(rows), err)

@@ -25,8 +25,12 @@ func ReadByController(s *pb.ClusterSettings) *pb.ClusterSettings {
 
 // ReadByWorker is the Part that a worker's services are given.
 func ReadByWorker(s *pb.ClusterSettings) *pb.ClusterSettings {
+	builtins := &pb.ClusterSettings_Builtins{}
+	proto.Merge(builtins, s.GetBuiltins())
+	builtins.DisableMetrics = false
 	return &pb.ClusterSettings{
-		Network: s.GetNetwork(), Builtins: s.GetBuiltins(), Registries: s.GetRegistries(), Proxy: s.GetProxy(),
+		Network: s.GetNetwork(), Builtins: builtins, Registries: s.GetRegistries(), Proxy: s.GetProxy(), Dns: s.GetDns(),
+		Api:       &pb.ClusterSettings_API{Address: s.GetApi().GetAddress()},
 		ExtraArgs: &pb.ClusterSettings_ExtraArgs{Kubelet: s.GetExtraArgs().GetKubelet(), KubeProxy: s.GetExtraArgs().GetKubeProxy()},
 	}
 }

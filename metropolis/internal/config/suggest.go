@@ -9,12 +9,7 @@ import (
 
 // suggest says what may have been meant by name, which m does not allow.
 func (d *document) suggest(m mapping, name string) string {
-	best, bestDistance := "", 3
-	for _, key := range slices.Sorted(maps.Keys(m)) {
-		if n := distance(strings.ToLower(name), strings.ToLower(key)); n < bestDistance {
-			best, bestDistance = key, n
-		}
-	}
+	best, bestDistance := nearest(slices.Sorted(maps.Keys(m)), name)
 	parent, misplaced := d.root.parentOf(name)
 	switch {
 	case bestDistance == 1 || best != "" && !misplaced:
@@ -25,6 +20,20 @@ func (d *document) suggest(m mapping, name string) string {
 		return fmt.Sprintf("%s belongs under %s, indented", name, parent)
 	}
 	return "the keys here are " + m.keys()
+}
+
+// nearest returns the first of the closest candidates, if any is within two edits of name.
+func nearest(candidates []string, name string) (best string, edits int) {
+	edits = 3
+	for _, candidate := range candidates {
+		if max(len(name)-len(candidate), len(candidate)-len(name)) >= edits {
+			continue
+		}
+		if n := distance(strings.ToLower(name), strings.ToLower(candidate)); n < edits {
+			best, edits = candidate, n
+		}
+	}
+	return best, edits
 }
 
 // parentOf returns the full name of the mapping within m that allows name.

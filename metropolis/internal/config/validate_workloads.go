@@ -8,8 +8,6 @@ import (
 	"net"
 	"net/netip"
 	"net/url"
-	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"unicode"
@@ -22,8 +20,6 @@ import (
 // maxSettingsBytes leaves room for several generations of the settings in one record of etcd.
 const maxSettingsBytes = 128 << 10
 
-var flagPattern = regexp.MustCompile(`^--([a-z][-a-z0-9_]*)(=.*)?$`)
-
 func checkWorkloads(s *pb.ClusterSettings, pods, services netip.Prefix) error {
 	if size := proto.Size(s); size > maxSettingsBytes {
 		return at("registries", fmt.Errorf("the settings take %d bytes, and the limit is %s", size, formatSize(maxSettingsBytes)))
@@ -33,6 +29,7 @@ func checkWorkloads(s *pb.ClusterSettings, pods, services netip.Prefix) error {
 	}
 	return cmp.Or(
 		checkPools(s, pods, services),
+		checkDNS(s),
 		checkRegistries(s.GetRegistries()),
 		checkProxy(s.GetProxy()),
 		checkExtraArgs(s.GetExtraArgs()),
@@ -86,6 +83,9 @@ func checkPools(s *pb.ClusterSettings, pods, services netip.Prefix) error {
 	})
 }
 
+// AnyRegistry is the host that stands for every registry without mirrors of its own.
+const AnyRegistry = "*"
+
 func checkRegistries(registries []*pb.ClusterSettings_Registry) error {
 	seen := map[string]bool{}
 	for i, r := range registries {
@@ -99,7 +99,14 @@ func checkRegistries(registries []*pb.ClusterSettings_Registry) error {
 			return at(key+".ca", errors.New("it holds no certificate; give the text of a PEM file, not its name"))
 		}
 		seen[r.GetHost()] = true
-		err := cmp.Or(at(key+".host", checkHost(r.GetHost())), checkEach(key+".mirrors", r.GetMirrors(), checkURL), checkLogin(key, r.GetLogin()))
+		badHost := checkHost(r.GetHost())
+		if r.GetHost() == AnyRegistry {
+			badHost = nil
+			if r.GetLogin() != nil || r.GetCa() != "" {
+				return at(key, errors.New(`"*" takes only mirrors; give a login or a CA in an entry for the mirror's own host`))
+			}
+		}
+		err := cmp.Or(at(key+".host", badHost), checkEach(key+".mirrors", r.GetMirrors(), checkURL), checkLogin(key, r.GetLogin()))
 		if err != nil {
 			return err
 		}
@@ -163,40 +170,4 @@ func checkProxy(p *pb.ClusterSettings_Proxy) error {
 			}
 			return checkHost(strings.TrimPrefix(value, "."))
 		}))
-}
-
-func checkExtraArgs(extra *pb.ClusterSettings_ExtraArgs) error {
-	for _, component := range []struct {
-		key  string
-		args []string
-	}{
-		{"apiserver", extra.GetApiserver()}, {"controllerManager", extra.GetControllerManager()}, {"scheduler", extra.GetScheduler()},
-		{"kubelet", extra.GetKubelet()}, {"kubeProxy", extra.GetKubeProxy()},
-	} {
-		err := checkEach("extraArgs."+component.key, component.args, func(arg string) error {
-			match := flagPattern.FindStringSubmatch(arg)
-			if match == nil || strings.ContainsFunc(arg, unicode.IsControl) {
-				return fmt.Errorf("%s is not a flag such as --v=2", quote(arg))
-			}
-			if name := strings.ReplaceAll(match[1], "_", "-"); slices.Contains(reservedFlags(), name) {
-				return fmt.Errorf("--%s is Metropolis's own to set", name)
-			}
-			return nil
-		})
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// reservedFlags are those with which a component could look healthy, and yet have lost its
-// cluster's data, its identity, its guard or its pods.
-func reservedFlags() []string {
-	return []string{
-		"config", "kubeconfig", "hostname-override", "node-ip", "advertise-address", "secure-port",
-		"etcd-servers", "etcd-servers-overrides", "etcd-prefix", "service-cluster-ip-range", "cluster-cidr", "cluster-domain",
-		"client-ca-file", "tls-cert-file", "tls-private-key-file", "authorization-config", "authorization-mode", "admission-control-config-file",
-		"root-dir", "container-runtime-endpoint", "cgroup-driver", "cgroup-root", "cgroups-per-qos", "allocate-node-cidrs",
-	}
 }

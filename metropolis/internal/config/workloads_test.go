@@ -55,34 +55,49 @@ func TestWorkloadSettingsRoundTrip(t *testing.T) {
 		for range 1 + random.IntN(8) {
 			text = append(text, marks[random.IntN(len(marks))])
 		}
-		s.Proxy.Login.Password, s.ExtraArgs.Scheduler = string(text), []string{"--x=" + string(text)}
+		s.Proxy.Login.Password, s.ExtraArgs.Scheduler = string(text), []string{"--vmodule=" + string(text)}
 		mustRoundTrip(t, s)
 	}
 }
 
 func TestWorkloadMistakes(t *testing.T) {
 	for file, want := range map[string]string{
-		"builtins: {dns: off}":                                `builtins.dns: "off" is neither true nor false`,
-		"builtins: {podNetwork: false}":                       "set builtins.networkPolicy to false too",
-		"loadBalancer: {pools: [192.0.2.9-192.0.2.1]}":        "ends before it starts",
-		"loadBalancer: {pools: [192.0.2.9]}":                  "is not a pool",
-		"loadBalancer: {pools: [10.0.0.0/8]}":                 "overlaps network.podCIDR",
-		"loadBalancer: {pools: [126.0.0.1-128.0.0.1]}":        "overlaps the loopback addresses",
-		"loadBalancer: {pools: [192.0.2.0/24, 192.0.2.8/32]}": "pools[1]: 192.0.2.8/32 overlaps the pool 192.0.2.0/24",
-		"registries: [{mirrors: []}]":                         "registries[0]: it needs a host",
-		"registries: [{host: a}, {host: a}]":                  "a is listed twice",
-		"registries: [{host: ../a}]":                          "is not a host",
-		"registries: [{host: 'https://a'}]":                   "is not a host",
-		"registries: [{host: a, mirrors: [b]}]":               "is not a URL",
-		"registries: [{host: a, ca: ca.pem}]":                 "holds no certificate",
-		"registries: [{host: a, password: hunter2}]":          "needs a username",
-		"proxy: {url: 'http://me:hunter2@a'}":                 "must not hold a login",
-		"proxy: {except: [a]}":                                "it needs a url",
-		"proxy: {url: 'http://a', except: ['a,b']}":           "is not a host",
-		"extraArgs: {kubelet: [--v 2]}":                       "is not a flag",
-		"extraArgs: {apiserver: [--etcd_prefix=/x]}":          "--etcd-prefix is Metropolis's own",
-		"proxy: {password: *hunter2}":                         "put it in quotes",
-		"proxy: {password: !hunter2 x}":                       "put it in quotes",
+		"builtins: {dns: off}":                                                                            `builtins.dns: "off" is neither true nor false`,
+		"builtins: {podNetwork: false}":                                                                   "set builtins.networkPolicy to false too",
+		"loadBalancer: {pools: [192.0.2.9-192.0.2.1]}":                                                    "ends before it starts",
+		"loadBalancer: {pools: [192.0.2.9]}":                                                              "is not a pool",
+		"loadBalancer: {pools: [10.0.0.0/8]}":                                                             "overlaps network.podCIDR",
+		"loadBalancer: {pools: [126.0.0.1-128.0.0.1]}":                                                    "overlaps the loopback addresses",
+		"loadBalancer: {pools: [192.0.2.0/24, 192.0.2.8/32]}":                                             "pools[1]: 192.0.2.8/32 overlaps the pool 192.0.2.0/24",
+		"registries: [{mirrors: []}]":                                                                     "registries[0]: it needs a host",
+		"registries: [{host: a}, {host: a}]":                                                              "a is listed twice",
+		"registries: [{host: ../a}]":                                                                      "is not a host",
+		"registries: [{host: 'https://a'}]":                                                               "is not a host",
+		"registries: [{host: a, mirrors: [b]}]":                                                           "is not a URL",
+		"registries: [{host: a, ca: ca.pem}]":                                                             "holds no certificate",
+		"registries: [{host: a, password: hunter2}]":                                                      "needs a username",
+		"proxy: {url: 'http://me:hunter2@a'}":                                                             "must not hold a login",
+		"proxy: {except: [a]}":                                                                            "it needs a url",
+		"proxy: {url: 'http://a', except: ['a,b']}":                                                       "is not a host",
+		"extraArgs: {kubelet: [--max-podz=3]}":                                                            "kubelet has no flag --max-podz; did you mean --max-pods?",
+		"extraArgs: {scheduler: [--max-pods=3]}":                                                          "kube-scheduler has no flag --max-pods",
+		"extraArgs: {kubelet: [--max_pods=254]}":                                                          "more than the 253 addresses",
+		"extraArgs: {kubelet: [--max-pods=many]}":                                                         "a value of type int",
+		"extraArgs: {kubelet: [--max-pods]}":                                                              "needs a value",
+		"extraArgs: {apiserver: [--event-ttl=5]}":                                                         "a value of type duration",
+		"extraArgs: {apiserver: [--feature-gates=AllBetta=true]}":                                         "did you mean AllBeta?",
+		"extraArgs: {apiserver: [--feature-gates=AllBeta]}":                                               "needs =true or =false",
+		`registries: [{host: "*", username: a, password: b}]`:                                             "takes only mirrors",
+		"dns: {forward: [{domain: corp.example.com}]}":                                                    "dns.forward[0].servers: it needs at least one",
+		"dns: {forward: [{domain: a.test, servers: [ns.a.test]}]}":                                        "is not an address",
+		"dns: {forward: [{domain: ., servers: [10.224.0.10]}]}":                                           "the cluster's own name server",
+		"dns: {hosts: [{name: a.svc.cluster.local, addresses: [192.0.2.1]}]}":                             "lies in network.domain",
+		"dns: {hosts: [{name: a.test, addresses: [192.0.2.1]}, {name: A.test., addresses: [192.0.2.2]}]}": "a.test is listed twice",
+		"{builtins: {dns: False}, dns: {hosts: [{name: a.test, addresses: [192.0.2.1]}]}}":                "builtins.dns is false",
+		"extraArgs: {kubelet: [--v 2]}":                                                                   "is not a flag",
+		"extraArgs: {apiserver: [--etcd_prefix=/x]}":                                                      "--etcd-prefix is Metropolis's own",
+		"proxy: {password: *hunter2}":                                                                     "put it in quotes",
+		"proxy: {password: !hunter2 x}":                                                                   "put it in quotes",
 	} {
 		_, err := Parse("c.yaml", []byte(file))
 		if err == nil || !strings.HasPrefix(err.Error(), "c.yaml:1: ") || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "hunter2") {

@@ -2,8 +2,11 @@ package metrics
 
 import (
 	"context"
+	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
+	model "github.com/prometheus/client_model/go"
+	"google.golang.org/protobuf/proto"
 
 	"metropolis.local/pkg/supervisor"
 )
@@ -54,3 +57,29 @@ type collector func(Page)
 
 func (collector) Describe(chan<- *prometheus.Desc)           {}
 func (c collector) Collect(samples chan<- prometheus.Metric) { c(samples) }
+
+// FromLibraries is the metrics with this prefix that libraries keep in Prometheus' global registry.
+func FromLibraries(prefix string) Source {
+	return func(_ context.Context, page Page) {
+		families, _ := prometheus.DefaultGatherer.Gather() // It returns all that it could gather.
+		for _, family := range families {
+			if strings.HasPrefix(family.GetName(), prefix) {
+				for _, metric := range family.GetMetric() {
+					page <- gathered{prometheus.NewDesc(family.GetName(), family.GetHelp(), nil, nil), metric}
+				}
+			}
+		}
+	}
+}
+
+type gathered struct {
+	description *prometheus.Desc
+	metric      *model.Metric
+}
+
+func (g gathered) Desc() *prometheus.Desc { return g.description }
+
+func (g gathered) Write(to *model.Metric) error {
+	proto.Merge(to, g.metric)
+	return nil
+}

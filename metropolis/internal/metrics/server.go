@@ -2,6 +2,7 @@
 //
 //	/metrics        the host, the supervisor tree, its balancers, and each Source on offer in it
 //	/metrics/NAME   the Component of that name, passed on as it comes
+//	/targets        the pages of all nodes, for Prometheus' HTTP discovery
 //
 // Services take part through supervisor.Offer, so what a role shows comes and goes with the role.
 // Everything is read when it is asked for: between scrapes, nothing here runs. Any user who may read
@@ -13,6 +14,7 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/json"
 	"fmt"
 	"net"
 	"net/http"
@@ -24,6 +26,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc/status"
 
+	"metropolis.local/metropolis/internal/metrics/targets"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/trust/identity"
@@ -47,7 +50,8 @@ type Server struct {
 	Authorize   rpc.Authorizer
 	Tree        *supervisor.Tree
 	// Status returns the node's last known record, with its present status.
-	Status func() *pb.GetStatusResponse
+	Status  func() *pb.GetStatusResponse
+	Targets func() []targets.Group
 }
 
 // Run serves on every address until ctx ends.
@@ -70,6 +74,10 @@ func (s *Server) serve(ctx context.Context, listener net.Listener, mounts ...str
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, r *http.Request) { s.serveOwn(w, r, mounts, log) })
 	mux.HandleFunc("GET /metrics/{component}", s.serveComponent)
+	mux.HandleFunc("GET /targets", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(s.Targets()) // It fails only if the scraper has gone.
+	})
 
 	config := s.Credentials.ServerTLS()
 	config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, x509.NewCertPool()

@@ -20,3 +20,17 @@ const (
 	CuratorProxy = 7836
 	APIProxy     = 6445
 )
+
+// Kubernetes' components have upstream's ports for probes and metrics, on localhost only.
+const (
+	KubeletHealth     = 10248
+	KubeProxyMetrics  = 10249
+	KubeProxyHealth   = 10256
+	ControllerManager = 10257
+	Scheduler         = 10259
+)
+
+// OnLoopback lists the ports that a node calls on itself.
+func OnLoopback() []int {
+	return []int{CuratorProxy, APIProxy, APIServer, KubeletHealth, KubeProxyMetrics, KubeProxyHealth, ControllerManager, Scheduler}
+}

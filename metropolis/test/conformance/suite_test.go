@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"metropolis.local/metropolis/test/internal/cluster"
+	"metropolis.local/metropolis/test/internal/standin"
 )
 
 // shardSize keeps the names of a shard's tests within the length of one argument.
@@ -33,6 +34,7 @@ type suite struct {
 	began      string // starts the name of each file of this run, so that later runs sort later
 	env        []string
 	kubeconfig string
+	driverFlag string
 }
 
 func newSuite(t *testing.T, results string) *suite {
@@ -43,10 +45,12 @@ func newSuite(t *testing.T, results string) *suite {
 	results, err := filepath.Abs(results)
 	cluster.Must(t, err)
 	cluster.Must(t, os.MkdirAll(results, 0o755))
-	tools, err := filepath.Abs("../../../out/tools/conformance")
+	tools := standin.Tool(t, "")
+	driver, err := filepath.Abs("testdata/driver.yaml")
 	cluster.Must(t, err)
 	return &suite{
 		tools: tools, results: results, began: time.Now().UTC().Format("20060102-150405"),
+		driverFlag: "--storage.testdriver=" + driver,
 		// No proxy, and nothing that could lead to another cluster.
 		env: []string{"PATH=" + filepath.Dir(tools) + ":" + os.Getenv("PATH"), "HOME=" + t.TempDir()},
 	}
@@ -61,7 +65,7 @@ func (s *suite) command(program string, args ...string) *exec.Cmd {
 // list returns the names of all the suite's tests, sorted.
 func (s *suite) list(t *testing.T) []string {
 	t.Helper()
-	out, err := s.command("e2e.test", "--list-tests").CombinedOutput()
+	out, err := s.command("e2e.test", "--list-tests", s.driverFlag).CombinedOutput()
 	if err != nil {
 		t.Fatalf("listing the tests: %v: run `make conformance-tools`\n%s", err, out)
 	}
@@ -115,7 +119,7 @@ func (s *suite) runShard(t *testing.T, shard string, names []string, procs int, 
 	t.Logf("running %d tests, %d at a time; follow %s", len(names), procs, log.Name())
 	cmd := s.command("ginkgo", "--no-color", "--silence-skips", "-v", fmt.Sprint("--procs=", procs),
 		"--timeout="+left.String(), "--grace-period=5s", "--focus="+exactly(names), filepath.Join(s.tools, "e2e.test"), "--",
-		"--provider=skeleton", "--kubeconfig="+s.kubeconfig, "--disable-log-dump",
+		"--provider=skeleton", s.driverFlag, "--kubeconfig="+s.kubeconfig, "--disable-log-dump",
 		"--report-dir="+s.results, "--report-prefix="+shard+"-")
 	cmd.Stdout, cmd.Stderr = log, log
 	failure := cmd.Run()

@@ -65,8 +65,8 @@ func testSettings(t *testing.T, c *cluster.Cluster) {
 	t.Run("registries", func(t *testing.T) { testRegistries(t, c) })
 	t.Run("a bad flag stops at the first node", func(t *testing.T) {
 		second := c.Node(t, "node-2").Process(t, "kubelet")
-		file := cluster.File(t, "cluster.yaml", clusterFile+"extraArgs: {kubeProxy: [--no-such-flag]}")
-		cluster.Must(t, cluster.Contains(c.Refusal(t, "cluster config set --yes", file), "stopped at node-1", "kube-proxy", "no-such-flag"))
+		file := cluster.File(t, "cluster.yaml", clusterFile+"extraArgs: {kubeProxy: [--proxy-mode=no-such-mode]}")
+		cluster.Must(t, cluster.Contains(c.Refusal(t, "cluster config set --yes", file), "stopped at node-1", "kube-proxy", "no-such-mode"))
 		cluster.Must(t, cluster.Contains(c.Metroctl(t, "cluster status"), "stopped at node-1"))
 		if now := c.Node(t, "node-2").Process(t, "kubelet"); now != second {
 			t.Error("node-2 was given the bad settings too")
@@ -94,14 +94,14 @@ func testSettings(t *testing.T, c *cluster.Cluster) {
 // testUndo begins with a bad flag set, in place of the registries and their passwords.
 func testUndo(t *testing.T, c *cluster.Cluster, original string) {
 	empty, now := cluster.File(t, "empty.yaml", ""), c.Metroctl(t, "cluster config get")
-	cluster.MustContain(t, c.Metroctl(t, "cluster config set --dry-run", empty), "loadBalancer.pools", "extraArgs.kubeProxy", "--no-such-flag")
+	cluster.MustContain(t, c.Metroctl(t, "cluster config set --dry-run", empty), "loadBalancer.pools", "extraArgs.kubeProxy", "--proxy-mode=no-such-mode")
 	cluster.MustContain(t, c.Refusal(t, "cluster config set", empty), "This drops what was set in extraArgs.kubeProxy, loadBalancer.pools", "--yes")
 	stale := cluster.File(t, "stale.yaml", strings.Replace(original, "keep: 24", "keep: 4", 1))
 	cluster.MustContain(t, c.Refusal(t, "cluster config set --yes", stale), "have changed since")
 	cluster.Equal(t, "the settings", c.Metroctl(t, "cluster config get"), now)
 
 	cluster.MustContain(t, c.Metroctl(t, "cluster config history"), "owner", "extraArgs.kubeProxy")
-	cluster.MustContain(t, c.Warnings(t, "cluster config undo --yes --no-wait"), "--no-such-flag -> (none)", ".password: (none) -> (hidden)")
+	cluster.MustContain(t, c.Warnings(t, "cluster config undo --yes --no-wait"), "--proxy-mode=no-such-mode -> (none)", ".password: (none) -> (hidden)")
 	cluster.MustContain(t, c.Metroctl(t, "cluster config get"), "--max-pods=123", "(hidden)")
 }
 

@@ -15,6 +15,7 @@ import (
 func TestMain(m *testing.M) {
 	runner.Main(m, runner.Ordinary, runner.Plan{
 		{Test: "TestWorkloads", Share: runner.Ordinary},
+		{Test: "TestConventions", Share: runner.Ordinary},
 	})
 }
 

@@ -121,7 +121,8 @@ type ClusterSettings struct {
 	Updates      *ClusterSettings_Updates      `protobuf:"bytes,12,opt,name=updates,proto3" json:"updates,omitempty"`
 	// The minor version, like "1.37", that controllers behave as. It is not in the cluster file: an
 	// update raises it once every controller can follow.
-	KubernetesMinor string `protobuf:"bytes,13,opt,name=kubernetes_minor,json=kubernetesMinor,proto3" json:"kubernetes_minor,omitempty"`
+	KubernetesMinor string               `protobuf:"bytes,13,opt,name=kubernetes_minor,json=kubernetesMinor,proto3" json:"kubernetes_minor,omitempty"`
+	Dns             *ClusterSettings_DNS `protobuf:"bytes,14,opt,name=dns,proto3" json:"dns,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
@@ -245,6 +246,13 @@ func (x *ClusterSettings) GetKubernetesMinor() string {
 		return x.KubernetesMinor
 	}
 	return ""
+}
+
+func (x *ClusterSettings) GetDns() *ClusterSettings_DNS {
+	if x != nil {
+		return x.Dns
+	}
+	return nil
 }
 
 // Position orders what curators say: by epoch, then by revision.
@@ -775,6 +783,7 @@ type ClusterSettings_Builtins struct {
 	DisableVolumes       bool                   `protobuf:"varint,4,opt,name=disable_volumes,json=disableVolumes,proto3" json:"disable_volumes,omitempty"`
 	DisableNetworkPolicy bool                   `protobuf:"varint,5,opt,name=disable_network_policy,json=disableNetworkPolicy,proto3" json:"disable_network_policy,omitempty"`
 	DisableLoadBalancer  bool                   `protobuf:"varint,6,opt,name=disable_load_balancer,json=disableLoadBalancer,proto3" json:"disable_load_balancer,omitempty"`
+	DisableMetrics       bool                   `protobuf:"varint,7,opt,name=disable_metrics,json=disableMetrics,proto3" json:"disable_metrics,omitempty"`
 	unknownFields        protoimpl.UnknownFields
 	sizeCache            protoimpl.SizeCache
 }
@@ -851,6 +860,66 @@ func (x *ClusterSettings_Builtins) GetDisableLoadBalancer() bool {
 	return false
 }
 
+func (x *ClusterSettings_Builtins) GetDisableMetrics() bool {
+	if x != nil {
+		return x.DisableMetrics
+	}
+	return false
+}
+
+// DNS adds to what pods' name server does with names outside the cluster.
+type ClusterSettings_DNS struct {
+	state         protoimpl.MessageState         `protogen:"open.v1"`
+	Forward       []*ClusterSettings_DNS_Forward `protobuf:"bytes,1,rep,name=forward,proto3" json:"forward,omitempty"`
+	Hosts         []*ClusterSettings_DNS_Host    `protobuf:"bytes,2,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_DNS) Reset() {
+	*x = ClusterSettings_DNS{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_DNS) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_DNS) ProtoMessage() {}
+
+func (x *ClusterSettings_DNS) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_DNS.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_DNS) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 6}
+}
+
+func (x *ClusterSettings_DNS) GetForward() []*ClusterSettings_DNS_Forward {
+	if x != nil {
+		return x.Forward
+	}
+	return nil
+}
+
+func (x *ClusterSettings_DNS) GetHosts() []*ClusterSettings_DNS_Host {
+	if x != nil {
+		return x.Hosts
+	}
+	return nil
+}
+
 type ClusterSettings_LoadBalancer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each is a CIDR, or two IP addresses with a hyphen between them.
@@ -861,7 +930,7 @@ type ClusterSettings_LoadBalancer struct {
 
 func (x *ClusterSettings_LoadBalancer) Reset() {
 	*x = ClusterSettings_LoadBalancer{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -873,7 +942,7 @@ func (x *ClusterSettings_LoadBalancer) String() string {
 func (*ClusterSettings_LoadBalancer) ProtoMessage() {}
 
 func (x *ClusterSettings_LoadBalancer) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[11]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -886,7 +955,7 @@ func (x *ClusterSettings_LoadBalancer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_LoadBalancer.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_LoadBalancer) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 6}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 7}
 }
 
 func (x *ClusterSettings_LoadBalancer) GetPools() []string {
@@ -907,7 +976,7 @@ type ClusterSettings_Login struct {
 
 func (x *ClusterSettings_Login) Reset() {
 	*x = ClusterSettings_Login{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -919,7 +988,7 @@ func (x *ClusterSettings_Login) String() string {
 func (*ClusterSettings_Login) ProtoMessage() {}
 
 func (x *ClusterSettings_Login) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[12]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -932,7 +1001,7 @@ func (x *ClusterSettings_Login) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_Login.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_Login) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 7}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 8}
 }
 
 func (x *ClusterSettings_Login) GetUsername() string {
@@ -952,7 +1021,7 @@ func (x *ClusterSettings_Login) GetPassword() string {
 // Registry says how to reach one host of images, be it an origin or a mirror.
 type ClusterSettings_Registry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// As in an image's name, with its port if it has one.
+	// As in an image's name, with its port if it has one. "*" is every host that has no mirrors of its own.
 	Host string `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
 	// URLs that are tried in order, before the host itself.
 	Mirrors []string `protobuf:"bytes,2,rep,name=mirrors,proto3" json:"mirrors,omitempty"`
@@ -965,7 +1034,7 @@ type ClusterSettings_Registry struct {
 
 func (x *ClusterSettings_Registry) Reset() {
 	*x = ClusterSettings_Registry{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -977,7 +1046,7 @@ func (x *ClusterSettings_Registry) String() string {
 func (*ClusterSettings_Registry) ProtoMessage() {}
 
 func (x *ClusterSettings_Registry) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[13]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -990,7 +1059,7 @@ func (x *ClusterSettings_Registry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_Registry.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_Registry) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 8}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 9}
 }
 
 func (x *ClusterSettings_Registry) GetHost() string {
@@ -1034,7 +1103,7 @@ type ClusterSettings_Proxy struct {
 
 func (x *ClusterSettings_Proxy) Reset() {
 	*x = ClusterSettings_Proxy{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1046,7 +1115,7 @@ func (x *ClusterSettings_Proxy) String() string {
 func (*ClusterSettings_Proxy) ProtoMessage() {}
 
 func (x *ClusterSettings_Proxy) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[14]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1059,7 +1128,7 @@ func (x *ClusterSettings_Proxy) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_Proxy.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_Proxy) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 9}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 10}
 }
 
 func (x *ClusterSettings_Proxy) GetUrl() string {
@@ -1097,7 +1166,7 @@ type ClusterSettings_ExtraArgs struct {
 
 func (x *ClusterSettings_ExtraArgs) Reset() {
 	*x = ClusterSettings_ExtraArgs{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[15]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1109,7 +1178,7 @@ func (x *ClusterSettings_ExtraArgs) String() string {
 func (*ClusterSettings_ExtraArgs) ProtoMessage() {}
 
 func (x *ClusterSettings_ExtraArgs) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[15]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1122,7 +1191,7 @@ func (x *ClusterSettings_ExtraArgs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_ExtraArgs.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_ExtraArgs) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 10}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 11}
 }
 
 func (x *ClusterSettings_ExtraArgs) GetApiserver() []string {
@@ -1170,7 +1239,7 @@ type ClusterSettings_Updates struct {
 
 func (x *ClusterSettings_Updates) Reset() {
 	*x = ClusterSettings_Updates{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[16]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1182,7 +1251,7 @@ func (x *ClusterSettings_Updates) String() string {
 func (*ClusterSettings_Updates) ProtoMessage() {}
 
 func (x *ClusterSettings_Updates) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[16]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1195,7 +1264,7 @@ func (x *ClusterSettings_Updates) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClusterSettings_Updates.ProtoReflect.Descriptor instead.
 func (*ClusterSettings_Updates) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 11}
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 12}
 }
 
 func (x *ClusterSettings_Updates) GetKeys() []string {
@@ -1205,11 +1274,118 @@ func (x *ClusterSettings_Updates) GetKeys() []string {
 	return nil
 }
 
+// Forward sends the names in a domain to servers of its own.
+type ClusterSettings_DNS_Forward struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "." is every name that no other entry has.
+	Domain string `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
+	// IP addresses, each with a port if that is not 53.
+	Servers       []string `protobuf:"bytes,2,rep,name=servers,proto3" json:"servers,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_DNS_Forward) Reset() {
+	*x = ClusterSettings_DNS_Forward{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_DNS_Forward) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_DNS_Forward) ProtoMessage() {}
+
+func (x *ClusterSettings_DNS_Forward) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_DNS_Forward.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_DNS_Forward) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 6, 0}
+}
+
+func (x *ClusterSettings_DNS_Forward) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *ClusterSettings_DNS_Forward) GetServers() []string {
+	if x != nil {
+		return x.Servers
+	}
+	return nil
+}
+
+type ClusterSettings_DNS_Host struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Addresses     []string               `protobuf:"bytes,2,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_DNS_Host) Reset() {
+	*x = ClusterSettings_DNS_Host{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_DNS_Host) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_DNS_Host) ProtoMessage() {}
+
+func (x *ClusterSettings_DNS_Host) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_DNS_Host.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_DNS_Host) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 6, 1}
+}
+
+func (x *ClusterSettings_DNS_Host) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ClusterSettings_DNS_Host) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
 var File_metropolis_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xee\x0f\n" +
+	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xd1\x12\n" +
 	"\x0fClusterSettings\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12@\n" +
 	"\anetwork\x18\x02 \x01(\v2&.metropolis.v1.ClusterSettings.NetworkR\anetwork\x124\n" +
@@ -1227,7 +1403,8 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	" \x01(\v2(.metropolis.v1.ClusterSettings.ExtraArgsR\textraArgs\x12F\n" +
 	"\tsnapshots\x18\v \x01(\v2(.metropolis.v1.ClusterSettings.SnapshotsR\tsnapshots\x12@\n" +
 	"\aupdates\x18\f \x01(\v2&.metropolis.v1.ClusterSettings.UpdatesR\aupdates\x12)\n" +
-	"\x10kubernetes_minor\x18\r \x01(\tR\x0fkubernetesMinor\x1a_\n" +
+	"\x10kubernetes_minor\x18\r \x01(\tR\x0fkubernetesMinor\x124\n" +
+	"\x03dns\x18\x0e \x01(\v2\".metropolis.v1.ClusterSettings.DNSR\x03dns\x1a_\n" +
 	"\aNetwork\x12\x19\n" +
 	"\bpod_cidr\x18\x01 \x01(\tR\apodCidr\x12!\n" +
 	"\fservice_cidr\x18\x02 \x01(\tR\vserviceCidr\x12\x16\n" +
@@ -1242,7 +1419,7 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"quotaBytes\x1aV\n" +
 	"\tSnapshots\x125\n" +
 	"\binterval\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\binterval\x12\x12\n" +
-	"\x04keep\x18\x02 \x01(\rR\x04keep\x1a\x9c\x02\n" +
+	"\x04keep\x18\x02 \x01(\rR\x04keep\x1a\xc5\x02\n" +
 	"\bBuiltins\x12.\n" +
 	"\x13disable_pod_network\x18\x01 \x01(\bR\x11disablePodNetwork\x12,\n" +
 	"\x12disable_kube_proxy\x18\x02 \x01(\bR\x10disableKubeProxy\x12\x1f\n" +
@@ -1250,7 +1427,17 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"disableDns\x12'\n" +
 	"\x0fdisable_volumes\x18\x04 \x01(\bR\x0edisableVolumes\x124\n" +
 	"\x16disable_network_policy\x18\x05 \x01(\bR\x14disableNetworkPolicy\x122\n" +
-	"\x15disable_load_balancer\x18\x06 \x01(\bR\x13disableLoadBalancer\x1a$\n" +
+	"\x15disable_load_balancer\x18\x06 \x01(\bR\x13disableLoadBalancer\x12'\n" +
+	"\x0fdisable_metrics\x18\a \x01(\bR\x0edisableMetrics\x1a\x81\x02\n" +
+	"\x03DNS\x12D\n" +
+	"\aforward\x18\x01 \x03(\v2*.metropolis.v1.ClusterSettings.DNS.ForwardR\aforward\x12=\n" +
+	"\x05hosts\x18\x02 \x03(\v2'.metropolis.v1.ClusterSettings.DNS.HostR\x05hosts\x1a;\n" +
+	"\aForward\x12\x16\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x18\n" +
+	"\aservers\x18\x02 \x03(\tR\aservers\x1a8\n" +
+	"\x04Host\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
+	"\taddresses\x18\x02 \x03(\tR\taddresses\x1a$\n" +
 	"\fLoadBalancer\x12\x14\n" +
 	"\x05pools\x18\x01 \x03(\tR\x05pools\x1a?\n" +
 	"\x05Login\x12\x1a\n" +
@@ -1319,7 +1506,7 @@ func file_metropolis_v1_cluster_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_cluster_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(KubernetesIdentity)(0),              // 0: metropolis.v1.KubernetesIdentity
 	(*ClusterSettings)(nil),              // 1: metropolis.v1.ClusterSettings
@@ -1333,13 +1520,16 @@ var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(*ClusterSettings_Etcd)(nil),         // 9: metropolis.v1.ClusterSettings.Etcd
 	(*ClusterSettings_Snapshots)(nil),    // 10: metropolis.v1.ClusterSettings.Snapshots
 	(*ClusterSettings_Builtins)(nil),     // 11: metropolis.v1.ClusterSettings.Builtins
-	(*ClusterSettings_LoadBalancer)(nil), // 12: metropolis.v1.ClusterSettings.LoadBalancer
-	(*ClusterSettings_Login)(nil),        // 13: metropolis.v1.ClusterSettings.Login
-	(*ClusterSettings_Registry)(nil),     // 14: metropolis.v1.ClusterSettings.Registry
-	(*ClusterSettings_Proxy)(nil),        // 15: metropolis.v1.ClusterSettings.Proxy
-	(*ClusterSettings_ExtraArgs)(nil),    // 16: metropolis.v1.ClusterSettings.ExtraArgs
-	(*ClusterSettings_Updates)(nil),      // 17: metropolis.v1.ClusterSettings.Updates
-	(*durationpb.Duration)(nil),          // 18: google.protobuf.Duration
+	(*ClusterSettings_DNS)(nil),          // 12: metropolis.v1.ClusterSettings.DNS
+	(*ClusterSettings_LoadBalancer)(nil), // 13: metropolis.v1.ClusterSettings.LoadBalancer
+	(*ClusterSettings_Login)(nil),        // 14: metropolis.v1.ClusterSettings.Login
+	(*ClusterSettings_Registry)(nil),     // 15: metropolis.v1.ClusterSettings.Registry
+	(*ClusterSettings_Proxy)(nil),        // 16: metropolis.v1.ClusterSettings.Proxy
+	(*ClusterSettings_ExtraArgs)(nil),    // 17: metropolis.v1.ClusterSettings.ExtraArgs
+	(*ClusterSettings_Updates)(nil),      // 18: metropolis.v1.ClusterSettings.Updates
+	(*ClusterSettings_DNS_Forward)(nil),  // 19: metropolis.v1.ClusterSettings.DNS.Forward
+	(*ClusterSettings_DNS_Host)(nil),     // 20: metropolis.v1.ClusterSettings.DNS.Host
+	(*durationpb.Duration)(nil),          // 21: google.protobuf.Duration
 }
 var file_metropolis_v1_cluster_proto_depIdxs = []int32{
 	6,  // 0: metropolis.v1.ClusterSettings.network:type_name -> metropolis.v1.ClusterSettings.Network
@@ -1347,23 +1537,26 @@ var file_metropolis_v1_cluster_proto_depIdxs = []int32{
 	8,  // 2: metropolis.v1.ClusterSettings.certificates:type_name -> metropolis.v1.ClusterSettings.Certificates
 	9,  // 3: metropolis.v1.ClusterSettings.etcd:type_name -> metropolis.v1.ClusterSettings.Etcd
 	11, // 4: metropolis.v1.ClusterSettings.builtins:type_name -> metropolis.v1.ClusterSettings.Builtins
-	12, // 5: metropolis.v1.ClusterSettings.load_balancer:type_name -> metropolis.v1.ClusterSettings.LoadBalancer
-	14, // 6: metropolis.v1.ClusterSettings.registries:type_name -> metropolis.v1.ClusterSettings.Registry
-	15, // 7: metropolis.v1.ClusterSettings.proxy:type_name -> metropolis.v1.ClusterSettings.Proxy
-	16, // 8: metropolis.v1.ClusterSettings.extra_args:type_name -> metropolis.v1.ClusterSettings.ExtraArgs
+	13, // 5: metropolis.v1.ClusterSettings.load_balancer:type_name -> metropolis.v1.ClusterSettings.LoadBalancer
+	15, // 6: metropolis.v1.ClusterSettings.registries:type_name -> metropolis.v1.ClusterSettings.Registry
+	16, // 7: metropolis.v1.ClusterSettings.proxy:type_name -> metropolis.v1.ClusterSettings.Proxy
+	17, // 8: metropolis.v1.ClusterSettings.extra_args:type_name -> metropolis.v1.ClusterSettings.ExtraArgs
 	10, // 9: metropolis.v1.ClusterSettings.snapshots:type_name -> metropolis.v1.ClusterSettings.Snapshots
-	17, // 10: metropolis.v1.ClusterSettings.updates:type_name -> metropolis.v1.ClusterSettings.Updates
-	2,  // 11: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
-	4,  // 12: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
-	18, // 13: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
-	18, // 14: metropolis.v1.ClusterSettings.Snapshots.interval:type_name -> google.protobuf.Duration
-	13, // 15: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
-	13, // 16: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	18, // 10: metropolis.v1.ClusterSettings.updates:type_name -> metropolis.v1.ClusterSettings.Updates
+	12, // 11: metropolis.v1.ClusterSettings.dns:type_name -> metropolis.v1.ClusterSettings.DNS
+	2,  // 12: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
+	4,  // 13: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
+	21, // 14: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
+	21, // 15: metropolis.v1.ClusterSettings.Snapshots.interval:type_name -> google.protobuf.Duration
+	19, // 16: metropolis.v1.ClusterSettings.DNS.forward:type_name -> metropolis.v1.ClusterSettings.DNS.Forward
+	20, // 17: metropolis.v1.ClusterSettings.DNS.hosts:type_name -> metropolis.v1.ClusterSettings.DNS.Host
+	14, // 18: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
+	14, // 19: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_cluster_proto_init() }
@@ -1377,7 +1570,7 @@ func file_metropolis_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_cluster_proto_rawDesc), len(file_metropolis_v1_cluster_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   17,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -157,8 +157,10 @@ type WatchNodeResponse struct {
 	SettingsGeneration uint64           `protobuf:"varint,4,opt,name=settings_generation,json=settingsGeneration,proto3" json:"settings_generation,omitempty"`
 	Update             *UpdateOrder     `protobuf:"bytes,5,opt,name=update,proto3" json:"update,omitempty"`
 	Power              *PowerOrder      `protobuf:"bytes,6,opt,name=power,proto3" json:"power,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// That of the SharedImages.
+	ImagesGeneration uint64 `protobuf:"varint,7,opt,name=images_generation,json=imagesGeneration,proto3" json:"images_generation,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *WatchNodeResponse) Reset() {
@@ -231,6 +233,13 @@ func (x *WatchNodeResponse) GetPower() *PowerOrder {
 		return x.Power
 	}
 	return nil
+}
+
+func (x *WatchNodeResponse) GetImagesGeneration() uint64 {
+	if x != nil {
+		return x.ImagesGeneration
+	}
+	return 0
 }
 
 type WatchBackendsRequest struct {
@@ -1239,16 +1248,17 @@ var File_metropolis_v1_curator_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1dmetropolis/v1/operation.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\r\n" +
+	"\x1bmetropolis/v1/curator.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1dmetropolis/v1/operation.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\x1a\x1ametropolis/v1/worker.proto\"\r\n" +
 	"\vNodeDeleted\"\x12\n" +
-	"\x10WatchNodeRequest\"\xc3\x02\n" +
+	"\x10WatchNodeRequest\"\xf0\x02\n" +
 	"\x11WatchNodeResponse\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x12'\n" +
 	"\x04node\x18\x02 \x01(\v2\x13.metropolis.v1.NodeR\x04node\x12:\n" +
 	"\bsettings\x18\x03 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x12/\n" +
 	"\x13settings_generation\x18\x04 \x01(\x04R\x12settingsGeneration\x122\n" +
 	"\x06update\x18\x05 \x01(\v2\x1a.metropolis.v1.UpdateOrderR\x06update\x12/\n" +
-	"\x05power\x18\x06 \x01(\v2\x19.metropolis.v1.PowerOrderR\x05power\"\x16\n" +
+	"\x05power\x18\x06 \x01(\v2\x19.metropolis.v1.PowerOrderR\x05power\x12+\n" +
+	"\x11images_generation\x18\a \x01(\x04R\x10imagesGeneration\"\x16\n" +
 	"\x14WatchBackendsRequest\"L\n" +
 	"\x15WatchBackendsResponse\x123\n" +
 	"\bbackends\x18\x01 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\"\xd5\x01\n" +
@@ -1315,7 +1325,7 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"Announcing\x12\x1a\n" +
 	"\x16ANNOUNCING_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ANNOUNCING_NOTHING\x10\x01\x12\x18\n" +
-	"\x14ANNOUNCING_BY_PROBES\x10\x022\xd0\f\n" +
+	"\x14ANNOUNCING_BY_PROBES\x10\x022\xb9\r\n" +
 	"\aCurator\x12W\n" +
 	"\tWatchNode\x12\x1f.metropolis.v1.WatchNodeRequest\x1a .metropolis.v1.WatchNodeResponse\"\x05ҧ\x19\x01\x020\x01\x12c\n" +
 	"\rWatchBackends\x12#.metropolis.v1.WatchBackendsRequest\x1a$.metropolis.v1.WatchBackendsResponse\"\x05ҧ\x19\x01\x020\x01\x12Z\n" +
@@ -1332,7 +1342,8 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x0fGetMemberUpkeep\x12%.metropolis.v1.GetMemberUpkeepRequest\x1a&.metropolis.v1.GetMemberUpkeepResponse\"\x05ҧ\x19\x01\x03\x12^\n" +
 	"\fRepairMember\x12\".metropolis.v1.RepairMemberRequest\x1a#.metropolis.v1.RepairMemberResponse\"\x05ҧ\x19\x01\x03\x12\x88\x01\n" +
 	"\x1aIssueKubernetesCertificate\x120.metropolis.v1.IssueKubernetesCertificateRequest\x1a1.metropolis.v1.IssueKubernetesCertificateResponse\"\x05ҧ\x19\x01\x02\x12m\n" +
-	"\x11GetKubernetesKeys\x12'.metropolis.v1.GetKubernetesKeysRequest\x1a(.metropolis.v1.GetKubernetesKeysResponse\"\x05ҧ\x19\x01\x02\x12]\n" +
+	"\x11GetKubernetesKeys\x12'.metropolis.v1.GetKubernetesKeysRequest\x1a(.metropolis.v1.GetKubernetesKeysResponse\"\x05ҧ\x19\x01\x02\x12g\n" +
+	"\x0fGetSharedImages\x12%.metropolis.v1.GetSharedImagesRequest\x1a&.metropolis.v1.GetSharedImagesResponse\"\x05ҧ\x19\x01\x02\x12]\n" +
 	"\vFetchBundle\x12!.metropolis.v1.FetchBundleRequest\x1a\".metropolis.v1.FetchBundleResponse\"\x05ҧ\x19\x01\x020\x01\x12a\n" +
 	"\rGetHeartbeats\x12#.metropolis.v1.GetHeartbeatsRequest\x1a$.metropolis.v1.GetHeartbeatsResponse\"\x05ҧ\x19\x01\x03B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
@@ -1394,13 +1405,15 @@ var file_metropolis_v1_curator_proto_goTypes = []any{
 	(*ReplaceSeatRequest)(nil),                 // 40: metropolis.v1.ReplaceSeatRequest
 	(*GetMemberUpkeepRequest)(nil),             // 41: metropolis.v1.GetMemberUpkeepRequest
 	(*RepairMemberRequest)(nil),                // 42: metropolis.v1.RepairMemberRequest
-	(*FetchBundleRequest)(nil),                 // 43: metropolis.v1.FetchBundleRequest
-	(*WatchUsersResponse)(nil),                 // 44: metropolis.v1.WatchUsersResponse
-	(*RecordEventResponse)(nil),                // 45: metropolis.v1.RecordEventResponse
-	(*ReplaceSeatResponse)(nil),                // 46: metropolis.v1.ReplaceSeatResponse
-	(*GetMemberUpkeepResponse)(nil),            // 47: metropolis.v1.GetMemberUpkeepResponse
-	(*RepairMemberResponse)(nil),               // 48: metropolis.v1.RepairMemberResponse
-	(*FetchBundleResponse)(nil),                // 49: metropolis.v1.FetchBundleResponse
+	(*GetSharedImagesRequest)(nil),             // 43: metropolis.v1.GetSharedImagesRequest
+	(*FetchBundleRequest)(nil),                 // 44: metropolis.v1.FetchBundleRequest
+	(*WatchUsersResponse)(nil),                 // 45: metropolis.v1.WatchUsersResponse
+	(*RecordEventResponse)(nil),                // 46: metropolis.v1.RecordEventResponse
+	(*ReplaceSeatResponse)(nil),                // 47: metropolis.v1.ReplaceSeatResponse
+	(*GetMemberUpkeepResponse)(nil),            // 48: metropolis.v1.GetMemberUpkeepResponse
+	(*RepairMemberResponse)(nil),               // 49: metropolis.v1.RepairMemberResponse
+	(*GetSharedImagesResponse)(nil),            // 50: metropolis.v1.GetSharedImagesResponse
+	(*FetchBundleResponse)(nil),                // 51: metropolis.v1.FetchBundleResponse
 }
 var file_metropolis_v1_curator_proto_depIdxs = []int32{
 	26, // 0: metropolis.v1.WatchNodeResponse.position:type_name -> metropolis.v1.Position
@@ -1436,26 +1449,28 @@ var file_metropolis_v1_curator_proto_depIdxs = []int32{
 	42, // 30: metropolis.v1.Curator.RepairMember:input_type -> metropolis.v1.RepairMemberRequest
 	18, // 31: metropolis.v1.Curator.IssueKubernetesCertificate:input_type -> metropolis.v1.IssueKubernetesCertificateRequest
 	20, // 32: metropolis.v1.Curator.GetKubernetesKeys:input_type -> metropolis.v1.GetKubernetesKeysRequest
-	43, // 33: metropolis.v1.Curator.FetchBundle:input_type -> metropolis.v1.FetchBundleRequest
-	22, // 34: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
-	3,  // 35: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
-	5,  // 36: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
-	8,  // 37: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
-	11, // 38: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
-	44, // 39: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
-	45, // 40: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
-	13, // 41: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
-	15, // 42: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
-	17, // 43: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
-	46, // 44: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
-	47, // 45: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
-	48, // 46: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
-	19, // 47: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
-	21, // 48: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
-	49, // 49: metropolis.v1.Curator.FetchBundle:output_type -> metropolis.v1.FetchBundleResponse
-	23, // 50: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
-	35, // [35:51] is the sub-list for method output_type
-	19, // [19:35] is the sub-list for method input_type
+	43, // 33: metropolis.v1.Curator.GetSharedImages:input_type -> metropolis.v1.GetSharedImagesRequest
+	44, // 34: metropolis.v1.Curator.FetchBundle:input_type -> metropolis.v1.FetchBundleRequest
+	22, // 35: metropolis.v1.Curator.GetHeartbeats:input_type -> metropolis.v1.GetHeartbeatsRequest
+	3,  // 36: metropolis.v1.Curator.WatchNode:output_type -> metropolis.v1.WatchNodeResponse
+	5,  // 37: metropolis.v1.Curator.WatchBackends:output_type -> metropolis.v1.WatchBackendsResponse
+	8,  // 38: metropolis.v1.Curator.WatchPeers:output_type -> metropolis.v1.WatchPeersResponse
+	11, // 39: metropolis.v1.Curator.WatchRoster:output_type -> metropolis.v1.WatchRosterResponse
+	45, // 40: metropolis.v1.Curator.WatchUsers:output_type -> metropolis.v1.WatchUsersResponse
+	46, // 41: metropolis.v1.Curator.RecordEvent:output_type -> metropolis.v1.RecordEventResponse
+	13, // 42: metropolis.v1.Curator.Heartbeat:output_type -> metropolis.v1.HeartbeatResponse
+	15, // 43: metropolis.v1.Curator.UpdateStatus:output_type -> metropolis.v1.UpdateStatusResponse
+	17, // 44: metropolis.v1.Curator.IssuePeerCertificate:output_type -> metropolis.v1.IssuePeerCertificateResponse
+	47, // 45: metropolis.v1.Curator.ReplaceSeat:output_type -> metropolis.v1.ReplaceSeatResponse
+	48, // 46: metropolis.v1.Curator.GetMemberUpkeep:output_type -> metropolis.v1.GetMemberUpkeepResponse
+	49, // 47: metropolis.v1.Curator.RepairMember:output_type -> metropolis.v1.RepairMemberResponse
+	19, // 48: metropolis.v1.Curator.IssueKubernetesCertificate:output_type -> metropolis.v1.IssueKubernetesCertificateResponse
+	21, // 49: metropolis.v1.Curator.GetKubernetesKeys:output_type -> metropolis.v1.GetKubernetesKeysResponse
+	50, // 50: metropolis.v1.Curator.GetSharedImages:output_type -> metropolis.v1.GetSharedImagesResponse
+	51, // 51: metropolis.v1.Curator.FetchBundle:output_type -> metropolis.v1.FetchBundleResponse
+	23, // 52: metropolis.v1.Curator.GetHeartbeats:output_type -> metropolis.v1.GetHeartbeatsResponse
+	36, // [36:53] is the sub-list for method output_type
+	19, // [19:36] is the sub-list for method input_type
 	19, // [19:19] is the sub-list for extension type_name
 	19, // [19:19] is the sub-list for extension extendee
 	0,  // [0:19] is the sub-list for field type_name
@@ -1474,6 +1489,7 @@ func file_metropolis_v1_curator_proto_init() {
 	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_upkeep_proto_init()
 	file_metropolis_v1_users_proto_init()
+	file_metropolis_v1_worker_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

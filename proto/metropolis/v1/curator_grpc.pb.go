@@ -33,6 +33,7 @@ const (
 	Curator_RepairMember_FullMethodName               = "/metropolis.v1.Curator/RepairMember"
 	Curator_IssueKubernetesCertificate_FullMethodName = "/metropolis.v1.Curator/IssueKubernetesCertificate"
 	Curator_GetKubernetesKeys_FullMethodName          = "/metropolis.v1.Curator/GetKubernetesKeys"
+	Curator_GetSharedImages_FullMethodName            = "/metropolis.v1.Curator/GetSharedImages"
 	Curator_FetchBundle_FullMethodName                = "/metropolis.v1.Curator/FetchBundle"
 	Curator_GetHeartbeats_FullMethodName              = "/metropolis.v1.Curator/GetHeartbeats"
 )
@@ -76,6 +77,8 @@ type CuratorClient interface {
 	IssueKubernetesCertificate(ctx context.Context, in *IssueKubernetesCertificateRequest, opts ...grpc.CallOption) (*IssueKubernetesCertificateResponse, error)
 	// GetKubernetesKeys returns the keys that all controllers share. It is for controllers only.
 	GetKubernetesKeys(ctx context.Context, in *GetKubernetesKeysRequest, opts ...grpc.CallOption) (*GetKubernetesKeysResponse, error)
+	// GetSharedImages returns the images that every worker is to hold.
+	GetSharedImages(ctx context.Context, in *GetSharedImagesRequest, opts ...grpc.CallOption) (*GetSharedImagesResponse, error)
 	// FetchBundle sends the bundle of the update that is under way, or fails with NOT_FOUND if this
 	// member has yet to get it.
 	FetchBundle(ctx context.Context, in *FetchBundleRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchBundleResponse], error)
@@ -279,6 +282,16 @@ func (c *curatorClient) GetKubernetesKeys(ctx context.Context, in *GetKubernetes
 	return out, nil
 }
 
+func (c *curatorClient) GetSharedImages(ctx context.Context, in *GetSharedImagesRequest, opts ...grpc.CallOption) (*GetSharedImagesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetSharedImagesResponse)
+	err := c.cc.Invoke(ctx, Curator_GetSharedImages_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *curatorClient) FetchBundle(ctx context.Context, in *FetchBundleRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[FetchBundleResponse], error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	stream, err := c.cc.NewStream(ctx, &Curator_ServiceDesc.Streams[6], Curator_FetchBundle_FullMethodName, cOpts...)
@@ -347,6 +360,8 @@ type CuratorServer interface {
 	IssueKubernetesCertificate(context.Context, *IssueKubernetesCertificateRequest) (*IssueKubernetesCertificateResponse, error)
 	// GetKubernetesKeys returns the keys that all controllers share. It is for controllers only.
 	GetKubernetesKeys(context.Context, *GetKubernetesKeysRequest) (*GetKubernetesKeysResponse, error)
+	// GetSharedImages returns the images that every worker is to hold.
+	GetSharedImages(context.Context, *GetSharedImagesRequest) (*GetSharedImagesResponse, error)
 	// FetchBundle sends the bundle of the update that is under way, or fails with NOT_FOUND if this
 	// member has yet to get it.
 	FetchBundle(*FetchBundleRequest, grpc.ServerStreamingServer[FetchBundleResponse]) error
@@ -403,6 +418,9 @@ func (UnimplementedCuratorServer) IssueKubernetesCertificate(context.Context, *I
 }
 func (UnimplementedCuratorServer) GetKubernetesKeys(context.Context, *GetKubernetesKeysRequest) (*GetKubernetesKeysResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetKubernetesKeys not implemented")
+}
+func (UnimplementedCuratorServer) GetSharedImages(context.Context, *GetSharedImagesRequest) (*GetSharedImagesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetSharedImages not implemented")
 }
 func (UnimplementedCuratorServer) FetchBundle(*FetchBundleRequest, grpc.ServerStreamingServer[FetchBundleResponse]) error {
 	return status.Error(codes.Unimplemented, "method FetchBundle not implemented")
@@ -637,6 +655,24 @@ func _Curator_GetKubernetesKeys_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Curator_GetSharedImages_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetSharedImagesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CuratorServer).GetSharedImages(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Curator_GetSharedImages_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CuratorServer).GetSharedImages(ctx, req.(*GetSharedImagesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Curator_FetchBundle_Handler(srv interface{}, stream grpc.ServerStream) error {
 	m := new(FetchBundleRequest)
 	if err := stream.RecvMsg(m); err != nil {
@@ -704,6 +740,10 @@ var Curator_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetKubernetesKeys",
 			Handler:    _Curator_GetKubernetesKeys_Handler,
+		},
+		{
+			MethodName: "GetSharedImages",
+			Handler:    _Curator_GetSharedImages_Handler,
 		},
 		{
 			MethodName: "GetHeartbeats",

@@ -1769,7 +1769,7 @@ var File_metropolis_v1_management_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
-	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1dmetropolis/v1/operation.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\"\x13\n" +
+	"\x1emetropolis/v1/management.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1ametropolis/v1/backup.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1ametropolis/v1/events.proto\x1a\x18metropolis/v1/node.proto\x1a\x1dmetropolis/v1/operation.proto\x1a\x1emetropolis/v1/permission.proto\x1a\x1ametropolis/v1/update.proto\x1a\x1ametropolis/v1/upkeep.proto\x1a\x19metropolis/v1/users.proto\x1a\x1ametropolis/v1/worker.proto\"\x13\n" +
 	"\x11GetClusterRequest\"\xc1\x04\n" +
 	"\x12GetClusterResponse\x12:\n" +
 	"\bsettings\x18\x01 \x01(\v2\x1e.metropolis.v1.ClusterSettingsR\bsettings\x123\n" +
@@ -1887,7 +1887,7 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xd8\x14\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xca\x15\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
@@ -1910,7 +1910,8 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
 	"WatchNodes\x12 .metropolis.v1.WatchNodesRequest\x1a!.metropolis.v1.WatchNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
 	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x06\x12j\n" +
-	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
+	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12p\n" +
+	"\x12UpdateSharedImages\x12(.metropolis.v1.UpdateSharedImagesRequest\x1a).metropolis.v1.UpdateSharedImagesResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
 	"\vApproveNode\x12!.metropolis.v1.ApproveNodeRequest\x1a\".metropolis.v1.ApproveNodeResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
 	"\n" +
 	"DeleteNode\x12 .metropolis.v1.DeleteNodeRequest\x1a!.metropolis.v1.DeleteNodeResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
@@ -1991,23 +1992,25 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	(*StartOperationRequest)(nil),             // 49: metropolis.v1.StartOperationRequest
 	(*ListOperationsRequest)(nil),             // 50: metropolis.v1.ListOperationsRequest
 	(*SetOperationStateRequest)(nil),          // 51: metropolis.v1.SetOperationStateRequest
-	(*InviteUserRequest)(nil),                 // 52: metropolis.v1.InviteUserRequest
-	(*ListUsersRequest)(nil),                  // 53: metropolis.v1.ListUsersRequest
-	(*RevokeUserRequest)(nil),                 // 54: metropolis.v1.RevokeUserRequest
-	(*GetEventsRequest)(nil),                  // 55: metropolis.v1.GetEventsRequest
-	(*TakeBackupResponse)(nil),                // 56: metropolis.v1.TakeBackupResponse
-	(*GetUpkeepResponse)(nil),                 // 57: metropolis.v1.GetUpkeepResponse
-	(*RepairEtcdResponse)(nil),                // 58: metropolis.v1.RepairEtcdResponse
-	(*StartUpdateResponse)(nil),               // 59: metropolis.v1.StartUpdateResponse
-	(*GetUpdateResponse)(nil),                 // 60: metropolis.v1.GetUpdateResponse
-	(*SetUpdateStateResponse)(nil),            // 61: metropolis.v1.SetUpdateStateResponse
-	(*StartOperationResponse)(nil),            // 62: metropolis.v1.StartOperationResponse
-	(*ListOperationsResponse)(nil),            // 63: metropolis.v1.ListOperationsResponse
-	(*SetOperationStateResponse)(nil),         // 64: metropolis.v1.SetOperationStateResponse
-	(*InviteUserResponse)(nil),                // 65: metropolis.v1.InviteUserResponse
-	(*ListUsersResponse)(nil),                 // 66: metropolis.v1.ListUsersResponse
-	(*RevokeUserResponse)(nil),                // 67: metropolis.v1.RevokeUserResponse
-	(*GetEventsResponse)(nil),                 // 68: metropolis.v1.GetEventsResponse
+	(*UpdateSharedImagesRequest)(nil),         // 52: metropolis.v1.UpdateSharedImagesRequest
+	(*InviteUserRequest)(nil),                 // 53: metropolis.v1.InviteUserRequest
+	(*ListUsersRequest)(nil),                  // 54: metropolis.v1.ListUsersRequest
+	(*RevokeUserRequest)(nil),                 // 55: metropolis.v1.RevokeUserRequest
+	(*GetEventsRequest)(nil),                  // 56: metropolis.v1.GetEventsRequest
+	(*TakeBackupResponse)(nil),                // 57: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 58: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 59: metropolis.v1.RepairEtcdResponse
+	(*StartUpdateResponse)(nil),               // 60: metropolis.v1.StartUpdateResponse
+	(*GetUpdateResponse)(nil),                 // 61: metropolis.v1.GetUpdateResponse
+	(*SetUpdateStateResponse)(nil),            // 62: metropolis.v1.SetUpdateStateResponse
+	(*StartOperationResponse)(nil),            // 63: metropolis.v1.StartOperationResponse
+	(*ListOperationsResponse)(nil),            // 64: metropolis.v1.ListOperationsResponse
+	(*SetOperationStateResponse)(nil),         // 65: metropolis.v1.SetOperationStateResponse
+	(*UpdateSharedImagesResponse)(nil),        // 66: metropolis.v1.UpdateSharedImagesResponse
+	(*InviteUserResponse)(nil),                // 67: metropolis.v1.InviteUserResponse
+	(*ListUsersResponse)(nil),                 // 68: metropolis.v1.ListUsersResponse
+	(*RevokeUserResponse)(nil),                // 69: metropolis.v1.RevokeUserResponse
+	(*GetEventsResponse)(nil),                 // 70: metropolis.v1.GetEventsResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
 	33, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
@@ -2056,45 +2059,47 @@ var file_metropolis_v1_management_proto_depIdxs = []int32{
 	12, // 43: metropolis.v1.Management.WatchNodes:input_type -> metropolis.v1.WatchNodesRequest
 	14, // 44: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
 	16, // 45: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	18, // 46: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	20, // 47: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	52, // 48: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
-	53, // 49: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
-	54, // 50: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
-	55, // 51: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
-	23, // 52: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	25, // 53: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	27, // 54: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	29, // 55: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 56: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 57: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	7,  // 58: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
-	9,  // 59: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
-	56, // 60: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	57, // 61: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
-	58, // 62: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
-	59, // 63: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
-	60, // 64: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
-	61, // 65: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
-	62, // 66: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
-	63, // 67: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
-	64, // 68: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
-	11, // 69: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	13, // 70: metropolis.v1.Management.WatchNodes:output_type -> metropolis.v1.WatchNodesResponse
-	15, // 71: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	17, // 72: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	19, // 73: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	21, // 74: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	65, // 75: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
-	66, // 76: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
-	67, // 77: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
-	68, // 78: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
-	24, // 79: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	26, // 80: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	28, // 81: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	30, // 82: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	56, // [56:83] is the sub-list for method output_type
-	29, // [29:56] is the sub-list for method input_type
+	52, // 46: metropolis.v1.Management.UpdateSharedImages:input_type -> metropolis.v1.UpdateSharedImagesRequest
+	18, // 47: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	20, // 48: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	53, // 49: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
+	54, // 50: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
+	55, // 51: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
+	56, // 52: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
+	23, // 53: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	25, // 54: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	27, // 55: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	29, // 56: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 57: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 58: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	7,  // 59: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
+	9,  // 60: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
+	57, // 61: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	58, // 62: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	59, // 63: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	60, // 64: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
+	61, // 65: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
+	62, // 66: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
+	63, // 67: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
+	64, // 68: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
+	65, // 69: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
+	11, // 70: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	13, // 71: metropolis.v1.Management.WatchNodes:output_type -> metropolis.v1.WatchNodesResponse
+	15, // 72: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	17, // 73: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	66, // 74: metropolis.v1.Management.UpdateSharedImages:output_type -> metropolis.v1.UpdateSharedImagesResponse
+	19, // 75: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	21, // 76: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	67, // 77: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
+	68, // 78: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
+	69, // 79: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
+	70, // 80: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
+	24, // 81: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	26, // 82: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	28, // 83: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	30, // 84: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	57, // [57:85] is the sub-list for method output_type
+	29, // [29:57] is the sub-list for method input_type
 	29, // [29:29] is the sub-list for extension type_name
 	29, // [29:29] is the sub-list for extension extendee
 	0,  // [0:29] is the sub-list for field type_name
@@ -2114,6 +2119,7 @@ func file_metropolis_v1_management_proto_init() {
 	file_metropolis_v1_update_proto_init()
 	file_metropolis_v1_upkeep_proto_init()
 	file_metropolis_v1_users_proto_init()
+	file_metropolis_v1_worker_proto_init()
 	file_metropolis_v1_management_proto_msgTypes[3].OneofWrappers = []any{}
 	file_metropolis_v1_management_proto_msgTypes[8].OneofWrappers = []any{}
 	file_metropolis_v1_management_proto_msgTypes[14].OneofWrappers = []any{}

@@ -36,6 +36,7 @@ const (
 	Management_WatchNodes_FullMethodName                = "/metropolis.v1.Management/WatchNodes"
 	Management_UpdateNodeRoles_FullMethodName           = "/metropolis.v1.Management/UpdateNodeRoles"
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
+	Management_UpdateSharedImages_FullMethodName        = "/metropolis.v1.Management/UpdateSharedImages"
 	Management_ApproveNode_FullMethodName               = "/metropolis.v1.Management/ApproveNode"
 	Management_DeleteNode_FullMethodName                = "/metropolis.v1.Management/DeleteNode"
 	Management_InviteUser_FullMethodName                = "/metropolis.v1.Management/InviteUser"
@@ -102,6 +103,8 @@ type ManagementClient interface {
 	UpdateNodeRoles(ctx context.Context, in *UpdateNodeRolesRequest, opts ...grpc.CallOption) (*UpdateNodeRolesResponse, error)
 	// UpdateNodeLabels sets and removes labels, which the node's Kubernetes Node then shows.
 	UpdateNodeLabels(ctx context.Context, in *UpdateNodeLabelsRequest, opts ...grpc.CallOption) (*UpdateNodeLabelsResponse, error)
+	// UpdateSharedImages says which loaded images every worker is to hold, also one that joins or returns later.
+	UpdateSharedImages(ctx context.Context, in *UpdateSharedImagesRequest, opts ...grpc.CallOption) (*UpdateSharedImagesResponse, error)
 	// ApproveNode lets a NEW node fetch its certificate.
 	ApproveNode(ctx context.Context, in *ApproveNodeRequest, opts ...grpc.CallOption) (*ApproveNodeResponse, error)
 	// DeleteNode refuses a node's key for good. A member of etcd stays listed, as LEAVING, until it
@@ -337,6 +340,16 @@ func (c *managementClient) UpdateNodeLabels(ctx context.Context, in *UpdateNodeL
 	return out, nil
 }
 
+func (c *managementClient) UpdateSharedImages(ctx context.Context, in *UpdateSharedImagesRequest, opts ...grpc.CallOption) (*UpdateSharedImagesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateSharedImagesResponse)
+	err := c.cc.Invoke(ctx, Management_UpdateSharedImages_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *managementClient) ApproveNode(ctx context.Context, in *ApproveNodeRequest, opts ...grpc.CallOption) (*ApproveNodeResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ApproveNodeResponse)
@@ -500,6 +513,8 @@ type ManagementServer interface {
 	UpdateNodeRoles(context.Context, *UpdateNodeRolesRequest) (*UpdateNodeRolesResponse, error)
 	// UpdateNodeLabels sets and removes labels, which the node's Kubernetes Node then shows.
 	UpdateNodeLabels(context.Context, *UpdateNodeLabelsRequest) (*UpdateNodeLabelsResponse, error)
+	// UpdateSharedImages says which loaded images every worker is to hold, also one that joins or returns later.
+	UpdateSharedImages(context.Context, *UpdateSharedImagesRequest) (*UpdateSharedImagesResponse, error)
 	// ApproveNode lets a NEW node fetch its certificate.
 	ApproveNode(context.Context, *ApproveNodeRequest) (*ApproveNodeResponse, error)
 	// DeleteNode refuses a node's key for good. A member of etcd stays listed, as LEAVING, until it
@@ -585,6 +600,9 @@ func (UnimplementedManagementServer) UpdateNodeRoles(context.Context, *UpdateNod
 }
 func (UnimplementedManagementServer) UpdateNodeLabels(context.Context, *UpdateNodeLabelsRequest) (*UpdateNodeLabelsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateNodeLabels not implemented")
+}
+func (UnimplementedManagementServer) UpdateSharedImages(context.Context, *UpdateSharedImagesRequest) (*UpdateSharedImagesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateSharedImages not implemented")
 }
 func (UnimplementedManagementServer) ApproveNode(context.Context, *ApproveNodeRequest) (*ApproveNodeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ApproveNode not implemented")
@@ -911,6 +929,24 @@ func _Management_UpdateNodeLabels_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Management_UpdateSharedImages_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateSharedImagesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).UpdateSharedImages(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_UpdateSharedImages_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).UpdateSharedImages(ctx, req.(*UpdateSharedImagesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Management_ApproveNode_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ApproveNodeRequest)
 	if err := dec(in); err != nil {
@@ -1142,6 +1178,10 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UpdateNodeLabels",
 			Handler:    _Management_UpdateNodeLabels_Handler,
+		},
+		{
+			MethodName: "UpdateSharedImages",
+			Handler:    _Management_UpdateSharedImages_Handler,
 		},
 		{
 			MethodName: "ApproveNode",

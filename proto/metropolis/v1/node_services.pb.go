@@ -911,8 +911,10 @@ func (x *LoadImageRequest) GetData() []byte {
 }
 
 type LoadImageResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Names         []string               `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Names []string               `protobuf:"bytes,1,rep,name=names,proto3" json:"names,omitempty"`
+	// By name, for Management.UpdateSharedImages.
+	Digests       map[string]string `protobuf:"bytes,2,rep,name=digests,proto3" json:"digests,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -950,6 +952,13 @@ func (*LoadImageResponse) Descriptor() ([]byte, []int) {
 func (x *LoadImageResponse) GetNames() []string {
 	if x != nil {
 		return x.Names
+	}
+	return nil
+}
+
+func (x *LoadImageResponse) GetDigests() map[string]string {
+	if x != nil {
+		return x.Digests
 	}
 	return nil
 }
@@ -1988,9 +1997,13 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x05entry\x18\x01 \x01(\v2\x17.metropolis.v1.LogEntryR\x05entry\":\n" +
 	"\x10LoadImageRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
-	"\x04data\x18\x02 \x01(\fR\x04data\"/\n" +
+	"\x04data\x18\x02 \x01(\fR\x04data\"\xb4\x01\n" +
 	"\x11LoadImageResponse\x12\x1a\n" +
-	"\x05names\x18\x01 \x03(\tB\x04ا\x19\x01R\x05names\"\xdf\x01\n" +
+	"\x05names\x18\x01 \x03(\tB\x04ا\x19\x01R\x05names\x12G\n" +
+	"\adigests\x18\x02 \x03(\v2-.metropolis.v1.LoadImageResponse.DigestsEntryR\adigests\x1a:\n" +
+	"\fDigestsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xdf\x01\n" +
 	"\x16UpdateAddressesRequest\x12R\n" +
 	"\taddresses\x18\x01 \x03(\v24.metropolis.v1.UpdateAddressesRequest.AddressesEntryR\taddresses\x123\n" +
 	"\bbackends\x18\x02 \x01(\v2\x17.metropolis.v1.BackendsR\bbackends\x1a<\n" +
@@ -2060,7 +2073,7 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\x1bSHUTDOWN_ACTION_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16SHUTDOWN_ACTION_REBOOT\x10\x01\x12\x1d\n" +
 	"\x19SHUTDOWN_ACTION_POWER_OFF\x10\x02\x12\x19\n" +
-	"\x15SHUTDOWN_ACTION_RESET\x10\x032\x86\x0f\n" +
+	"\x15SHUTDOWN_ACTION_RESET\x10\x032\xe6\x0f\n" +
 	"\x0eNodeManagement\x12U\n" +
 	"\tGetStatus\x12\x1f.metropolis.v1.GetStatusRequest\x1a .metropolis.v1.GetStatusResponse\"\x05ҧ\x19\x01\x04\x12U\n" +
 	"\tGetVitals\x12\x1f.metropolis.v1.GetVitalsRequest\x1a .metropolis.v1.GetVitalsResponse\"\x05ҧ\x19\x01\x04\x12g\n" +
@@ -2072,7 +2085,8 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\rFetchSnapshot\x12#.metropolis.v1.FetchSnapshotRequest\x1a$.metropolis.v1.FetchSnapshotResponse\"\x05ҧ\x19\x01\x050\x01\x12U\n" +
 	"\bFindUser\x12\x1e.metropolis.v1.FindUserRequest\x1a\x1f.metropolis.v1.FindUserResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12U\n" +
 	"\bFindNode\x12\x1e.metropolis.v1.FindNodeRequest\x1a\x1f.metropolis.v1.FindNodeResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12W\n" +
-	"\tLoadImage\x12\x1f.metropolis.v1.LoadImageRequest\x1a .metropolis.v1.LoadImageResponse\"\x05ҧ\x19\x01\x05(\x01\x12X\n" +
+	"\tLoadImage\x12\x1f.metropolis.v1.LoadImageRequest\x1a .metropolis.v1.LoadImageResponse\"\x05ҧ\x19\x01\x05(\x01\x12^\n" +
+	"\vExportImage\x12!.metropolis.v1.ExportImageRequest\x1a\".metropolis.v1.ExportImageResponse\"\x06ҧ\x19\x02\x02\x050\x01\x12X\n" +
 	"\n" +
 	"ListImages\x12 .metropolis.v1.ListImagesRequest\x1a!.metropolis.v1.ListImagesResponse\"\x05ҧ\x19\x01\x04\x12^\n" +
 	"\fRemoveImages\x12\".metropolis.v1.RemoveImagesRequest\x1a#.metropolis.v1.RemoveImagesResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
@@ -2106,7 +2120,7 @@ func file_metropolis_v1_node_services_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_node_services_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_metropolis_v1_node_services_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(Life)(0),                       // 0: metropolis.v1.Life
 	(Severity)(0),                   // 1: metropolis.v1.Severity
@@ -2147,111 +2161,117 @@ var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(*GetKernelLogResponse)(nil),    // 36: metropolis.v1.GetKernelLogResponse
 	(*TraceRequest)(nil),            // 37: metropolis.v1.TraceRequest
 	(*TraceResponse)(nil),           // 38: metropolis.v1.TraceResponse
-	nil,                             // 39: metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	(*Node)(nil),                    // 40: metropolis.v1.Node
-	(*Backends)(nil),                // 41: metropolis.v1.Backends
-	(*Vitals)(nil),                  // 42: metropolis.v1.Vitals
-	(Reach)(0),                      // 43: metropolis.v1.Reach
-	(*timestamppb.Timestamp)(nil),   // 44: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 45: google.protobuf.Duration
-	(*GetUsageRequest)(nil),         // 46: metropolis.v1.GetUsageRequest
-	(*ListSnapshotsRequest)(nil),    // 47: metropolis.v1.ListSnapshotsRequest
-	(*FetchSnapshotRequest)(nil),    // 48: metropolis.v1.FetchSnapshotRequest
-	(*FindUserRequest)(nil),         // 49: metropolis.v1.FindUserRequest
-	(*ListImagesRequest)(nil),       // 50: metropolis.v1.ListImagesRequest
-	(*RemoveImagesRequest)(nil),     // 51: metropolis.v1.RemoveImagesRequest
-	(*ListVolumesRequest)(nil),      // 52: metropolis.v1.ListVolumesRequest
-	(*EraseVolumeRequest)(nil),      // 53: metropolis.v1.EraseVolumeRequest
-	(*RollbackRequest)(nil),         // 54: metropolis.v1.RollbackRequest
-	(*GetUsageResponse)(nil),        // 55: metropolis.v1.GetUsageResponse
-	(*ListSnapshotsResponse)(nil),   // 56: metropolis.v1.ListSnapshotsResponse
-	(*FetchSnapshotResponse)(nil),   // 57: metropolis.v1.FetchSnapshotResponse
-	(*FindUserResponse)(nil),        // 58: metropolis.v1.FindUserResponse
-	(*ListImagesResponse)(nil),      // 59: metropolis.v1.ListImagesResponse
-	(*RemoveImagesResponse)(nil),    // 60: metropolis.v1.RemoveImagesResponse
-	(*ListVolumesResponse)(nil),     // 61: metropolis.v1.ListVolumesResponse
-	(*EraseVolumeResponse)(nil),     // 62: metropolis.v1.EraseVolumeResponse
-	(*RollbackResponse)(nil),        // 63: metropolis.v1.RollbackResponse
+	nil,                             // 39: metropolis.v1.LoadImageResponse.DigestsEntry
+	nil,                             // 40: metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	(*Node)(nil),                    // 41: metropolis.v1.Node
+	(*Backends)(nil),                // 42: metropolis.v1.Backends
+	(*Vitals)(nil),                  // 43: metropolis.v1.Vitals
+	(Reach)(0),                      // 44: metropolis.v1.Reach
+	(*timestamppb.Timestamp)(nil),   // 45: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),     // 46: google.protobuf.Duration
+	(*GetUsageRequest)(nil),         // 47: metropolis.v1.GetUsageRequest
+	(*ListSnapshotsRequest)(nil),    // 48: metropolis.v1.ListSnapshotsRequest
+	(*FetchSnapshotRequest)(nil),    // 49: metropolis.v1.FetchSnapshotRequest
+	(*FindUserRequest)(nil),         // 50: metropolis.v1.FindUserRequest
+	(*ExportImageRequest)(nil),      // 51: metropolis.v1.ExportImageRequest
+	(*ListImagesRequest)(nil),       // 52: metropolis.v1.ListImagesRequest
+	(*RemoveImagesRequest)(nil),     // 53: metropolis.v1.RemoveImagesRequest
+	(*ListVolumesRequest)(nil),      // 54: metropolis.v1.ListVolumesRequest
+	(*EraseVolumeRequest)(nil),      // 55: metropolis.v1.EraseVolumeRequest
+	(*RollbackRequest)(nil),         // 56: metropolis.v1.RollbackRequest
+	(*GetUsageResponse)(nil),        // 57: metropolis.v1.GetUsageResponse
+	(*ListSnapshotsResponse)(nil),   // 58: metropolis.v1.ListSnapshotsResponse
+	(*FetchSnapshotResponse)(nil),   // 59: metropolis.v1.FetchSnapshotResponse
+	(*FindUserResponse)(nil),        // 60: metropolis.v1.FindUserResponse
+	(*ExportImageResponse)(nil),     // 61: metropolis.v1.ExportImageResponse
+	(*ListImagesResponse)(nil),      // 62: metropolis.v1.ListImagesResponse
+	(*RemoveImagesResponse)(nil),    // 63: metropolis.v1.RemoveImagesResponse
+	(*ListVolumesResponse)(nil),     // 64: metropolis.v1.ListVolumesResponse
+	(*EraseVolumeResponse)(nil),     // 65: metropolis.v1.EraseVolumeResponse
+	(*RollbackResponse)(nil),        // 66: metropolis.v1.RollbackResponse
 }
 var file_metropolis_v1_node_services_proto_depIdxs = []int32{
-	40, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
-	41, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
+	41, // 0: metropolis.v1.GetStatusResponse.node:type_name -> metropolis.v1.Node
+	42, // 1: metropolis.v1.GetStatusResponse.backends:type_name -> metropolis.v1.Backends
 	2,  // 2: metropolis.v1.GetStatusResponse.shutting_down:type_name -> metropolis.v1.ShutdownAction
 	4,  // 3: metropolis.v1.GetVitalsResponse.status:type_name -> metropolis.v1.GetStatusResponse
 	29, // 4: metropolis.v1.GetVitalsResponse.services:type_name -> metropolis.v1.ServiceStatus
-	42, // 5: metropolis.v1.GetVitalsResponse.vitals:type_name -> metropolis.v1.Vitals
-	43, // 6: metropolis.v1.ProbePodNetworkResponse.reaches:type_name -> metropolis.v1.Reach
+	43, // 5: metropolis.v1.GetVitalsResponse.vitals:type_name -> metropolis.v1.Vitals
+	44, // 6: metropolis.v1.ProbePodNetworkResponse.reaches:type_name -> metropolis.v1.Reach
 	0,  // 7: metropolis.v1.ProbeNodeResponse.life:type_name -> metropolis.v1.Life
 	1,  // 8: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
-	44, // 9: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
+	45, // 9: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
 	1,  // 10: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
 	14, // 11: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
-	39, // 12: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	41, // 13: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	41, // 14: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
-	45, // 15: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
-	2,  // 16: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
-	44, // 17: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	44, // 18: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
-	29, // 19: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	45, // 20: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
-	3,  // 21: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
-	7,  // 22: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
-	9,  // 23: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
-	11, // 24: metropolis.v1.NodeManagement.ProbeNode:input_type -> metropolis.v1.ProbeNodeRequest
-	46, // 25: metropolis.v1.NodeManagement.GetUsage:input_type -> metropolis.v1.GetUsageRequest
-	13, // 26: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	47, // 27: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
-	48, // 28: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
-	49, // 29: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
-	5,  // 30: metropolis.v1.NodeManagement.FindNode:input_type -> metropolis.v1.FindNodeRequest
-	16, // 31: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
-	50, // 32: metropolis.v1.NodeManagement.ListImages:input_type -> metropolis.v1.ListImagesRequest
-	51, // 33: metropolis.v1.NodeManagement.RemoveImages:input_type -> metropolis.v1.RemoveImagesRequest
-	52, // 34: metropolis.v1.NodeManagement.ListVolumes:input_type -> metropolis.v1.ListVolumesRequest
-	53, // 35: metropolis.v1.NodeManagement.EraseVolume:input_type -> metropolis.v1.EraseVolumeRequest
-	18, // 36: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	20, // 37: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
-	22, // 38: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
-	24, // 39: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
-	26, // 40: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	54, // 41: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
-	28, // 42: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	31, // 43: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	33, // 44: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	35, // 45: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	37, // 46: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	4,  // 47: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	8,  // 48: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
-	10, // 49: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
-	12, // 50: metropolis.v1.NodeManagement.ProbeNode:output_type -> metropolis.v1.ProbeNodeResponse
-	55, // 51: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
-	15, // 52: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	56, // 53: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
-	57, // 54: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
-	58, // 55: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
-	6,  // 56: metropolis.v1.NodeManagement.FindNode:output_type -> metropolis.v1.FindNodeResponse
-	17, // 57: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
-	59, // 58: metropolis.v1.NodeManagement.ListImages:output_type -> metropolis.v1.ListImagesResponse
-	60, // 59: metropolis.v1.NodeManagement.RemoveImages:output_type -> metropolis.v1.RemoveImagesResponse
-	61, // 60: metropolis.v1.NodeManagement.ListVolumes:output_type -> metropolis.v1.ListVolumesResponse
-	62, // 61: metropolis.v1.NodeManagement.EraseVolume:output_type -> metropolis.v1.EraseVolumeResponse
-	19, // 62: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	21, // 63: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	23, // 64: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	25, // 65: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	27, // 66: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	63, // 67: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
-	30, // 68: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	32, // 69: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	34, // 70: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	36, // 71: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	38, // 72: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	47, // [47:73] is the sub-list for method output_type
-	21, // [21:47] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	39, // 12: metropolis.v1.LoadImageResponse.digests:type_name -> metropolis.v1.LoadImageResponse.DigestsEntry
+	40, // 13: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	42, // 14: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
+	42, // 15: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
+	46, // 16: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
+	2,  // 17: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
+	45, // 18: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	45, // 19: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
+	29, // 20: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	46, // 21: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	3,  // 22: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
+	7,  // 23: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
+	9,  // 24: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
+	11, // 25: metropolis.v1.NodeManagement.ProbeNode:input_type -> metropolis.v1.ProbeNodeRequest
+	47, // 26: metropolis.v1.NodeManagement.GetUsage:input_type -> metropolis.v1.GetUsageRequest
+	13, // 27: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
+	48, // 28: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
+	49, // 29: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
+	50, // 30: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
+	5,  // 31: metropolis.v1.NodeManagement.FindNode:input_type -> metropolis.v1.FindNodeRequest
+	16, // 32: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	51, // 33: metropolis.v1.NodeManagement.ExportImage:input_type -> metropolis.v1.ExportImageRequest
+	52, // 34: metropolis.v1.NodeManagement.ListImages:input_type -> metropolis.v1.ListImagesRequest
+	53, // 35: metropolis.v1.NodeManagement.RemoveImages:input_type -> metropolis.v1.RemoveImagesRequest
+	54, // 36: metropolis.v1.NodeManagement.ListVolumes:input_type -> metropolis.v1.ListVolumesRequest
+	55, // 37: metropolis.v1.NodeManagement.EraseVolume:input_type -> metropolis.v1.EraseVolumeRequest
+	18, // 38: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	20, // 39: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	22, // 40: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	24, // 41: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	26, // 42: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	56, // 43: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
+	28, // 44: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	31, // 45: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	33, // 46: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	35, // 47: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	37, // 48: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	4,  // 49: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	8,  // 50: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
+	10, // 51: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
+	12, // 52: metropolis.v1.NodeManagement.ProbeNode:output_type -> metropolis.v1.ProbeNodeResponse
+	57, // 53: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
+	15, // 54: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	58, // 55: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
+	59, // 56: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
+	60, // 57: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
+	6,  // 58: metropolis.v1.NodeManagement.FindNode:output_type -> metropolis.v1.FindNodeResponse
+	17, // 59: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	61, // 60: metropolis.v1.NodeManagement.ExportImage:output_type -> metropolis.v1.ExportImageResponse
+	62, // 61: metropolis.v1.NodeManagement.ListImages:output_type -> metropolis.v1.ListImagesResponse
+	63, // 62: metropolis.v1.NodeManagement.RemoveImages:output_type -> metropolis.v1.RemoveImagesResponse
+	64, // 63: metropolis.v1.NodeManagement.ListVolumes:output_type -> metropolis.v1.ListVolumesResponse
+	65, // 64: metropolis.v1.NodeManagement.EraseVolume:output_type -> metropolis.v1.EraseVolumeResponse
+	19, // 65: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	21, // 66: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	23, // 67: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	25, // 68: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	27, // 69: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	66, // 70: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
+	30, // 71: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	32, // 72: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	34, // 73: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	36, // 74: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	38, // 75: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	49, // [49:76] is the sub-list for method output_type
+	22, // [22:49] is the sub-list for method input_type
+	22, // [22:22] is the sub-list for extension type_name
+	22, // [22:22] is the sub-list for extension extendee
+	0,  // [0:22] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_services_proto_init() }
@@ -2275,7 +2295,7 @@ func file_metropolis_v1_node_services_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_node_services_proto_rawDesc), len(file_metropolis_v1_node_services_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   37,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

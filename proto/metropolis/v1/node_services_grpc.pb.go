@@ -30,6 +30,7 @@ const (
 	NodeManagement_FindUser_FullMethodName        = "/metropolis.v1.NodeManagement/FindUser"
 	NodeManagement_FindNode_FullMethodName        = "/metropolis.v1.NodeManagement/FindNode"
 	NodeManagement_LoadImage_FullMethodName       = "/metropolis.v1.NodeManagement/LoadImage"
+	NodeManagement_ExportImage_FullMethodName     = "/metropolis.v1.NodeManagement/ExportImage"
 	NodeManagement_ListImages_FullMethodName      = "/metropolis.v1.NodeManagement/ListImages"
 	NodeManagement_RemoveImages_FullMethodName    = "/metropolis.v1.NodeManagement/RemoveImages"
 	NodeManagement_ListVolumes_FullMethodName     = "/metropolis.v1.NodeManagement/ListVolumes"
@@ -74,6 +75,8 @@ type NodeManagementClient interface {
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
 	LoadImage(ctx context.Context, opts ...grpc.CallOption) (grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse], error)
+	// ExportImage sends a loaded image, as workers copy them from each other, or fails with NOT_FOUND.
+	ExportImage(ctx context.Context, in *ExportImageRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportImageResponse], error)
 	// ListImages returns the images that a worker holds.
 	ListImages(ctx context.Context, in *ListImagesRequest, opts ...grpc.CallOption) (*ListImagesResponse, error)
 	// RemoveImages frees those of the images that a worker holds. It fails with FAILED_PRECONDITION, and
@@ -242,6 +245,25 @@ func (c *nodeManagementClient) LoadImage(ctx context.Context, opts ...grpc.CallO
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_LoadImageClient = grpc.ClientStreamingClient[LoadImageRequest, LoadImageResponse]
 
+func (c *nodeManagementClient) ExportImage(ctx context.Context, in *ExportImageRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ExportImageResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &NodeManagement_ServiceDesc.Streams[3], NodeManagement_ExportImage_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ExportImageRequest, ExportImageResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type NodeManagement_ExportImageClient = grpc.ServerStreamingClient[ExportImageResponse]
+
 func (c *nodeManagementClient) ListImages(ctx context.Context, in *ListImagesRequest, opts ...grpc.CallOption) (*ListImagesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ListImagesResponse)
@@ -374,6 +396,8 @@ type NodeManagementServer interface {
 	// LoadImage stores the images of a Docker or OCI archive on a worker. When it returns they are
 	// unpacked, on disk, and exempt from garbage collection.
 	LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error
+	// ExportImage sends a loaded image, as workers copy them from each other, or fails with NOT_FOUND.
+	ExportImage(*ExportImageRequest, grpc.ServerStreamingServer[ExportImageResponse]) error
 	// ListImages returns the images that a worker holds.
 	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
 	// RemoveImages frees those of the images that a worker holds. It fails with FAILED_PRECONDITION, and
@@ -443,6 +467,9 @@ func (UnimplementedNodeManagementServer) FindNode(context.Context, *FindNodeRequ
 }
 func (UnimplementedNodeManagementServer) LoadImage(grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]) error {
 	return status.Error(codes.Unimplemented, "method LoadImage not implemented")
+}
+func (UnimplementedNodeManagementServer) ExportImage(*ExportImageRequest, grpc.ServerStreamingServer[ExportImageResponse]) error {
+	return status.Error(codes.Unimplemented, "method ExportImage not implemented")
 }
 func (UnimplementedNodeManagementServer) ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListImages not implemented")
@@ -667,6 +694,17 @@ func _NodeManagement_LoadImage_Handler(srv interface{}, stream grpc.ServerStream
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type NodeManagement_LoadImageServer = grpc.ClientStreamingServer[LoadImageRequest, LoadImageResponse]
+
+func _NodeManagement_ExportImage_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ExportImageRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(NodeManagementServer).ExportImage(m, &grpc.GenericServerStream[ExportImageRequest, ExportImageResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type NodeManagement_ExportImageServer = grpc.ServerStreamingServer[ExportImageResponse]
 
 func _NodeManagement_ListImages_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ListImagesRequest)
@@ -943,6 +981,11 @@ var NodeManagement_ServiceDesc = grpc.ServiceDesc{
 			StreamName:    "LoadImage",
 			Handler:       _NodeManagement_LoadImage_Handler,
 			ClientStreams: true,
+		},
+		{
+			StreamName:    "ExportImage",
+			Handler:       _NodeManagement_ExportImage_Handler,
+			ServerStreams: true,
 		},
 	},
 	Metadata: "metropolis/v1/node_services.proto",

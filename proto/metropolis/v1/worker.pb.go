@@ -9,6 +9,7 @@ package metropolisv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -156,6 +157,374 @@ func (x *Image) GetInUse() bool {
 	return false
 }
 
+// SharedImages is the loaded images that every worker is to hold. Workers copy them from each other.
+type SharedImages struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It rises with each change.
+	Generation uint64 `protobuf:"varint,1,opt,name=generation,proto3" json:"generation,omitempty"`
+	// By full name.
+	Images        map[string]*SharedImage `protobuf:"bytes,2,rep,name=images,proto3" json:"images,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SharedImages) Reset() {
+	*x = SharedImages{}
+	mi := &file_metropolis_v1_worker_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SharedImages) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SharedImages) ProtoMessage() {}
+
+func (x *SharedImages) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_worker_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SharedImages.ProtoReflect.Descriptor instead.
+func (*SharedImages) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *SharedImages) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *SharedImages) GetImages() map[string]*SharedImage {
+	if x != nil {
+		return x.Images
+	}
+	return nil
+}
+
+type SharedImage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Of its manifest or index.
+	Digest string `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
+	// A worker follows each sharing once, so a later load or removal on that worker stands.
+	Shared        *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=shared,proto3" json:"shared,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SharedImage) Reset() {
+	*x = SharedImage{}
+	mi := &file_metropolis_v1_worker_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SharedImage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SharedImage) ProtoMessage() {}
+
+func (x *SharedImage) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_worker_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SharedImage.ProtoReflect.Descriptor instead.
+func (*SharedImage) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *SharedImage) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
+func (x *SharedImage) GetShared() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Shared
+	}
+	return nil
+}
+
+type UpdateSharedImagesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Digests by full name, as LoadImage returned them.
+	Set map[string]string `protobuf:"bytes,1,rep,name=set,proto3" json:"set,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Names, as a pod would give them. Workers keep what they hold.
+	Remove        []string `protobuf:"bytes,2,rep,name=remove,proto3" json:"remove,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSharedImagesRequest) Reset() {
+	*x = UpdateSharedImagesRequest{}
+	mi := &file_metropolis_v1_worker_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSharedImagesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSharedImagesRequest) ProtoMessage() {}
+
+func (x *UpdateSharedImagesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_worker_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSharedImagesRequest.ProtoReflect.Descriptor instead.
+func (*UpdateSharedImagesRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *UpdateSharedImagesRequest) GetSet() map[string]string {
+	if x != nil {
+		return x.Set
+	}
+	return nil
+}
+
+func (x *UpdateSharedImagesRequest) GetRemove() []string {
+	if x != nil {
+		return x.Remove
+	}
+	return nil
+}
+
+type UpdateSharedImagesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateSharedImagesResponse) Reset() {
+	*x = UpdateSharedImagesResponse{}
+	mi := &file_metropolis_v1_worker_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateSharedImagesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateSharedImagesResponse) ProtoMessage() {}
+
+func (x *UpdateSharedImagesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_worker_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateSharedImagesResponse.ProtoReflect.Descriptor instead.
+func (*UpdateSharedImagesResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{4}
+}
+
+type GetSharedImagesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetSharedImagesRequest) Reset() {
+	*x = GetSharedImagesRequest{}
+	mi := &file_metropolis_v1_worker_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetSharedImagesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetSharedImagesRequest) ProtoMessage() {}
+
+func (x *GetSharedImagesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_worker_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetSharedImagesRequest.ProtoReflect.Descriptor instead.
+func (*GetSharedImagesRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{5}
+}
+
+type GetSharedImagesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Shared        *SharedImages          `protobuf:"bytes,1,opt,name=shared,proto3" json:"shared,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetSharedImagesResponse) Reset() {
+	*x = GetSharedImagesResponse{}
+	mi := &file_metropolis_v1_worker_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetSharedImagesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetSharedImagesResponse) ProtoMessage() {}
+
+func (x *GetSharedImagesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_worker_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetSharedImagesResponse.ProtoReflect.Descriptor instead.
+func (*GetSharedImagesResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *GetSharedImagesResponse) GetShared() *SharedImages {
+	if x != nil {
+		return x.Shared
+	}
+	return nil
+}
+
+type ExportImageRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Digest        string                 `protobuf:"bytes,1,opt,name=digest,proto3" json:"digest,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportImageRequest) Reset() {
+	*x = ExportImageRequest{}
+	mi := &file_metropolis_v1_worker_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportImageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportImageRequest) ProtoMessage() {}
+
+func (x *ExportImageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_worker_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportImageRequest.ProtoReflect.Descriptor instead.
+func (*ExportImageRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ExportImageRequest) GetDigest() string {
+	if x != nil {
+		return x.Digest
+	}
+	return ""
+}
+
+type ExportImageResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The next piece of an OCI archive.
+	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ExportImageResponse) Reset() {
+	*x = ExportImageResponse{}
+	mi := &file_metropolis_v1_worker_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ExportImageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ExportImageResponse) ProtoMessage() {}
+
+func (x *ExportImageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_worker_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ExportImageResponse.ProtoReflect.Descriptor instead.
+func (*ExportImageResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *ExportImageResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 type ListImagesRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -164,7 +533,7 @@ type ListImagesRequest struct {
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[1]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -176,7 +545,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[1]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -189,7 +558,7 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{1}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{9}
 }
 
 type ListImagesResponse struct {
@@ -202,7 +571,7 @@ type ListImagesResponse struct {
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[2]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -214,7 +583,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[2]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -227,7 +596,7 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{2}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListImagesResponse) GetImages() []*Image {
@@ -249,7 +618,7 @@ type RemoveImagesRequest struct {
 
 func (x *RemoveImagesRequest) Reset() {
 	*x = RemoveImagesRequest{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[3]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -261,7 +630,7 @@ func (x *RemoveImagesRequest) String() string {
 func (*RemoveImagesRequest) ProtoMessage() {}
 
 func (x *RemoveImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[3]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -274,7 +643,7 @@ func (x *RemoveImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveImagesRequest.ProtoReflect.Descriptor instead.
 func (*RemoveImagesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{3}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RemoveImagesRequest) GetNames() []string {
@@ -301,7 +670,7 @@ type RemoveImagesResponse struct {
 
 func (x *RemoveImagesResponse) Reset() {
 	*x = RemoveImagesResponse{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[4]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -313,7 +682,7 @@ func (x *RemoveImagesResponse) String() string {
 func (*RemoveImagesResponse) ProtoMessage() {}
 
 func (x *RemoveImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[4]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -326,7 +695,7 @@ func (x *RemoveImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveImagesResponse.ProtoReflect.Descriptor instead.
 func (*RemoveImagesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{4}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RemoveImagesResponse) GetNames() []string {
@@ -352,7 +721,7 @@ type VolumeFile struct {
 
 func (x *VolumeFile) Reset() {
 	*x = VolumeFile{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[5]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -364,7 +733,7 @@ func (x *VolumeFile) String() string {
 func (*VolumeFile) ProtoMessage() {}
 
 func (x *VolumeFile) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[5]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -377,7 +746,7 @@ func (x *VolumeFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use VolumeFile.ProtoReflect.Descriptor instead.
 func (*VolumeFile) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{5}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *VolumeFile) GetName() string {
@@ -416,7 +785,7 @@ type ListVolumesRequest struct {
 
 func (x *ListVolumesRequest) Reset() {
 	*x = ListVolumesRequest{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[6]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -428,7 +797,7 @@ func (x *ListVolumesRequest) String() string {
 func (*ListVolumesRequest) ProtoMessage() {}
 
 func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[6]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -441,7 +810,7 @@ func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesRequest.ProtoReflect.Descriptor instead.
 func (*ListVolumesRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{6}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{14}
 }
 
 type ListVolumesResponse struct {
@@ -454,7 +823,7 @@ type ListVolumesResponse struct {
 
 func (x *ListVolumesResponse) Reset() {
 	*x = ListVolumesResponse{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[7]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -466,7 +835,7 @@ func (x *ListVolumesResponse) String() string {
 func (*ListVolumesResponse) ProtoMessage() {}
 
 func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[7]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -479,7 +848,7 @@ func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListVolumesResponse.ProtoReflect.Descriptor instead.
 func (*ListVolumesResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{7}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListVolumesResponse) GetFiles() []*VolumeFile {
@@ -498,7 +867,7 @@ type EraseVolumeRequest struct {
 
 func (x *EraseVolumeRequest) Reset() {
 	*x = EraseVolumeRequest{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[8]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -510,7 +879,7 @@ func (x *EraseVolumeRequest) String() string {
 func (*EraseVolumeRequest) ProtoMessage() {}
 
 func (x *EraseVolumeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[8]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -523,7 +892,7 @@ func (x *EraseVolumeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EraseVolumeRequest.ProtoReflect.Descriptor instead.
 func (*EraseVolumeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{8}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *EraseVolumeRequest) GetName() string {
@@ -541,7 +910,7 @@ type EraseVolumeResponse struct {
 
 func (x *EraseVolumeResponse) Reset() {
 	*x = EraseVolumeResponse{}
-	mi := &file_metropolis_v1_worker_proto_msgTypes[9]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -553,7 +922,7 @@ func (x *EraseVolumeResponse) String() string {
 func (*EraseVolumeResponse) ProtoMessage() {}
 
 func (x *EraseVolumeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_worker_proto_msgTypes[9]
+	mi := &file_metropolis_v1_worker_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -566,21 +935,46 @@ func (x *EraseVolumeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EraseVolumeResponse.ProtoReflect.Descriptor instead.
 func (*EraseVolumeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{9}
+	return file_metropolis_v1_worker_proto_rawDescGZIP(), []int{17}
 }
 
 var File_metropolis_v1_worker_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_worker_proto_rawDesc = "" +
 	"\n" +
-	"\x1ametropolis/v1/worker.proto\x12\rmetropolis.v1\x1a\x1emetropolis/v1/permission.proto\"\x9d\x01\n" +
+	"\x1ametropolis/v1/worker.proto\x12\rmetropolis.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1emetropolis/v1/permission.proto\"\x9d\x01\n" +
 	"\x05Image\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x16\n" +
 	"\x06digest\x18\x02 \x01(\tR\x06digest\x12\x1d\n" +
 	"\n" +
 	"size_bytes\x18\x03 \x01(\x03R\tsizeBytes\x122\n" +
 	"\x06origin\x18\x04 \x01(\x0e2\x1a.metropolis.v1.ImageOriginR\x06origin\x12\x15\n" +
-	"\x06in_use\x18\x05 \x01(\bR\x05inUse\"\x13\n" +
+	"\x06in_use\x18\x05 \x01(\bR\x05inUse\"\xc6\x01\n" +
+	"\fSharedImages\x12\x1e\n" +
+	"\n" +
+	"generation\x18\x01 \x01(\x04R\n" +
+	"generation\x12?\n" +
+	"\x06images\x18\x02 \x03(\v2'.metropolis.v1.SharedImages.ImagesEntryR\x06images\x1aU\n" +
+	"\vImagesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x120\n" +
+	"\x05value\x18\x02 \x01(\v2\x1a.metropolis.v1.SharedImageR\x05value:\x028\x01\"Y\n" +
+	"\vSharedImage\x12\x16\n" +
+	"\x06digest\x18\x01 \x01(\tR\x06digest\x122\n" +
+	"\x06shared\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x06shared\"\xb6\x01\n" +
+	"\x19UpdateSharedImagesRequest\x12C\n" +
+	"\x03set\x18\x01 \x03(\v21.metropolis.v1.UpdateSharedImagesRequest.SetEntryR\x03set\x12\x1c\n" +
+	"\x06remove\x18\x02 \x03(\tB\x04ا\x19\x01R\x06remove\x1a6\n" +
+	"\bSetEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x1c\n" +
+	"\x1aUpdateSharedImagesResponse\"\x18\n" +
+	"\x16GetSharedImagesRequest\"N\n" +
+	"\x17GetSharedImagesResponse\x123\n" +
+	"\x06shared\x18\x01 \x01(\v2\x1b.metropolis.v1.SharedImagesR\x06shared\",\n" +
+	"\x12ExportImageRequest\x12\x16\n" +
+	"\x06digest\x18\x01 \x01(\tR\x06digest\")\n" +
+	"\x13ExportImageResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"\x13\n" +
 	"\x11ListImagesRequest\"B\n" +
 	"\x12ListImagesResponse\x12,\n" +
 	"\x06images\x18\x01 \x03(\v2\x14.metropolis.v1.ImageR\x06images\"J\n" +
@@ -621,29 +1015,45 @@ func file_metropolis_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_metropolis_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_metropolis_v1_worker_proto_goTypes = []any{
-	(ImageOrigin)(0),             // 0: metropolis.v1.ImageOrigin
-	(*Image)(nil),                // 1: metropolis.v1.Image
-	(*ListImagesRequest)(nil),    // 2: metropolis.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),   // 3: metropolis.v1.ListImagesResponse
-	(*RemoveImagesRequest)(nil),  // 4: metropolis.v1.RemoveImagesRequest
-	(*RemoveImagesResponse)(nil), // 5: metropolis.v1.RemoveImagesResponse
-	(*VolumeFile)(nil),           // 6: metropolis.v1.VolumeFile
-	(*ListVolumesRequest)(nil),   // 7: metropolis.v1.ListVolumesRequest
-	(*ListVolumesResponse)(nil),  // 8: metropolis.v1.ListVolumesResponse
-	(*EraseVolumeRequest)(nil),   // 9: metropolis.v1.EraseVolumeRequest
-	(*EraseVolumeResponse)(nil),  // 10: metropolis.v1.EraseVolumeResponse
+	(ImageOrigin)(0),                   // 0: metropolis.v1.ImageOrigin
+	(*Image)(nil),                      // 1: metropolis.v1.Image
+	(*SharedImages)(nil),               // 2: metropolis.v1.SharedImages
+	(*SharedImage)(nil),                // 3: metropolis.v1.SharedImage
+	(*UpdateSharedImagesRequest)(nil),  // 4: metropolis.v1.UpdateSharedImagesRequest
+	(*UpdateSharedImagesResponse)(nil), // 5: metropolis.v1.UpdateSharedImagesResponse
+	(*GetSharedImagesRequest)(nil),     // 6: metropolis.v1.GetSharedImagesRequest
+	(*GetSharedImagesResponse)(nil),    // 7: metropolis.v1.GetSharedImagesResponse
+	(*ExportImageRequest)(nil),         // 8: metropolis.v1.ExportImageRequest
+	(*ExportImageResponse)(nil),        // 9: metropolis.v1.ExportImageResponse
+	(*ListImagesRequest)(nil),          // 10: metropolis.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),         // 11: metropolis.v1.ListImagesResponse
+	(*RemoveImagesRequest)(nil),        // 12: metropolis.v1.RemoveImagesRequest
+	(*RemoveImagesResponse)(nil),       // 13: metropolis.v1.RemoveImagesResponse
+	(*VolumeFile)(nil),                 // 14: metropolis.v1.VolumeFile
+	(*ListVolumesRequest)(nil),         // 15: metropolis.v1.ListVolumesRequest
+	(*ListVolumesResponse)(nil),        // 16: metropolis.v1.ListVolumesResponse
+	(*EraseVolumeRequest)(nil),         // 17: metropolis.v1.EraseVolumeRequest
+	(*EraseVolumeResponse)(nil),        // 18: metropolis.v1.EraseVolumeResponse
+	nil,                                // 19: metropolis.v1.SharedImages.ImagesEntry
+	nil,                                // 20: metropolis.v1.UpdateSharedImagesRequest.SetEntry
+	(*timestamppb.Timestamp)(nil),      // 21: google.protobuf.Timestamp
 }
 var file_metropolis_v1_worker_proto_depIdxs = []int32{
-	0, // 0: metropolis.v1.Image.origin:type_name -> metropolis.v1.ImageOrigin
-	1, // 1: metropolis.v1.ListImagesResponse.images:type_name -> metropolis.v1.Image
-	6, // 2: metropolis.v1.ListVolumesResponse.files:type_name -> metropolis.v1.VolumeFile
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	0,  // 0: metropolis.v1.Image.origin:type_name -> metropolis.v1.ImageOrigin
+	19, // 1: metropolis.v1.SharedImages.images:type_name -> metropolis.v1.SharedImages.ImagesEntry
+	21, // 2: metropolis.v1.SharedImage.shared:type_name -> google.protobuf.Timestamp
+	20, // 3: metropolis.v1.UpdateSharedImagesRequest.set:type_name -> metropolis.v1.UpdateSharedImagesRequest.SetEntry
+	2,  // 4: metropolis.v1.GetSharedImagesResponse.shared:type_name -> metropolis.v1.SharedImages
+	1,  // 5: metropolis.v1.ListImagesResponse.images:type_name -> metropolis.v1.Image
+	14, // 6: metropolis.v1.ListVolumesResponse.files:type_name -> metropolis.v1.VolumeFile
+	3,  // 7: metropolis.v1.SharedImages.ImagesEntry.value:type_name -> metropolis.v1.SharedImage
+	8,  // [8:8] is the sub-list for method output_type
+	8,  // [8:8] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_worker_proto_init() }
@@ -658,7 +1068,7 @@ func file_metropolis_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_worker_proto_rawDesc), len(file_metropolis_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   10,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

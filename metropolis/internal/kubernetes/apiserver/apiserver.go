@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apiserver/pkg/endpoints/handlers/responsewriters"
 	"k8s.io/apiserver/pkg/server"
+	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/klog/v2"
 
@@ -24,8 +25,11 @@ import (
 	"metropolis.local/metropolis/internal/trust/identity"
 )
 
-// Extend must be called before s serves.
-func Extend(s *server.GenericAPIServer) error {
+// Extend must be called on the aggregator before it serves, with the informers of Kubernetes' own groups.
+func Extend(s *server.GenericAPIServer, caches informers.SharedInformerFactory) error {
+	if err := addBuiltins(s, caches); err != nil {
+		return err
+	}
 	if err := os.Remove(connections.Socket); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

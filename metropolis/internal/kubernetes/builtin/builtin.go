@@ -9,7 +9,10 @@ import (
 	"net/netip"
 
 	"google.golang.org/protobuf/proto"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apiserver/pkg/server"
 	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
+	"k8s.io/client-go/informers"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 
@@ -32,6 +35,11 @@ type Builtin struct {
 	// WorkerRules are the rights that its worker's half needs in all namespaces.
 	WorkerRules []*rbac.PolicyRuleApplyConfiguration
 
+	// Objects are kept in the cluster by every controller, whatever the switch says.
+	Objects []runtime.ApplyConfiguration
+
+	// APIServer runs in the apiserver's process, before that serves. Its switch belongs in the controller's Foundation.
+	APIServer  func(APIServer) error
 	Controller Half[Controller]
 	Worker     Half[Worker]
 	// Guard comes before each run of the worker's half. No pod starts until it has succeeded once.
@@ -49,6 +57,12 @@ type Half[Node any] struct {
 	Run   func(context.Context, Node, *pb.ClusterSettings) error
 	// Withdraw takes the place of Run while the switch is off, and makes room for a replacement.
 	Withdraw func(context.Context, Node) error
+}
+
+// An APIServer is the server of Kubernetes' own groups, which gets what no APIService has claimed.
+type APIServer struct {
+	Server    *server.GenericAPIServer
+	Informers informers.SharedInformerFactory
 }
 
 // A Controller is what a controller's half works with. All controllers run theirs at once.

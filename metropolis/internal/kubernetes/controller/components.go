@@ -3,6 +3,7 @@ package controller
 import (
 	"context"
 	"fmt"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -11,17 +12,13 @@ import (
 
 	kubeversion "k8s.io/component-base/version"
 
+	"metropolis.local/metropolis/internal/config"
+	"metropolis.local/metropolis/internal/kubernetes/apiserver"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/version"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
-)
-
-// Upstream's ports, here on localhost only.
-const (
-	managerPort   = 10257
-	schedulerPort = 10259
 )
 
 func localURL(port int) string {
@@ -30,13 +27,16 @@ func localURL(port int) string {
 
 // component runs the program of the multi-call binary that args[0] names.
 func (c *Controller) component(args, extra []string, ready func(context.Context) error) supervisor.Service {
-	return supervisor.Process{
-		Path:        "/proc/self/exe",
-		Args:        slices.Concat(args, c.emulation(), extra),
-		StopTimeout: 5 * time.Second,
-		Parse:       supervisor.ParseKlog,
-		Ready:       ready,
-	}.Run
+	return func(ctx context.Context) error {
+		return supervisor.Process{
+			Path:        "/proc/self/exe",
+			Args:        slices.Concat(args, c.emulation(), config.UsableFlags(args[0], extra, supervisor.Log(ctx))),
+			Env:         append(os.Environ(), apiserver.Env(c.Settings.GetBuiltins())),
+			StopTimeout: 5 * time.Second,
+			Parse:       supervisor.ParseKlog,
+			Ready:       ready,
+		}.Run(ctx)
+	}
 }
 
 // elected is component for one that can start anew with other flags while the apiserver serves.
@@ -116,7 +116,7 @@ func (c *Controller) apiserverArgs(f *files) []string {
 }
 
 func (c *Controller) managerArgs(f *files, election []string) []string {
-	args := electedArgs(f, "kube-controller-manager", managerPort, f.managerKubeconfig, election)
+	args := electedArgs(f, "kube-controller-manager", ports.ControllerManager, f.managerKubeconfig, election)
 	if c.emulation() == nil { // Upstream supports no alpha feature under emulation.
 		args = append(args, "--feature-gates=ControllerManagerReleaseLeaderElectionLockOnExit=true")
 	}
@@ -125,7 +125,7 @@ func (c *Controller) managerArgs(f *files, election []string) []string {
 		"--controller-shutdown-timeout=3s",
 		"--use-service-account-credentials=true",
 		"--service-account-private-key-file="+f.serviceAccountKey,
-		"--root-ca-file="+f.serving.IdentityCA,
+		"--root-ca-file="+f.serving.PodsCAs,
 		// The curator certifies kubelets, so their signers stay off.
 		"--cluster-signing-kube-apiserver-client-cert-file="+f.serving.IdentityCA,
 		"--cluster-signing-kube-apiserver-client-key-file="+f.identityCAKey,
@@ -140,7 +140,7 @@ func (c *Controller) managerArgs(f *files, election []string) []string {
 
 // The scheduler releases its lease on a clean stop without being asked.
 func schedulerArgs(f *files, election []string) []string {
-	return electedArgs(f, "kube-scheduler", schedulerPort, f.schedulerKubeconfig, election)
+	return electedArgs(f, "kube-scheduler", ports.Scheduler, f.schedulerKubeconfig, election)
 }
 
 // electionArgs lets another controller take over within 15 s of a crash: it can be 2.2 retry periods

@@ -23,6 +23,7 @@ import (
 	"metropolis.local/metropolis/internal/kubernetes/builtin/all"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/network/floating"
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/trust/access"
 	"metropolis.local/pkg/event"
@@ -49,6 +50,7 @@ type Controller struct {
 func Foundation(s *pb.ClusterSettings) *pb.ClusterSettings {
 	return &pb.ClusterSettings{
 		Name: s.GetName(), Network: s.GetNetwork(), Api: s.GetApi(), KubernetesMinor: s.GetKubernetesMinor(),
+		Builtins:  &pb.ClusterSettings_Builtins{DisableMetrics: s.GetBuiltins().GetDisableMetrics()},
 		ExtraArgs: &pb.ClusterSettings_ExtraArgs{Apiserver: s.GetExtraArgs().GetApiserver()},
 	}
 }
@@ -98,8 +100,8 @@ func (c *Controller) Run(ctx context.Context) error {
 	}
 	election := electionArgs(time.Since(began))
 
-	supervisor.Start(ctx, "controller-manager", c.elected(c.managerArgs(files, election), (*pb.ClusterSettings_ExtraArgs).GetControllerManager, agent.probe(localURL(managerPort)+"/healthz")))
-	supervisor.Start(ctx, "scheduler", c.elected(schedulerArgs(files, election), (*pb.ClusterSettings_ExtraArgs).GetScheduler, agent.probe(localURL(schedulerPort)+"/healthz")))
+	supervisor.Start(ctx, "controller-manager", c.elected(c.managerArgs(files, election), (*pb.ClusterSettings_ExtraArgs).GetControllerManager, agent.probe(localURL(ports.ControllerManager)+"/healthz")))
+	supervisor.Start(ctx, "scheduler", c.elected(schedulerArgs(files, election), (*pb.ClusterSettings_ExtraArgs).GetScheduler, agent.probe(localURL(ports.Scheduler)+"/healthz")))
 	supervisor.Start(ctx, "operators", authorizer.confineOperators(agent))
 	supervisor.Start(ctx, "nodes", (&nodeReconciler{client: agent.typed, roster: roster}).run)
 	node := builtin.Controller{Client: agent.typed, Roster: func() map[string]*pb.RosterEntry { return roster.latest.Get() }}

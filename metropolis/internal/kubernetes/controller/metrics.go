@@ -8,7 +8,7 @@ import (
 )
 
 func (a *agent) passOnMetrics(ctx context.Context) {
-	for name, port := range map[string]int{"apiserver": ports.APIServer, "controller-manager": managerPort, "scheduler": schedulerPort} {
+	for name, port := range map[string]int{"apiserver": ports.APIServer, "controller-manager": ports.ControllerManager, "scheduler": ports.Scheduler} {
 		metrics.PassOn(ctx, metrics.Component{Name: name, URL: localURL(port) + "/metrics", Transport: a.http.Transport})
 	}
 }

@@ -30,6 +30,10 @@ const repairInterval = 30 * time.Second
 
 // objectsOf lists the objects that every cluster has, in the order they are applied.
 func objectsOf(leases bool) []runtime.ApplyConfiguration {
+	var builtins []runtime.ApplyConfiguration
+	for _, b := range all.Builtins() {
+		builtins = append(builtins, b.Objects...)
+	}
 	return append([]runtime.ApplyConfiguration{
 		bind(rbacv1.GroupKind, identity.AdminsGroup, "cluster-admin"),
 		bind(rbacv1.UserKind, identity.APIServerUser, "system:kubelet-api-admin"),
@@ -54,7 +58,7 @@ func objectsOf(leases bool) []runtime.ApplyConfiguration {
 					WithGroup(flowcontrol.GroupSubject().WithName(identity.WorkerAgentsGroup))).
 				WithResourceRules(flowcontrol.ResourcePolicyRule().WithVerbs("*").
 					WithAPIGroups("*").WithResources("*").WithNamespaces("*").WithClusterScope(true)))),
-	}, slices.Concat(userObjects(), workerObjects(leases))...)
+	}, slices.Concat(userObjects(), workerObjects(leases), builtins)...)
 }
 
 // workerObjects gives workers what the built-ins ask for, and lets them read what the controllers publish.

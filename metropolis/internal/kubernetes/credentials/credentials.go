@@ -18,6 +18,7 @@ import (
 	"net/netip"
 	"net/url"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -60,6 +61,7 @@ func (s Source) Keep(ctx context.Context, id pb.KubernetesIdentity) (Files, erro
 		IdentityCA:       filepath.Join(s.Dir, "identity-ca.pem"),
 		AggregationCA:    filepath.Join(s.Dir, "aggregation-ca.pem"),
 		KubeletServingCA: filepath.Join(s.Dir, "kubelet-serving-ca.pem"),
+		PodsCAs:          filepath.Join(s.Dir, "pods-cas.pem"),
 	}}
 	if err := k.issue(ctx); err != nil {
 		return Files{}, err
@@ -146,12 +148,14 @@ func (k *keeper) issue(ctx context.Context) error {
 
 func (k *keeper) write(response *pb.IssueKubernetesCertificateResponse) error {
 	authorities := response.GetAuthorities()
-	for path, der := range map[string][]byte{
-		k.files.IdentityCA:       authorities.GetIdentity(),
-		k.files.AggregationCA:    authorities.GetAggregation(),
-		k.files.KubeletServingCA: authorities.GetKubeletServing(),
+	identityCA, kubeletCA := encode("CERTIFICATE", authorities.GetIdentity()), encode("CERTIFICATE", authorities.GetKubeletServing())
+	for path, text := range map[string][]byte{
+		k.files.IdentityCA:       identityCA,
+		k.files.AggregationCA:    encode("CERTIFICATE", authorities.GetAggregation()),
+		k.files.KubeletServingCA: kubeletCA,
+		k.files.PodsCAs:          slices.Concat(identityCA, kubeletCA),
 	} {
-		if err := storage.WriteDerived(path, encode("CERTIFICATE", der)); err != nil {
+		if err := storage.WriteDerived(path, text); err != nil {
 			return err
 		}
 	}

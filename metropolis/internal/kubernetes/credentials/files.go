@@ -23,6 +23,8 @@ type Files struct {
 	IdentityCA       string // signs the apiserver's serving certificate and all clients'
 	AggregationCA    string // signs the front proxy's client certificate
 	KubeletServingCA string // signs kubelets' serving certificates
+	// PodsCAs is what pods trust: IdentityCA, and KubeletServingCA for those that scrape kubelets.
+	PodsCAs string
 
 	transport http.RoundTripper
 }

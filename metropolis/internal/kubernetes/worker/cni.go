@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"strings"
 
 	"metropolis.local/metropolis/internal/network/mesh"
+	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/pkg/supervisor"
 )
@@ -34,6 +36,7 @@ type cniPlugin struct {
 	MTU          int             `json:"mtu,omitzero"`
 	IPAM         cniIPAM         `json:"ipam,omitzero"`
 	Backend      string          `json:"backend,omitzero"`
+	Conditions   []string        `json:"conditionsV4,omitzero"`
 	Capabilities map[string]bool `json:"capabilities,omitzero"`
 }
 
@@ -88,9 +91,23 @@ func (w *Worker) configureCNI(mtu int) error {
 				Ranges:  [][]cniRange{{{Subnet: w.PodCIDR, Gateway: w.gateway()}}},
 				Routes:  []cniRoute{{Destination: "0.0.0.0/0"}},
 			}},
-			{Type: "portmap", Backend: "nftables", Capabilities: map[string]bool{"portMappings": true}},
+			{Type: "portmap", Backend: "nftables", Conditions: w.hostPortConditions(), Capabilities: map[string]bool{"portMappings": true}},
 		},
 	})
+}
+
+// hostPortConditions keep a hostPort, which would catch all that is sent to a local address, from what is
+// not the node's to publish: the pods' gateway, the API's address, and its own calls on loopback.
+func (w *Worker) hostPortConditions() []string {
+	foreign := []string{w.Settings.GetNetwork().GetPodCidr(), kubeletAPIHost}
+	if floating := w.Settings.GetApi().GetAddress(); floating != "" {
+		foreign = append(foreign, floating)
+	}
+	var own []string
+	for _, port := range ports.OnLoopback() {
+		own = append(own, fmt.Sprintf("%s . %d", localhost, port))
+	}
+	return []string{"ip daddr != { " + strings.Join(foreign, ", ") + " }", "ip daddr . th dport != { " + strings.Join(own, ", ") + " }"}
 }
 
 func writeJSON(path string, v any) error {

@@ -71,8 +71,7 @@ func (w *Worker) configureContainerd() error {
 	if err != nil {
 		return err
 	}
-	registry, err := configureRegistries(registriesDir, w.Settings.GetRegistries())
-	if err != nil {
+	if err := configureRegistries(registriesDir, w.Settings.GetRegistries()); err != nil {
 		return err
 	}
 	c := containerdConfig{
@@ -88,7 +87,7 @@ func (w *Worker) configureContainerd() error {
 		// unpacked. Pulls through the transfer service are never synced.
 		SyncLayers: true,
 		LocalPull:  true,
-		Registry:   registry,
+		Registry:   criRegistry{HostsDir: registriesDir},
 	}
 	c.Plugins.Runtime.CNI.BinDirs = []string{cniPluginDir, addedCNIPluginDir}
 	c.Plugins.Runtime.CNI.InternalLoopback = true // one program fewer for each pod
@@ -158,10 +157,14 @@ func (w *Worker) runContainerd(ctx context.Context) error {
 
 // withCRI calls f on a new connection, which has no backoff to sit out.
 func withCRI(f func(cri.RuntimeServiceClient) error) error {
-	conn, err := grpc.NewClient("unix://"+containerdSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	conn, err := dialCRI()
 	if err != nil {
 		return err
 	}
 	defer func() { _ = conn.Close() }()
 	return f(cri.NewRuntimeServiceClient(conn))
+}
+
+func dialCRI() (*grpc.ClientConn, error) {
+	return grpc.NewClient("unix://"+containerdSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
 }

@@ -21,8 +21,8 @@ import (
 // Images is a running worker's container images, as an operator sees them.
 type Images struct{}
 
-func dialContainerd(options ...containerd.Opt) (*containerd.Client, error) {
-	return containerd.New(containerdSocket, append(options, containerd.WithDefaultNamespace(criNamespace))...)
+func dialContainerd() (*containerd.Client, error) {
+	return containerd.New(containerdSocket, containerd.WithDefaultNamespace(criNamespace))
 }
 
 // List returns each image under each of its tags, or if it has none, under its digests.

@@ -23,7 +23,6 @@ const (
 	kubeletConfigFile = runDir + "/kubelet.json"
 	logindSocket      = runDir + "/logind.sock"
 	kubeletRoot       = "/var/lib/kubelet"
-	kubeletHealthPort = 10248
 )
 
 func (s *session) runKubelet(ctx context.Context, w *Worker) error {
@@ -46,9 +45,13 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 		"--node-ip="+w.Address.String(),
 		"--node-labels="+identity.NodeIDLabel+"="+w.NodeID,
 	)
-	p.Args = append(p.Args, w.Settings.GetExtraArgs().GetKubelet()...)
+	extra := config.UsableFlags("kubelet", w.Settings.GetExtraArgs().GetKubelet(), supervisor.Log(ctx))
+	if err := clearStaleCheckpoints(extra); err != nil {
+		return err
+	}
+	p.Args = append(p.Args, extra...)
 	p.Env = append(p.Env, logind.Env(logindSocket))
-	p.Parse, p.Ready = supervisor.ParseKlog, httpProbe(kubeletHealthPort, "/healthz")
+	p.Parse, p.Ready = supervisor.ParseKlog, httpProbe(ports.KubeletHealth, "/healthz")
 	bus, err := logind.Listen(logindSocket)
 	if err != nil {
 		return err
@@ -67,7 +70,7 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 
 		Address:            w.Address.String(),
 		HealthzBindAddress: localhost,
-		HealthzPort:        new(int32(kubeletHealthPort)),
+		HealthzPort:        new(int32(ports.KubeletHealth)),
 		TLSCertFile:        serving.Pair,
 		TLSPrivateKeyFile:  serving.Pair,
 		Authentication: kubeletv1.KubeletAuthentication{
@@ -86,11 +89,15 @@ func (w *Worker) kubeletConfig(serving credentials.Files) *kubeletv1.KubeletConf
 		MakeIPTablesUtilChains: new(false),
 
 		ContainerRuntimeEndpoint: "unix://" + containerdSocket,
+		ImageServiceEndpoint:     "unix://" + imageServiceSocket,
 		SerializeImagePulls:      new(false),
-		SeccompDefault:           new(true),
-		ContainerLogMaxSize:      "10Mi",
-		ContainerLogMaxFiles:     new(int32(5)),
-		VolumePluginDir:          kubeletRoot + "/volumeplugins", // the default is under /usr
+		// Past the default of five a second, the kubelet fails a pull and backs off. This way it waits its turn.
+		RegistryPullQPS:       new(int32(0)),
+		MaxParallelImagePulls: new(int32(16)),
+		SeccompDefault:        new(true),
+		ContainerLogMaxSize:   "10Mi",
+		ContainerLogMaxFiles:  new(int32(5)),
+		VolumePluginDir:       kubeletRoot + "/volumeplugins", // the default is under /usr
 
 		CgroupDriver: "cgroupfs",
 

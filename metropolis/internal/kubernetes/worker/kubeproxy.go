@@ -8,6 +8,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/wait"
 
+	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/network/nft"
 	"metropolis.local/metropolis/internal/ports"
@@ -15,11 +16,7 @@ import (
 	"metropolis.local/pkg/supervisor"
 )
 
-const (
-	kubeProxyTable       = "kube-proxy"
-	kubeProxyHealthPort  = 10256
-	kubeProxyMetricsPort = 10249
-)
+const kubeProxyTable = "kube-proxy"
 
 func (s *session) runKubeProxy(ctx context.Context, w *Worker) error {
 	if w.Settings.GetBuiltins().GetDisableKubeProxy() {
@@ -36,12 +33,12 @@ func (s *session) runKubeProxy(ctx context.Context, w *Worker) error {
 	}
 	metrics.PassOn(ctx, metrics.Component{
 		Name:      "kube-proxy",
-		URL:       "http://" + ports.On(localhost, kubeProxyMetricsPort) + "/metrics",
+		URL:       "http://" + ports.On(localhost, ports.KubeProxyMetrics) + "/metrics",
 		Transport: &http.Transport{DisableKeepAlives: true},
 	})
-	p := component(append(w.kubeProxyArgs(kubeconfig), w.Settings.GetExtraArgs().GetKubeProxy()...)...)
+	p := component(append(w.kubeProxyArgs(kubeconfig), config.UsableFlags("kube-proxy", w.Settings.GetExtraArgs().GetKubeProxy(), supervisor.Log(ctx))...)...)
 	// Its /healthz also fails while the Node is being deleted.
-	p.Parse, p.Ready = supervisor.ParseKlog, httpProbe(kubeProxyHealthPort, "/livez")
+	p.Parse, p.Ready = supervisor.ParseKlog, httpProbe(ports.KubeProxyHealth, "/livez")
 	return p.Run(ctx)
 }
 
@@ -59,8 +56,8 @@ func (w *Worker) kubeProxyArgs(kubeconfig string) []string {
 		"--kubeconfig=" + kubeconfig,
 		"--hostname-override=" + w.Name,
 		"--bind-address=" + w.Address.String(),
-		"--healthz-bind-address=" + ports.On(localhost, kubeProxyHealthPort),
-		"--metrics-bind-address=" + ports.On(localhost, kubeProxyMetricsPort),
+		"--healthz-bind-address=" + ports.On(localhost, ports.KubeProxyHealth),
+		"--metrics-bind-address=" + ports.On(localhost, ports.KubeProxyMetrics),
 
 		"--proxy-mode=nftables",
 		"--detect-local-mode=ClusterCIDR",

@@ -2,23 +2,29 @@ package worker
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"strings"
+	"slices"
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/images"
-	"github.com/containerd/containerd/v2/pkg/archive/compression"
+	"github.com/containerd/containerd/v2/core/images/archive"
 	"github.com/containerd/platforms"
 	"github.com/distribution/reference"
-	"github.com/opencontainers/go-digest"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// Load stores the images of a Docker or OCI archive, ready to run and
-// pinned, and returns their names. An image that the archive does not name gets name. If it fails,
-// every name means what it did before.
-func (Images) Load(ctx context.Context, archive io.Reader, name string) ([]string, error) {
+// Load stores the images of a Docker or OCI archive, ready to run and pinned, and returns their digests
+// by name. An image that the archive does not name gets name. If it fails, every name means what it did before.
+func (Images) Load(ctx context.Context, file io.Reader, name string) (map[string]string, error) {
+	return load(ctx, file, name, func([]images.Image) error { return nil })
+}
+
+// load asks accept before it unpacks anything.
+func load(ctx context.Context, file io.Reader, name string, accept func([]images.Image) error) (map[string]string, error) {
 	if name != "" && fullName(name) == "" {
 		return nil, fmt.Errorf("%.200q is not an image's name, such as example.com/app:1", name)
 	}
@@ -38,16 +44,19 @@ func (Images) Load(ctx context.Context, archive io.Reader, name string) ([]strin
 	// Or the pieces of an upload that was cut short would fill the disk for a day.
 	defer func() { _ = release(context.WithoutCancel(ctx)) }()
 
-	loaded, err := importArchive(ctx, archive, fullName(name))
+	loaded, err := importArchive(ctx, client.ContentStore(), file, fullName(name))
+	if err == nil {
+		err = accept(loaded)
+	}
 	if err != nil {
 		return nil, err
 	}
-	var names []string
+	digests := map[string]string{}
 	for _, image := range loaded {
 		if err := unpack(ctx, containerd.NewImage(client, image), snapshotter); err != nil {
 			return nil, fmt.Errorf("unpacking %s: %w", image.Name, err)
 		}
-		names = append(names, image.Name)
+		digests[image.Name] = image.Target.Digest.String()
 	}
 	// A caller that hangs up now must not leave half the names moved.
 	finishing := context.WithoutCancel(ctx)
@@ -57,49 +66,35 @@ func (Images) Load(ctx context.Context, archive io.Reader, name string) ([]strin
 	if err := dropReplaced(finishing, client); err != nil {
 		return nil, fmt.Errorf("the images are loaded, but freeing those that they replace failed: %w", err)
 	}
-	return names, nil
+	return digests, nil
 }
 
-// unnamed takes the place of containerd's store of names during an import, and stores nothing. An
-// import would otherwise move each name before anything has checked the layers.
-type unnamed struct{ images.Store }
-
-func (unnamed) Update(_ context.Context, image images.Image, _ ...string) (images.Image, error) {
-	return image, nil
-}
-
-// importArchive stores an archive's content under the lease in ctx, and returns the names that it is to have.
-func importArchive(ctx context.Context, archive io.Reader, name string) ([]images.Image, error) {
-	client, err := dialContainerd(containerd.WithServices(containerd.WithImageStore(unnamed{})))
+// Export implements NodeManagement.ExportImage. A pulled image is not given out: its login may be one pod's alone.
+func (Images) Export(ctx context.Context, target string, to io.Writer) error {
+	client, err := dialContainerd()
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer func() { _ = client.Close() }()
-	plain, err := compression.DecompressStream(archive)
+	loaded, err := loadedImages(ctx, client)
 	if err != nil {
-		return nil, fmt.Errorf("decompressing the archive: %w", err)
+		return err
 	}
-	defer func() { _ = plain.Close() }()
-	stored, err := client.Import(ctx, plain,
-		containerd.WithImageLabels(map[string]string{pinnedLabel: "pinned"}),
-		containerd.WithImageRefTranslator(func(ref string) string {
-			if !strings.ContainsAny(ref, "/:") {
-				return "" // OCI archives often hold only a tag.
-			}
-			return fullName(ref)
-		}),
-		containerd.WithSkipDigestRef(func(named string) bool { return named != "" }),
-		containerd.WithDigestRef(func(digest.Digest) string { return name }),
-	)
-	switch {
-	case errors.Is(err, images.ErrEmptyWalk):
-		return nil, fmt.Errorf("the archive holds no image for %s", platforms.DefaultString())
-	case err != nil:
-		return nil, fmt.Errorf("reading a Docker or OCI archive: %w", err)
-	case len(stored) == 0:
-		return nil, errors.New("the archive does not name its image; give a name with --name")
+	i := slices.IndexFunc(loaded, func(image images.Image) bool { return image.Target.Digest.String() == target })
+	if i < 0 {
+		return status.Errorf(codes.NotFound, "no loaded image has the digest %.80q", target)
 	}
-	return stored, nil
+	nameless := loaded[i].Target
+	nameless.Annotations = nil
+	return archive.Export(ctx, client.ContentStore(), to, archive.WithManifest(nameless),
+		archive.WithPlatform(platforms.Default()), archive.WithSkipMissing(client.ContentStore()), archive.WithSkipDockerManifest())
+}
+
+func loadedImages(ctx context.Context, client *containerd.Client) ([]images.Image, error) {
+	pinned, err := client.ImageService().List(ctx, fmt.Sprintf("labels.%q", pinnedLabel))
+	return slices.DeleteFunc(pinned, func(image images.Image) bool {
+		return isID(image) || originOf(image) != pb.ImageOrigin_IMAGE_ORIGIN_LOADED
+	}), err
 }
 
 // fullName spells a name out as the kubelet will ask for it. It is empty if name is none.

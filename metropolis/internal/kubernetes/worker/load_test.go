@@ -7,6 +7,7 @@ import (
 	"encoding/pem"
 	"io"
 	"log"
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"runtime"
@@ -33,6 +34,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -48,19 +50,24 @@ func imageFor(t *testing.T, architecture string) v1.Image {
 }
 
 // startImageService starts w's containerd, and returns the kubelet's view of its images.
-func startImageService(ctx context.Context, t *testing.T, w *Worker) (cri.ImageServiceClient, *supervisor.Child) {
+func startImageService(ctx context.Context, t *testing.T, w *Worker) (kubelet cri.ImageServiceClient, stop func()) {
 	must(t, w.configureContainerd())
 	daemon := supervisor.Start(ctx, "containerd", w.runContainerd)
 	must(t, daemon.Ready(ctx))
-	conn, err := grpc.NewClient("unix://"+containerdSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	service := &imageService{settings: new(event.Value[*pb.ClusterSettings])}
+	service.settings.Set(w.Settings)
+	service.coming.Set(nil)
+	serving := supervisor.Start(ctx, "images", service.run)
+	must(t, serving.Ready(ctx))
+	conn, err := grpc.NewClient("unix://"+imageServiceSocket, grpc.WithTransportCredentials(insecure.NewCredentials()))
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	return cri.NewImageServiceClient(conn), daemon
+	return cri.NewImageServiceClient(conn), func() { stopAll(serving, daemon) }
 }
 
 func TestLoadedImagesArePinnedAndBadArchivesRefused(t *testing.T) {
 	ctx := supervise(t)
-	_, daemon := startImageService(ctx, t, newWorker())
+	_, stop := startImageService(ctx, t, newWorker())
 	archive := func(tag name.Reference, architecture string) []byte {
 		var b bytes.Buffer
 		must(t, tarball.Write(tag, imageFor(t, architecture), &b))
@@ -80,7 +87,8 @@ func TestLoadedImagesArePinnedAndBadArchivesRefused(t *testing.T) {
 		{nil, "", "reading a Docker or OCI archive"},
 		{archive(name.MustParseReference("app:1"), "s390x"), "", "holds no image for linux/"},
 	} {
-		names, err := (Images{}).Load(ctx, bytes.NewReader(c.archive), c.name)
+		digests, err := (Images{}).Load(ctx, bytes.NewReader(c.archive), c.name)
+		names := slices.Collect(maps.Keys(digests))
 		if err != nil {
 			names = []string{err.Error()}
 		}
@@ -89,7 +97,7 @@ func TestLoadedImagesArePinnedAndBadArchivesRefused(t *testing.T) {
 		}
 	}
 
-	daemon.Stop()
+	stop()
 	images, _ := startImageService(ctx, t, newWorker())
 	status, err := images.ImageStatus(ctx, &cri.ImageStatusRequest{Image: &cri.ImageSpec{Image: "app:1"}})
 	if err != nil || !status.GetImage().GetPinned() {

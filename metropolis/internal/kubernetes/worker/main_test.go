@@ -52,6 +52,13 @@ func enterEmptyRoot() error {
 	if err := unix.Mount("root", root, "tmpfs", 0, ""); err != nil {
 		return err
 	}
+	// The worker runs nft, which is the host's, and read-only here.
+	for _, dir := range []string{"/usr/sbin", "/usr/lib", "/usr/lib64"} {
+		if err := errors.Join(os.MkdirAll(root+dir, 0o755), unix.Mount(dir, root+dir, "", unix.MS_BIND, ""),
+			unix.Mount("", root+dir, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")); err != nil {
+			return err
+		}
+	}
 	if err := unix.Chroot(root); err != nil {
 		return err
 	}
@@ -62,6 +69,9 @@ func enterEmptyRoot() error {
 	}
 	return errors.Join(
 		os.Chdir("/"),
+		os.Symlink("usr/lib", "/lib"),
+		os.Symlink("usr/lib64", "/lib64"),
+		os.Setenv("PATH", "/usr/sbin:/usr/bin"),
 		unix.Mount("", "/", "", unix.MS_SHARED, ""),
 		unix.Mount("proc", "/proc", "proc", 0, ""),
 		unix.Mknod(os.DevNull, unix.S_IFCHR|0o666, int(unix.Mkdev(1, 3))),

@@ -12,7 +12,7 @@ import (
 
 // Foundation is the settings for which the whole role starts anew, with DNS and the apiproxy.
 func Foundation(s *pb.ClusterSettings) *pb.ClusterSettings {
-	return &pb.ClusterSettings{Network: s.GetNetwork(), Builtins: &pb.ClusterSettings_Builtins{
+	return &pb.ClusterSettings{Network: s.GetNetwork(), Api: &pb.ClusterSettings_API{Address: s.GetApi().GetAddress()}, Builtins: &pb.ClusterSettings_Builtins{
 		DisablePodNetwork: s.GetBuiltins().GetDisablePodNetwork(),
 		DisableDns:        s.GetBuiltins().GetDisableDns(),
 	}}

@@ -12,6 +12,7 @@ package worker
 import (
 	"context"
 	"crypto/ecdsa"
+	"crypto/tls"
 	"errors"
 	"net/netip"
 	"os"
@@ -44,6 +45,9 @@ type Worker struct {
 	Curator  pb.CuratorClient
 	Backends *event.Value[*pb.Backends]
 	Peers    *event.Value[map[string]*pb.Peer]
+	// ClientTLS is for calling another node, and ImagesGeneration tells when the shared images change.
+	ClientTLS        func(nodeID string) *tls.Config
+	ImagesGeneration *event.Value[uint64]
 	// LostCurators reports whether the node is out of touch with them just now.
 	LostCurators func() bool
 	// Halting is set when the node is about to go down.
@@ -90,7 +94,7 @@ func (w *Worker) serve(ctx context.Context, s *session, containerd *supervisor.C
 	if err := supervisor.Start(ctx, "cni", w.keepCNI).Ready(ctx); err != nil {
 		return err
 	}
-	images := supervisor.Start(ctx, "images", after(containerd, importImages))
+	images := supervisor.Start(ctx, "images", after(containerd, w.serveImages))
 
 	supervisor.Start(ctx, "credentials", func(ctx context.Context) error { return w.keepIdentities(ctx, &s.issued) })
 	supervisor.WaitingFor(ctx, "certificates")
@@ -123,6 +127,16 @@ func (w *Worker) serve(ctx context.Context, s *session, containerd *supervisor.C
 		return err
 	}
 	return supervisor.Wait(ctx)
+}
+
+// serveImages is healthy once the kubelet can have its images.
+func (w *Worker) serveImages(ctx context.Context) error {
+	if err := importImages(ctx); err != nil {
+		return err
+	}
+	service := &imageService{settings: w.Latest}
+	supervisor.Start(ctx, "shared", func(ctx context.Context) error { return w.copyImages(ctx, &service.coming) })
+	return service.run(ctx)
 }
 
 func stopAll(children ...*supervisor.Child) {

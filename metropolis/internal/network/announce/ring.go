@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"k8s.io/apimachinery/pkg/util/sets"
+
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -40,20 +41,20 @@ func arrange(self worker, peers map[string]*pb.Peer, addresses *storedv1.Address
 	if len(addresses.GetAddresses()) == 0 {
 		return orders
 	}
-	all := []worker{self}
+	all, excluded := []worker{self}, sets.New(addresses.GetExcluded()...)
 	for id, peer := range peers {
-		if id != self.id && peer.GetAnnouncing() != pb.Announcing_ANNOUNCING_NOTHING {
+		if id != self.id && peer.GetAnnouncing() != pb.Announcing_ANNOUNCING_NOTHING && !excluded.Has(peer.GetName()) {
 			all = append(all, worker{id, peer.GetName(), place(id)})
 		}
 	}
 	slices.SortFunc(all, func(a, b worker) int { return cmp.Compare(a.place, b.place) })
 	for _, address := range addresses.GetAddresses() {
-		o, ip := order{ring: all, eligible: true}, unpack(address.GetIp())
+		o, ip := order{ring: all, eligible: !excluded.Has(self.name)}, unpack(address.GetIp())
 		if address.GetRestricted() {
 			named := sets.New(address.GetWorkers()...)
 			// A curator of an older release gives no names.
 			o.ring = slices.DeleteFunc(slices.Clone(all), func(w worker) bool { return w != self && w.name != "" && !named.Has(w.name) })
-			o.eligible = named.Has(self.name)
+			o.eligible = o.eligible && named.Has(self.name)
 		}
 		o.first = o.search(place(ip.String()))
 		o.self = (o.search(self.place) - o.first + len(o.ring)) % len(o.ring)

@@ -7,6 +7,7 @@ import (
 	"math"
 	"net"
 	"net/netip"
+	"strings"
 	"time"
 
 	"github.com/insomniacslk/dhcp/dhcpv4"
@@ -29,11 +30,11 @@ const (
 type lease struct {
 	Address netip.Prefix
 	// Seconds is how long the address lasts.
-	Seconds                  int
-	Routes                   []route
-	MTU                      int
-	Hostname                 string
-	Nameservers, TimeServers []string
+	Seconds                          int
+	Routes                           []route
+	MTU                              int
+	Hostname                         string
+	Nameservers, Search, TimeServers []string
 }
 
 // A grant is news from a link's client. Its lease is nil if the server took the address back.
@@ -135,6 +136,7 @@ func (c *dhcpClient) options(requested netip.Addr) []dhcpv4.Modifier {
 	options := []dhcpv4.Modifier{dhcpv4.WithRequestedOptions(
 		dhcpv4.OptionSubnetMask, dhcpv4.OptionClasslessStaticRoute, dhcpv4.OptionRouter, dhcpv4.OptionInterfaceMTU,
 		dhcpv4.OptionHostName, dhcpv4.OptionDomainNameServer, dhcpv4.OptionNTPServers,
+		dhcpv4.OptionDomainName, dhcpv4.OptionDNSDomainSearchList,
 	)}
 	if c.hostname != "" {
 		options = append(options, dhcpv4.WithOption(dhcpv4.OptHostName(c.hostname)))
@@ -171,6 +173,7 @@ func parseLease(ack *dhcpv4.DHCPv4) (*lease, error) {
 		Seconds:     int(min(life/time.Second, math.MaxInt32)),
 		Hostname:    ack.HostName(),
 		Nameservers: usable(ack.DNS()),
+		Search:      searchDomains(ack),
 		TimeServers: usable(ack.NTPServers()),
 	}
 	if !l.Address.Addr().IsGlobalUnicast() || l.Address.Bits() < 1 {
@@ -200,4 +203,18 @@ func usable(ips []net.IP) (list []string) {
 		}
 	}
 	return list
+}
+
+// searchDomains prefers the search list to the domain name, in which some servers put several.
+func searchDomains(ack *dhcpv4.DHCPv4) (domains []string) {
+	names := strings.Fields(strings.TrimRight(ack.DomainName(), "\x00"))
+	if list := ack.DomainSearch(); list != nil {
+		names = list.Labels
+	}
+	for _, name := range names {
+		if name = config.SearchDomain(name); config.IsDomain(name) {
+			domains = append(domains, name)
+		}
+	}
+	return domains
 }

@@ -3,6 +3,7 @@ package netconfig
 import (
 	"net"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -128,6 +129,17 @@ func TestUnusableLeases(t *testing.T) {
 		ack := must(dhcpv4.New(dhcpv4.WithYourIP(net.ParseIP(address)), dhcpv4.WithNetmask(net.IPMask(net.ParseIP(mask).To4()))))
 		if l, err := parseLease(ack); err == nil {
 			t.Errorf("%s with the mask %s gave %+v", address, mask, l)
+		}
+	}
+}
+
+func TestSearchDomainsAreOnlyEverDomains(t *testing.T) {
+	name := dhcpv4.WithOption(dhcpv4.OptDomainName("Corp.example. lab.example\nnameserver 192.0.2.1 a;b\x00"))
+	list := dhcpv4.WithDomainSearchList("a.example", "b.example")
+	for want, options := range map[string][]dhcpv4.Modifier{"corp.example lab.example nameserver": {name}, "a.example b.example": {name, list}, "": nil} {
+		ack, err := dhcpv4.New(options...)
+		if got := strings.Join(searchDomains(ack), " "); err != nil || got != want {
+			t.Errorf("got %q, %v, want %q", got, err, want)
 		}
 	}
 }

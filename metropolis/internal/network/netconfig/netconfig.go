@@ -60,8 +60,8 @@ type State struct {
 	// Gateway is the preferred default route's, if there is one.
 	Gateway netip.Addr
 	// Hostname is what DHCP calls the node. It can be any text.
-	Hostname                 string
-	Nameservers, TimeServers []string
+	Hostname                         string
+	Nameservers, Search, TimeServers []string
 	// Waiting names what may yet come, as in "DHCP on eth0". Faults is what the kernel refused.
 	Waiting, Faults []string
 }

@@ -144,7 +144,7 @@ func (r *reconciler) runClients(ctx context.Context, links []*link) {
 // describe fills in the state, but for the node's address.
 func (p *pass) describe(links []*link) {
 	s := &p.state
-	var nameservers, timeServers []string
+	var nameservers, search, timeServers []string
 	for _, l := range links {
 		name := l.device.Attrs().Name
 		if !hasCarrier(l.device) {
@@ -156,10 +156,12 @@ func (p *pass) describe(links []*link) {
 			s.Addresses = append(s.Addresses, name+" "+address.String())
 			s.Gateway = cmp.Or(s.Gateway, l.gateway())
 		}
+		search = append(search, l.lease().Search...)
 		s.Hostname = cmp.Or(s.Hostname, l.lease().Hostname)
 		nameservers, timeServers = append(nameservers, l.lease().Nameservers...), append(timeServers, l.lease().TimeServers...)
 	}
 	s.Nameservers = servers(s.Config.GetNameservers(), nameservers, config.MaxNameservers)
+	s.Search = servers(s.Config.GetSearch(), search, config.MaxSearchDomains)
 	s.TimeServers = servers(s.Config.GetTimeServers(), timeServers, config.MaxTimeServers)
 }
 

@@ -160,7 +160,7 @@ func launchForever(h Host) error {
 func newHost(t *testing.T) Host {
 	t.Helper()
 	h := Host{Dir: t.TempDir(), RootFS: t.TempDir()}
-	for _, dir := range []string{"usr/bin", "etc/cni", "proc", "sys", "dev", "run", "tmp", "state", "var"} {
+	for _, dir := range []string{"usr/bin", "etc/cni", "etc/kubernetes", "opt", "proc", "sys", "dev", "run", "tmp", "state", "var"} {
 		must(t, os.MkdirAll(filepath.Join(h.RootFS, dir), 0o755))
 	}
 	for _, name := range []string{"hosts", "resolv.conf", "machine-id"} {

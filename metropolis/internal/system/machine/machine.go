@@ -152,13 +152,20 @@ func writeEtc(name string, state netconfig.State) error {
 	for _, server := range state.Nameservers {
 		resolvers = fmt.Appendf(resolvers, "nameserver %s\n", server)
 	}
+	if len(state.Search) > 0 {
+		resolvers = append(resolvers, "search"...)
+		for _, domain := range state.Search {
+			resolvers = append(resolvers, " "+config.SearchDomain(domain)...)
+		}
+		resolvers = append(resolvers, '\n')
+	}
 	hosts := []byte("127.0.0.1 localhost\n::1 localhost\n")
 	if name != "" {
 		hosts = fmt.Appendf(hosts, "%s %s\n", state.Address.Addr(), pid1.Printable(name))
 	}
 	sum := sha256.Sum256(state.MAC)
 	return errors.Join(
-		storage.WriteDerived(resolverFile, resolvers),
+		storage.WritePublic(resolverFile, resolvers),
 		writeOnce(machineIDFile, fmt.Appendf(nil, "%x\n", sum[:16])),
 		writeOnce(pid1.HostsFile, hosts),
 	)
@@ -168,5 +175,5 @@ func writeOnce(path string, data []byte) error {
 	if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return storage.WriteDerived(path, data)
+	return storage.WritePublic(path, data)
 }

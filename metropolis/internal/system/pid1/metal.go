@@ -122,6 +122,7 @@ func mountMetal() error {
 	}
 	return apply(append(memoryMounts(),
 		mount{"tracefs", "/sys/kernel/tracing", "tracefs", inert, ""},
+		mount{"debugfs", "/sys/kernel/debug", "debugfs", inert, ""},
 		mount{"bpf", "/sys/fs/bpf", "bpf", inert, "mode=700"},
 	)...)
 }

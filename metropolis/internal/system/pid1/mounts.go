@@ -39,7 +39,7 @@ func apply(mounts ...mount) error {
 }
 
 func mountAll() error {
-	for _, step := range []func() error{mountKernel, makeDevices, mountCgroups, shieldSysctls, finishMounts} {
+	for _, step := range []func() error{mountKernel, makeDevices, mountCgroups, shieldSysctls, showWholeKernel, finishMounts} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -49,7 +49,7 @@ func mountAll() error {
 
 // finishMounts comes last, once /var is there.
 func finishMounts() error {
-	if err := prepareVar(); err != nil {
+	if err := prepareHostPaths(); err != nil {
 		return err
 	}
 	// Volumes that the kubelet mounts must reach containers that already run.
@@ -131,34 +131,12 @@ func shieldSysctls() error {
 	return nil
 }
 
-// prepareVar lays out /var, and backs with it the parts of the read-only root
-// that stock charts write to.
-func prepareVar() error {
-	for _, dir := range []string{"/var/lib/kubelet", "/var/log/pods", "/var/log/containers"} {
-		if err := os.MkdirAll(dir, 0o755); err != nil {
-			return err
-		}
-	}
-	if err := os.Symlink("/run", "/var/run"); err != nil && !errors.Is(err, fs.ErrExist) {
+// showWholeKernel lets pods with user namespaces mount their own /proc. The kernel allows that only
+// where some mount of it has nothing covered.
+func showWholeKernel() error {
+	dir := filepath.Join(storage.RunDir, "uncovered")
+	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	return makeWritable("/etc/cni", "/opt/cni/bin", writableUsr, "/mnt", "/root")
-}
-
-const writableUsr = "/usr/libexec/kubernetes"
-
-func makeWritable(dirs ...string) error {
-	for _, dir := range dirs {
-		if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) {
-			continue
-		}
-		backing := filepath.Join("/var/lib/writable", dir)
-		if err := os.MkdirAll(backing, 0o755); err != nil {
-			return err
-		}
-		if err := apply(bind(backing, dir)); err != nil {
-			return err
-		}
-	}
-	return nil
+	return apply(mount{"proc", dir + "/proc", "proc", inert, ""})
 }

@@ -66,7 +66,7 @@ func (p *initProcess) bootSlot() error {
 	return errors.Join(
 		apply(mount{target: "/usr", flags: unix.MS_PRIVATE}, mount{target: "/usr", flags: unix.MS_SHARED}),
 		apply(mount{target: "/usr", flags: unix.MS_BIND | unix.MS_REMOUNT | unix.MS_RDONLY}),
-		makeWritable(writableUsr),
+		makeWritable(writableInUsr()...),
 	)
 }
 

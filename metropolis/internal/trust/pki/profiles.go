@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"time"
 
 	"metropolis.local/metropolis/internal/config"
@@ -41,7 +42,7 @@ func (k *Kubernetes) IssueForNode(node *pb.Node, settings *pb.ClusterSettings, r
 		return nil, fmt.Errorf("%w: %s is not a KubernetesController", ErrRoleNotHeld, node.GetName())
 	}
 	if !ok {
-		if p, ok = k.workerProfiles(node, request.GetAddress())[request.GetIdentity()]; !ok {
+		if p, ok = k.workerProfiles(node, settings, request.GetAddress())[request.GetIdentity()]; !ok {
 			return nil, fmt.Errorf("unknown Kubernetes identity %v", request.GetIdentity())
 		}
 		if node.GetRoles().GetKubernetesWorker() == nil {
@@ -74,13 +75,7 @@ func (k *Kubernetes) controllerProfiles(node *pb.Node, settings *pb.ClusterSetti
 	}
 	debug := client("metropolis:debug:"+node.GetName(), identity.AdminsGroup)
 	debug.lifetime = userLifetime
-	hosts := append([]string{
-		"localhost", "127.0.0.1", node.GetName(), address, config.ServiceIP(settings, 1).String(),
-		"kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc." + settings.GetNetwork().GetDomain(),
-	}, settings.GetApi().GetNames()...)
-	if floating := settings.GetApi().GetAddress(); floating != "" {
-		hosts = append(hosts, floating)
-	}
+	hosts := slices.Concat(apiHosts(settings), settings.GetApi().GetNames(), []string{node.GetName(), address})
 	return map[pb.KubernetesIdentity]profile{
 		pb.KubernetesIdentity_KUBERNETES_IDENTITY_APISERVER_SERVING:        {authority: k.identity, user: "kube-apiserver", hosts: hosts},
 		pb.KubernetesIdentity_KUBERNETES_IDENTITY_FRONT_PROXY_CLIENT:       {authority: k.aggregation, user: identity.FrontProxyUser},
@@ -92,13 +87,32 @@ func (k *Kubernetes) controllerProfiles(node *pb.Node, settings *pb.ClusterSetti
 	}
 }
 
-func (k *Kubernetes) workerProfiles(node *pb.Node, address string) map[pb.KubernetesIdentity]profile {
+// apiHosts are the names and addresses that lead to any apiserver, and are never a node's own.
+func apiHosts(settings *pb.ClusterSettings) []string {
+	hosts := []string{
+		"localhost", "127.0.0.1", config.ServiceIP(settings, 1).String(),
+		"kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc." + settings.GetNetwork().GetDomain(),
+	}
+	if floating := settings.GetApi().GetAddress(); floating != "" {
+		hosts = append(hosts, floating)
+	}
+	return hosts
+}
+
+// kubeletHosts leaves out those at which pods reach the API, since pods trust the kubelets' CA too.
+func kubeletHosts(node *pb.Node, settings *pb.ClusterSettings, address string) []string {
+	return slices.DeleteFunc([]string{node.GetName(), net.ParseIP(address).String()}, func(host string) bool {
+		return slices.Contains(apiHosts(settings), host)
+	})
+}
+
+func (k *Kubernetes) workerProfiles(node *pb.Node, settings *pb.ClusterSettings, address string) map[pb.KubernetesIdentity]profile {
 	client := func(user string, groups ...string) profile {
 		return profile{authority: k.identity, user: user, groups: append(groups, identity.WorkerGroupPrefix+node.GetId())}
 	}
 	kubelet := "system:node:" + node.GetName()
 	return map[pb.KubernetesIdentity]profile{
-		pb.KubernetesIdentity_KUBERNETES_IDENTITY_KUBELET_SERVING: {authority: k.kubeletServing, user: kubelet, hosts: []string{node.GetName(), address}},
+		pb.KubernetesIdentity_KUBERNETES_IDENTITY_KUBELET_SERVING: {authority: k.kubeletServing, user: kubelet, hosts: kubeletHosts(node, settings, address)},
 		pb.KubernetesIdentity_KUBERNETES_IDENTITY_KUBELET_CLIENT:  client(kubelet, "system:nodes"),
 		pb.KubernetesIdentity_KUBERNETES_IDENTITY_KUBE_PROXY:      client("system:kube-proxy"),
 		pb.KubernetesIdentity_KUBERNETES_IDENTITY_WORKER_AGENT:    client(identity.WorkerAgentUserPrefix+node.GetName(), identity.WorkerAgentsGroup),

@@ -106,3 +106,9 @@ func TestClusterCertificatesHoldWhateverTheClock(t *testing.T) {
 		}
 	}
 }
+
+func TestNoKubeletIsCertifiedAsTheAPI(t *testing.T) {
+	if hosts := kubeletHosts(&pb.Node{Name: "kubernetes"}, config.Default(), "::ffff:10.224.0.1"); len(hosts) > 0 {
+		t.Errorf("pods would take it for %q", hosts)
+	}
+}

@@ -35,6 +35,8 @@ type Server struct {
 	Users     *event.Value[access.Users]
 	Snapshots snapshots.Store
 	Images    Images
+	// IsPeer reports whether a node was in the cluster when this one last heard.
+	IsPeer func(nodeID string) bool
 	// ParametersFile is where a new network is saved.
 	ParametersFile string
 	// PreviousOutputFile is where init keeps the output of a node process that crashed.

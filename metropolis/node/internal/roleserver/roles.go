@@ -122,7 +122,9 @@ func (r *Roleserver) worker(ctx context.Context, key config.Key) error {
 			Backends: &r.Uplink.Backends,
 			Halting:  r.Halting,
 
-			LostCurators: r.Uplink.LostCurators,
+			ClientTLS:        r.Credentials.ClientTLS,
+			ImagesGeneration: followImages(ctx, &r.Uplink.Assignment),
+			LostCurators:     r.Uplink.LostCurators,
 		}
 		return w.Run(ctx)
 	})

@@ -28,3 +28,17 @@ func followSettings(ctx context.Context, assignment *event.Value[*storedv1.Assig
 	}()
 	return settings
 }
+
+// followImages returns the generation of the shared images as it changes, until ctx ends.
+func followImages(ctx context.Context, assignment *event.Value[*storedv1.Assignment]) *event.Value[uint64] {
+	generation := new(event.Value[uint64])
+	generation.Set(assignment.Get().GetWatched().GetImagesGeneration())
+	go func() {
+		for a := range assignment.Watch(ctx) {
+			if now := a.GetWatched().GetImagesGeneration(); now != generation.Get() {
+				generation.Set(now)
+			}
+		}
+	}()
+	return generation
+}

@@ -49,7 +49,7 @@ func (u *Uplink) publishAddresses(ctx context.Context) error {
 		if malformed != nil {
 			supervisor.Log(ctx).Warn("dropped malformed entries of the address book", zap.Error(malformed))
 		}
-		if err := storage.WriteDerived(hostsFile, hosts(backends)); err != nil {
+		if err := storage.WritePublic(hostsFile, hosts(backends)); err != nil {
 			return err
 		}
 		u.Backends.Set(backends)

@@ -196,7 +196,9 @@ type Network struct {
 	// IP addresses of DNS servers. If there are none, they come from DHCP.
 	Nameservers []string `protobuf:"bytes,2,rep,name=nameservers,proto3" json:"nameservers,omitempty"`
 	// Names or IP addresses of NTP servers. If there are none, they come from DHCP.
-	TimeServers   []string `protobuf:"bytes,3,rep,name=time_servers,json=timeServers,proto3" json:"time_servers,omitempty"`
+	TimeServers []string `protobuf:"bytes,3,rep,name=time_servers,json=timeServers,proto3" json:"time_servers,omitempty"`
+	// Domains in which short names are looked up. If there are none, they come from DHCP.
+	Search        []string `protobuf:"bytes,4,rep,name=search,proto3" json:"search,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -248,6 +250,13 @@ func (x *Network) GetNameservers() []string {
 func (x *Network) GetTimeServers() []string {
 	if x != nil {
 		return x.TimeServers
+	}
+	return nil
+}
+
+func (x *Network) GetSearch() []string {
+	if x != nil {
+		return x.Search
 	}
 	return nil
 }
@@ -683,11 +692,12 @@ const file_metropolis_stored_v1_parameters_proto_rawDesc = "" +
 	"\tenrolment\"1\n" +
 	"\aInstall\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
-	"\x04wipe\x18\x02 \x01(\bR\x04wipe\"\x80\x01\n" +
+	"\x04wipe\x18\x02 \x01(\bR\x04wipe\"\x98\x01\n" +
 	"\aNetwork\x120\n" +
 	"\x05links\x18\x01 \x03(\v2\x1a.metropolis.stored.v1.LinkR\x05links\x12 \n" +
 	"\vnameservers\x18\x02 \x03(\tR\vnameservers\x12!\n" +
-	"\ftime_servers\x18\x03 \x03(\tR\vtimeServers\"\x9f\x02\n" +
+	"\ftime_servers\x18\x03 \x03(\tR\vtimeServers\x12\x16\n" +
+	"\x06search\x18\x04 \x03(\tR\x06search\"\x9f\x02\n" +
 	"\x04Link\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1c\n" +
 	"\taddresses\x18\x02 \x03(\tR\taddresses\x12\x18\n" +

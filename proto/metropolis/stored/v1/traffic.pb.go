@@ -124,8 +124,10 @@ func (x *DNSRecords) GetJson() []byte {
 
 // Addresses is the last that a worker heard of the load balancers. It lasts for one boot.
 type Addresses struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Addresses     []*Address             `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Addresses []*Address             `protobuf:"bytes,1,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	// The names of the workers that are to announce none.
+	Excluded      []string `protobuf:"bytes,2,rep,name=excluded,proto3" json:"excluded,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -163,6 +165,13 @@ func (*Addresses) Descriptor() ([]byte, []int) {
 func (x *Addresses) GetAddresses() []*Address {
 	if x != nil {
 		return x.Addresses
+	}
+	return nil
+}
+
+func (x *Addresses) GetExcluded() []string {
+	if x != nil {
+		return x.Excluded
 	}
 	return nil
 }
@@ -412,9 +421,10 @@ const file_metropolis_stored_v1_traffic_proto_rawDesc = "" +
 	"\x05value\x18\x02 \x01(\v2\x13.metropolis.v1.PeerR\x05value:\x028\x01\" \n" +
 	"\n" +
 	"DNSRecords\x12\x12\n" +
-	"\x04json\x18\x01 \x01(\fR\x04json\"H\n" +
+	"\x04json\x18\x01 \x01(\fR\x04json\"d\n" +
 	"\tAddresses\x12;\n" +
-	"\taddresses\x18\x01 \x03(\v2\x1d.metropolis.stored.v1.AddressR\taddresses\"S\n" +
+	"\taddresses\x18\x01 \x03(\v2\x1d.metropolis.stored.v1.AddressR\taddresses\x12\x1a\n" +
+	"\bexcluded\x18\x02 \x03(\tR\bexcluded\"S\n" +
 	"\aAddress\x12\x0e\n" +
 	"\x02ip\x18\x01 \x01(\aR\x02ip\x12\x1e\n" +
 	"\n" +

@@ -5,7 +5,7 @@ certificates: {lifetime: 1h30m}
 etcd: {quota: 2Gi}
 snapshots: {interval: 30m, keep: 5}
 updates: {keys: ["ed25519:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA"]}
-builtins: {dns: false, kubeProxy: false, loadBalancer: true, networkPolicy: false, podNetwork: false, volumes: false}
+builtins: {dns: false, kubeProxy: false, loadBalancer: true, metrics: false, networkPolicy: false, podNetwork: false, volumes: false}
 loadBalancer: {pools: [192.0.2.128/28, 192.0.2.200-192.0.2.209]}
 registries:
   - host: images.example.com

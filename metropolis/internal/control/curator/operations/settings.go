@@ -1,6 +1,7 @@
 package operations
 
 import (
+	"cmp"
 	"maps"
 
 	"google.golang.org/grpc/codes"
@@ -40,7 +41,7 @@ func withDesired(r *store.Records, settings *pb.ClusterSettings) (*storedv1.Clus
 	}
 	settings, err := config.RestorePasswords(settings, append(known, r.Cluster.GetSettings(), desired)...)
 	if err == nil {
-		err = config.Validate(settings)
+		err = cmp.Or(config.Validate(settings), config.CheckNewFlags(storedFlags(r), settings))
 	}
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
@@ -56,6 +57,18 @@ func withDesired(r *store.Records, settings *pb.ClusterSettings) (*storedv1.Clus
 		return r.Cluster, nil
 	}
 	return withRollout(r, settings), nil
+}
+
+// storedFlags returns settings with every extra flag that the cluster has or has had, so that the way back stays open.
+func storedFlags(r *store.Records) *pb.ClusterSettings {
+	_, desired := r.DesiredSettings()
+	all := &pb.ClusterSettings_ExtraArgs{}
+	proto.Merge(all, desired.GetExtraArgs())
+	proto.Merge(all, r.Cluster.GetSettings().GetExtraArgs())
+	for _, past := range r.SettingsHistory() {
+		proto.Merge(all, past.GetSettings().GetExtraArgs())
+	}
+	return &pb.ClusterSettings{ExtraArgs: all}
 }
 
 func withRollout(r *store.Records, settings *pb.ClusterSettings) *storedv1.Cluster {

@@ -32,6 +32,9 @@ func (b *Batch) PutUpdate(update *pb.Update) { b.put(updateKey, update) }
 // DeleteUpdate forgets the latest update.
 func (b *Batch) DeleteUpdate() { b.delete(updateKey) }
 
+// PutImages replaces the list of shared images.
+func (b *Batch) PutImages(images *pb.SharedImages) { b.put(imagesKey, images) }
+
 // PutOperation stores an operation other than an update or a rollout.
 func (b *Batch) PutOperation(op *pb.Operation) { b.put(operationKey+op.GetId(), op) }
 

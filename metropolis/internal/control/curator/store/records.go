@@ -24,7 +24,8 @@ type Records struct {
 	changed, edited int64
 
 	Cluster    *storedv1.Cluster
-	Update     *pb.Update // the latest, or nil
+	Update     *pb.Update       // the latest, or nil
+	Images     *pb.SharedImages // nil until one is shared
 	Nodes      map[string]*pb.Node
 	Statuses   map[string]*pb.NodeStatus
 	Tombstones map[string]*storedv1.Tombstone
@@ -75,6 +76,9 @@ func (r *Records) apply(kv *mvccpb.KeyValue, deleted bool) error {
 	case key == updateKey:
 		r.Update = &pb.Update{}
 		err = proto.Unmarshal(kv.Value, r.Update)
+	case key == imagesKey:
+		r.Images = &pb.SharedImages{}
+		err = proto.Unmarshal(kv.Value, r.Images)
 	case kind == nodeKey:
 		err = decode(r.Nodes, id, &pb.Node{}, kv.Value, deleted)
 	case kind == statusKey:

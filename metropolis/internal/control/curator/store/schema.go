@@ -11,6 +11,7 @@ const (
 	recordsPrefix = "/curator/records/"
 	clusterKey    = recordsPrefix + "cluster"     // storedv1.Cluster
 	updateKey     = recordsPrefix + "update"      // pb.Update
+	imagesKey     = recordsPrefix + "images"      // pb.SharedImages
 	nodeKey       = recordsPrefix + "nodes/"      // pb.Node, without its status
 	statusKey     = recordsPrefix + "statuses/"   // pb.NodeStatus
 	tombstoneKey  = recordsPrefix + "tombstones/" // storedv1.Tombstone

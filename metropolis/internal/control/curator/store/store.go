@@ -126,6 +126,8 @@ func (s *Store) apply(events []*clientv3.Event) error {
 			usersTouched = true
 		} else if key := string(e.Kv.Key); key == clusterKey || key == updateKey {
 			touched = append(touched, s.outdated(s.records)...)
+		} else if key == imagesKey {
+			touched = slices.AppendSeq(touched, maps.Keys(s.records.Nodes))
 		}
 	}
 	s.publish(s.records, touched)

@@ -5,11 +5,16 @@ import (
 	"fmt"
 	"net/netip"
 
+	"google.golang.org/protobuf/proto"
 	rbac "k8s.io/client-go/applyconfigurations/rbac/v1"
 
 	"metropolis.local/metropolis/internal/kubernetes/builtin"
+	"metropolis.local/metropolis/internal/metrics"
 	"metropolis.local/metropolis/internal/network/mesh"
+	"metropolis.local/metropolis/internal/network/nft"
 	"metropolis.local/metropolis/internal/ports"
+	"metropolis.local/metropolis/internal/trust/identity"
+	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -19,7 +24,12 @@ func Builtin() builtin.Builtin {
 		Name:        "dns",
 		Off:         (*pb.ClusterSettings_Builtins).GetDisableDns,
 		WorkerRules: []*rbac.PolicyRuleApplyConfiguration{builtin.Read("", "services", "namespaces"), builtin.Read("discovery.k8s.io", "endpointslices")},
-		Worker:      builtin.Half[builtin.Worker]{Run: serveOnGateway},
+		Controller:  builtin.Half[builtin.Controller]{Run: keepService},
+		Worker: builtin.Half[builtin.Worker]{
+			Reads: func(s *pb.ClusterSettings) *pb.ClusterSettings { return &pb.ClusterSettings{Dns: s.GetDns()} },
+			Run:   serveOnGateway,
+		},
+		Teardown: func() error { return nft.Delete(redirectTable) },
 	}
 }
 
@@ -32,7 +42,12 @@ func serveOnGateway(ctx context.Context, w builtin.Worker, s *pb.ClusterSettings
 		API:        w.API,
 		SavedFile:  w.Dir + "/dns",
 		ResolvConf: "/etc/resolv.conf",
+		Settings:   &pb.ClusterSettings_DNS{},
 	}
+	// Every node's certificate has this name, so a pod can verify the one that it runs on.
+	self := &pb.ClusterSettings_DNS_Host{Name: identity.AnyNodeName, Addresses: []string{w.Gateway.String()}}
+	proto.Merge(server.Settings, s.GetDns())
+	server.Settings.Hosts = append(server.Settings.Hosts, self)
 	for _, text := range []string{s.GetNetwork().GetPodCidr(), s.GetNetwork().GetServiceCidr()} {
 		prefix, err := netip.ParsePrefix(text)
 		if err != nil {
@@ -45,6 +60,9 @@ func serveOnGateway(ctx context.Context, w builtin.Worker, s *pb.ClusterSettings
 		server.Clients = append(server.Clients, server.Cluster[0])
 		server.Cluster = append(server.Cluster, own)
 	}
+
+	supervisor.Start(ctx, "redirect", func(ctx context.Context) error { return redirectService(ctx, w) })
+	metrics.Offer(ctx, metrics.FromLibraries("coredns_"))
 
 	address := ports.On(w.Gateway.String(), ports.DNS)
 	udp, err := mesh.FreeBind().ListenPacket(ctx, "udp", address)

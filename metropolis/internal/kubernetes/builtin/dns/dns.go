@@ -1,6 +1,9 @@
 // Package dns is the name server of one worker's pods, made of CoreDNS's plugins.
 //
-//	query ─ this node's? ─ kubernetes ─ cache ─ forward ─ resolv.conf's servers
+//	query ─ this node's? ─ kubernetes ─ dns.hosts ─ cache ─ forward ─┬─ dns.forward's servers
+//	                                                                 └─ resolv.conf's
+//
+// It answers as CoreDNS does with the Corefile that kubeadm writes.
 //
 // Cluster names are answered from informers, which keep what they last saw while
 // the API is away, and after a restart from a file until those are full. Other names go to the node's
@@ -13,22 +16,30 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/coredns/coredns/plugin"
+	"github.com/coredns/coredns/plugin/metrics/vars"
+	"github.com/coredns/coredns/plugin/pkg/dnstest"
 	"github.com/coredns/coredns/plugin/pkg/edns"
+	"github.com/coredns/coredns/plugin/pkg/rcode"
 	"github.com/coredns/coredns/request"
 	"github.com/miekg/dns"
 	"go.uber.org/zap"
 	"golang.org/x/net/netutil"
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
 
 	"metropolis.local/metropolis/internal/kubernetes/builtin"
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const (
 	maxTCPClients = 1024
+	// ttl is in seconds, and the longest that any answer or denial is kept.
+	ttl = 30
 )
 
 // Server is the configuration of a name server.
@@ -46,15 +57,25 @@ type Server struct {
 	ResolvConf string
 	// Cluster holds the addresses that are never used as an upstream, since a
 	// server there asks this one.
-	Cluster []netip.Prefix
+	Cluster  []netip.Prefix
+	Settings *pb.ClusterSettings_DNS
+
+	// failures keeps a dead upstream from filling the log.
+	failures rate.Sometimes
 }
 
 // Serve answers on both sockets until ctx ends or one fails, and closes them.
 // It is the body of a supervisor service.
 func (s *Server) Serve(ctx context.Context, udp net.PacketConn, tcp net.Listener) error {
+	s.failures.Interval = 10 * time.Second
 	outside := &upstream{resolvConf: s.ResolvConf, excluded: s.Cluster, log: supervisor.Log(ctx)}
 	defer outside.close()
-	inside := &records{zone: dns.CanonicalName(s.Domain), next: outside, file: s.SavedFile}
+	configured, err := newOverrides(s.Settings, outside)
+	if err != nil {
+		return err
+	}
+	defer configured.close()
+	inside := &records{zone: dns.CanonicalName(s.Domain), next: configured, file: s.SavedFile}
 	if err := inside.restore(supervisor.Log(ctx)); err != nil {
 		supervisor.Log(ctx).Warn("the saved records are of no use", zap.Error(err))
 	}
@@ -86,8 +107,9 @@ func serve(ctx context.Context, server *dns.Server) error {
 
 // answer replies to one query. Replies that cannot be sent are the client's loss.
 func (s *Server) answer(ctx context.Context, chain plugin.Handler, w dns.ResponseWriter, query *dns.Msg) {
-	w = request.NewScrubWriter(query, w)
-	fail := func(rcode int) { _ = w.WriteMsg(new(dns.Msg).SetRcode(query, rcode)) }
+	sent := dnstest.NewRecorder(request.NewScrubWriter(query, w))
+	w = editor{sent, shuffle}
+	fail := func(code int) { _ = w.WriteMsg(new(dns.Msg).SetRcode(query, code)) }
 	defer func() {
 		// This is the node's own process, and any pod can send it anything.
 		if value := recover(); value != nil {
@@ -108,13 +130,16 @@ func (s *Server) answer(ctx context.Context, chain plugin.Handler, w dns.Respons
 			_ = w.WriteMsg(reply)
 			return
 		}
-		rcode, err := chain.ServeDNS(ctx, w, query)
+		code, err := chain.ServeDNS(ctx, w, query)
 		if err != nil {
-			supervisor.Log(ctx).Debug("a query failed", zap.String("name", query.Question[0].Name), zap.Error(err))
+			s.failures.Do(func() {
+				supervisor.Log(ctx).Info("a query failed", zap.String("name", query.Question[0].Name), zap.Error(err))
+			})
 		}
-		if !plugin.ClientWrite(rcode) {
-			fail(rcode)
+		if !plugin.ClientWrite(code) {
+			fail(code)
 		}
+		vars.Report("dns://:53", request.Request{W: w, Req: query}, ".", "", rcode.ToString(sent.Rcode), "", sent.Len, sent.Start)
 	}
 }
 

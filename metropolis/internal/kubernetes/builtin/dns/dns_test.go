@@ -1,6 +1,7 @@
 package dns
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"net"
@@ -29,6 +30,7 @@ import (
 	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 const (
@@ -111,9 +113,10 @@ type fixture struct {
 
 func start(t *testing.T) *fixture { return startFrom(t, filepath.Join(t.TempDir(), "saved")) }
 
-func startFrom(t *testing.T, saved string) *fixture {
+func startFrom(t *testing.T, saved string, settings ...*pb.ClusterSettings_DNS) *fixture {
 	f := &fixture{T: t, server: Server{
 		SavedFile:  saved,
+		Settings:   cmp.Or(settings...),
 		Domain:     "cluster.test",
 		Clients:    []netip.Prefix{netip.MustParsePrefix("127.0.1.0/24")},
 		API:        new(event.Value[builtin.API]),
@@ -324,5 +327,54 @@ func TestStartsAgain(t *testing.T) {
 		f.connect(api)
 		f.expect("pay.shop.svc.cluster.test.", dns.TypeA, "bank.example., 192.0.2.1")
 		f.stop()
+	}
+}
+
+func TestNothingIsKeptForMoreThanThirtySeconds(t *testing.T) {
+	runUpstream(t, router, func(w dns.ResponseWriter, query *dns.Msg) {
+		if query.Question[0].Qtype == dns.TypeA {
+			always("192.0.2.1")(w, query)
+			return
+		}
+		denial := new(dns.Msg).SetRcode(query, dns.RcodeNameError)
+		denial.Ns = []dns.RR{&dns.SOA{Hdr: dns.RR_Header{Name: "example.", Rrtype: dns.TypeSOA, Class: dns.ClassINET, Ttl: 1800}, Ns: ".", Mbox: ".", Minttl: 1800}}
+		_ = w.WriteMsg(denial)
+	})
+	f := start(t)
+	f.resolvConf("nameserver " + router)
+	f.connect(newAPI(t))
+	for name, qtype := range map[string]uint16{"a.example.": dns.TypeA, "absent.example.": dns.TypeTXT, "web.shop.svc.cluster.test.": dns.TypeA} {
+		reply, _, err := (&dns.Client{Dialer: &net.Dialer{LocalAddr: &net.UDPAddr{IP: net.ParseIP(pod)}}}).Exchange(new(dns.Msg).SetQuestion(name, qtype), gateway+":53")
+		must(t, err)
+		if records := append(reply.Answer, reply.Ns...); len(records) != 1 || records[0].Header().Ttl > ttl || records[0].Header().Ttl < ttl-1 {
+			t.Errorf("%s is answered with %v", name, records)
+		}
+	}
+}
+
+func TestHostsAndForwardedDomains(t *testing.T) {
+	runUpstream(t, router, always("192.0.2.1"))
+	runUpstream(t, "127.0.9.2", always("192.0.2.2"))
+	runUpstream(t, stranger, always("192.0.2.3")) // in the cluster's ranges, as a Service would be
+	f := startFrom(t, filepath.Join(t.TempDir(), "saved"), &pb.ClusterSettings_DNS{
+		Forward: []*pb.ClusterSettings_DNS_Forward{{Domain: "corp.example", Servers: []string{"127.0.9.2"}}, {Domain: "lab.corp.example", Servers: []string{stranger + ":53"}}},
+		Hosts: []*pb.ClusterSettings_DNS_Host{
+			{Name: "git.corp.example", Addresses: []string{"192.0.2.20"}}, {Name: "two.example", Addresses: []string{"192.0.2.21", "192.0.2.22"}},
+		},
+	})
+	f.resolvConf("nameserver " + router)
+	for name, want := range map[string]string{
+		"notcorp.example.": "192.0.2.1", "corp.example.": "192.0.2.2", "a.CORP.example.": "192.0.2.2", "a.lab.corp.example.": "192.0.2.3", "Git.corp.example.": "192.0.2.20",
+	} {
+		f.expect(name, dns.TypeA, want)
+	}
+	f.expect("git.corp.example.", dns.TypeAAAA, "")
+	f.expect("20.2.0.192.in-addr.arpa.", dns.TypePTR, "git.corp.example.")
+	orders := map[string]bool{}
+	for range 64 {
+		orders[f.ask("udp", pod, "two.example.", dns.TypeA)] = true
+	}
+	if len(orders) != 2 {
+		t.Errorf("two addresses come in the orders %v", orders)
 	}
 }

@@ -27,6 +27,7 @@ import (
 const stanza = `kubernetes {
 	pods insecure
 	fallthrough in-addr.arpa ip6.arpa
+	ttl 30
 }`
 
 // records answers for the cluster's names and addresses, and passes on the rest.

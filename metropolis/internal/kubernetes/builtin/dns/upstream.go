@@ -22,7 +22,7 @@ import (
 
 // maxForwarded limits the queries that wait for an upstream. It also ends a loop
 // that no address gives away, such as a forwarder on this node that asks us.
-const maxForwarded = 512
+const maxForwarded = 1000
 
 var (
 	errNoUpstream = errors.New("the node has no upstream name server")
@@ -67,15 +67,15 @@ func (u *upstream) acquire() *forwarder {
 	return u.current
 }
 
-func (u *upstream) servers() []netip.Addr {
+func (u *upstream) servers() []netip.AddrPort {
 	config, err := dns.ClientConfigFromFile(u.resolvConf)
 	if err != nil {
 		return nil
 	}
-	var servers []netip.Addr
+	var servers []netip.AddrPort
 	for _, text := range config.Servers {
 		if server, err := netip.ParseAddr(text); err == nil && !server.IsUnspecified() && !within(u.excluded, server) {
-			servers = append(servers, server)
+			servers = append(servers, netip.AddrPortFrom(server, ports.DNS))
 		}
 	}
 	return servers
@@ -91,7 +91,7 @@ func (u *upstream) close() {
 
 // A forwarder is one list of servers, with the cache of what they have said.
 type forwarder struct {
-	servers []netip.Addr
+	servers []netip.AddrPort
 	cache   *cache.Cache
 	forward *forward.Forward
 
@@ -99,10 +99,10 @@ type forwarder struct {
 	forwarded atomic.Int32 // those of the queries that missed the cache
 }
 
-func newForwarder(servers []netip.Addr) *forwarder {
+func newForwarder(servers []netip.AddrPort) *forwarder {
 	f := &forwarder{servers: servers, cache: cache.New(), forward: forward.New()}
 	for _, server := range servers {
-		f.forward.SetProxy(proxy.NewProxy("forward", netip.AddrPortFrom(server, ports.DNS).String(), transport.DNS))
+		f.forward.SetProxy(proxy.NewProxy("forward", server.String(), transport.DNS))
 	}
 	f.cache.Next = plugin.HandlerFunc(f.ask)
 	return f
@@ -113,7 +113,7 @@ func (f *forwarder) ask(ctx context.Context, w dns.ResponseWriter, query *dns.Ms
 	if f.forwarded.Add(1) > maxForwarded {
 		return dns.RcodeRefused, errTooMany
 	}
-	return f.forward.ServeDNS(ctx, w, query)
+	return f.forward.ServeDNS(ctx, editor{w, capTTL}, query)
 }
 
 func (f *forwarder) close() {

@@ -3,10 +3,10 @@ package loadbalancer
 import (
 	"cmp"
 	"context"
+	"net/netip"
 	"slices"
 
 	"google.golang.org/protobuf/proto"
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/kubernetes"
 
 	"metropolis.local/metropolis/internal/network/announce"
@@ -36,7 +36,8 @@ func (m *caches) addresses(ctx context.Context, before *storedv1.Addresses) (*st
 	for _, address := range before.GetAddresses() {
 		known[address.GetIp()] = true
 	}
-	next, given := &storedv1.Addresses{}, m.ledger()
+	next, given := &storedv1.Addresses{Excluded: m.excludedNodes()}, m.ledger()
+	byIP := map[netip.Addr]*storedv1.Address{}
 	var ready map[string][]string
 	for _, s := range m.services() {
 		ip, ok := given.address(s)
@@ -47,17 +48,22 @@ func (m *caches) addresses(ctx context.Context, before *storedv1.Addresses) (*st
 		if !ok || !ip.Is4() {
 			continue
 		}
-		address := &storedv1.Address{Ip: announce.Pack(ip), Restricted: s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal}
-		if address.GetRestricted() {
-			if ready == nil {
-				var err error
-				if ready, err = m.readyNodes(ctx); err != nil {
-					return nil, err
-				}
-			}
-			address.Workers = ready[s.Namespace+"/"+s.Name]
+		if byIP[ip] == nil {
+			byIP[ip] = &storedv1.Address{Ip: announce.Pack(ip)}
+			next.Addresses = append(next.Addresses, byIP[ip])
 		}
-		next.Addresses = append(next.Addresses, address)
+		if !isLocal(s) {
+			continue
+		}
+		if ready == nil {
+			var err error
+			if ready, err = m.readyNodes(ctx); err != nil {
+				return nil, err
+			}
+		}
+		// Those that share an address select the same pods, though their slices change one by one.
+		workers := slices.Concat(byIP[ip].GetWorkers(), ready[s.Namespace+"/"+s.Name])
+		byIP[ip].Restricted, byIP[ip].Workers = true, slices.Compact(slices.Sorted(slices.Values(workers)))
 	}
 	slices.SortFunc(next.Addresses, func(a, b *storedv1.Address) int { return cmp.Compare(a.GetIp(), b.GetIp()) })
 	return next, nil

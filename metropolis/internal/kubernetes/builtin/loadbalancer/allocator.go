@@ -56,7 +56,8 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeCache) error {
 		return err
 	}
 	p := a.newPlan(stored.Data, services, append(nodes.addresses(), a.NodeAddresses()...))
-	if !maps.Equal(p.ledger, stored.Data) {
+	if excluded := nodes.excluded(); !maps.Equal(p.ledger, stored.Data) || excluded != stored.Annotations[excludedKey] {
+		metav1.SetMetaDataAnnotation(&stored.ObjectMeta, excludedKey, excluded)
 		if err := a.write(ctx, stored, p.ledger); err != nil {
 			// A namespace that is gone will be back, and that is no change to the caches.
 			if informercache.WrittenOrOvertaken(err) && !apierrors.IsNotFound(err) {
@@ -68,6 +69,11 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeCache) error {
 	var errs []error
 	for _, s := range services {
 		if !ours(s) {
+			continue
+		}
+		// No address is shown before its ranges are in place. That write brings another look.
+		if outdated, err := a.copySourceRanges(ctx, s); outdated {
+			errs = append(errs, err)
 			continue
 		}
 		var addresses []netip.Addr

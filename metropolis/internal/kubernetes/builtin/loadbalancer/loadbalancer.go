@@ -3,7 +3,7 @@
 //	Allocator (controllers) ─► ledger ─┬─► the Service's status ─► kube-proxy
 //	                                   └─► FollowAddresses (workers) ─► package announce
 //
-// The ledger is one ConfigMap, so no address can be given twice however many
+// The ledger is one ConfigMap, so no address can be given by mistake to two, however many
 // controllers write. A Service keeps its address until it is deleted, changes
 // its type or asks for another, even if the pools change. With no pool, it is
 // served on the workers' own addresses.
@@ -13,6 +13,7 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
@@ -31,7 +32,9 @@ const (
 	Class = "metropolis.local/load-balancer"
 
 	ledgerName = "load-balancers"
-	ofOurType  = "spec.type=" + string(corev1.ServiceTypeLoadBalancer)
+	// excludedKey is the ledger's annotation that names the workers which are to hold no address. Workers do not watch Nodes.
+	excludedKey = "metropolis.local/excluded-nodes"
+	ofOurType   = "spec.type=" + string(corev1.ServiceTypeLoadBalancer)
 )
 
 // A ledger maps a Service's UID to its address, or to onWorkers.
@@ -75,6 +78,13 @@ func (m *caches) follow(ctx context.Context, namespace string) (err error) {
 func (m *caches) ledger() ledger {
 	for _, stored := range m.ledgers() {
 		return stored.Data
+	}
+	return nil
+}
+
+func (m *caches) excludedNodes() []string {
+	for _, stored := range m.ledgers() {
+		return strings.Fields(stored.Annotations[excludedKey])
 	}
 	return nil
 }

@@ -146,7 +146,7 @@ func TestPools(t *testing.T) {
 		a.expect(map[string]string{"named": "[10.0.0.254]", "first": "[10.0.1.2]"})
 		a.expectEvents(map[string]string{
 			"late":  "no address in loadBalancer.pools is free",
-			"rival": "the requested address 10.0.0.254 is in use",
+			"rival": "the requested address 10.0.0.254 is in use: " + errNotShared.Error(),
 			"stray": `the requested address "192.0.2.1" is not in loadBalancer.pools`,
 		})
 
@@ -199,7 +199,7 @@ func TestNoServiceGetsANodesAddress(t *testing.T) {
 		a.add("bold", corev1.ServiceSpec{LoadBalancerIP: "10.0.7.1"})
 		a.allocate(pool("10.0.7.1", "10.0.7.3"))
 		a.expect(map[string]string{"web": "[10.0.7.3]"})
-		a.expectEvents(map[string]string{"bold": "the requested address 10.0.7.1 is in use"})
+		a.expectEvents(map[string]string{"bold": "the requested address 10.0.7.1 is in use: it is a node's"})
 	})
 }
 

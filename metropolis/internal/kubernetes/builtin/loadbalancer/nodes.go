@@ -4,8 +4,10 @@ import (
 	"context"
 	"net/netip"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	coreinformers "k8s.io/client-go/informers/core/v1"
 
 	"metropolis.local/metropolis/internal/kubernetes/informercache"
@@ -34,9 +36,26 @@ func (m *nodeCache) addresses() (all []netip.Addr) {
 	return all
 }
 
+// excluded returns the names of the workers that load balancers must leave out, in order and with spaces between.
+func (m *nodeCache) excluded() string {
+	var names []string
+	for _, node := range m.nodes() {
+		if isExcluded(node) {
+			names = append(names, node.Name)
+		}
+	}
+	slices.Sort(names)
+	return strings.Join(names, " ")
+}
+
+// isExcluded goes by the label alone, whatever its value, as Kubernetes' service controller does.
+func isExcluded(node *corev1.Node) bool {
+	return metav1.HasLabel(node.ObjectMeta, corev1.LabelNodeExcludeBalancers)
+}
+
 // serving returns, in order, the addresses of the workers that can serve s.
 func (m *nodeCache) serving(ctx context.Context, s *corev1.Service) ([]netip.Addr, error) {
-	local := s.Spec.ExternalTrafficPolicy == corev1.ServiceExternalTrafficPolicyLocal
+	local := isLocal(s)
 	var withEndpoints []string
 	if local {
 		all, err := m.readyNodes(ctx)
@@ -47,11 +66,10 @@ func (m *nodeCache) serving(ctx context.Context, s *corev1.Service) ([]netip.Add
 	}
 	var addresses []netip.Addr
 	for _, node := range m.nodes() {
-		_, excluded := node.Labels[corev1.LabelNodeExcludeBalancers]
 		ready := slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
 			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
 		})
-		if ready && !excluded && (!local || slices.Contains(withEndpoints, node.Name)) {
+		if ready && !isExcluded(node) && (!local || slices.Contains(withEndpoints, node.Name)) {
 			addresses = append(addresses, addressesOf(node)...)
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -24,8 +25,10 @@ type plan struct {
 	ledger   ledger
 	refusals map[*corev1.Service]error
 
-	owners map[netip.Addr]string // a Service's UID, or "" for a reserved address
-	ports  map[port]bool         // those that Services have on the workers' addresses
+	reserved map[netip.Addr]bool
+	// users are the Services that have an address in the ledger, and showing those that have it in their status.
+	users, showing map[netip.Addr][]*corev1.Service
+	ports          map[port]bool // those that Services have on the workers' addresses
 }
 
 type port struct {
@@ -38,16 +41,16 @@ type port struct {
 func (a Allocator) newPlan(old ledger, services []*corev1.Service, reserved []netip.Addr) *plan {
 	p := &plan{
 		pools: a.Pools, ownPorts: a.OwnPorts,
-		ledger: ledger{}, refusals: map[*corev1.Service]error{}, owners: map[netip.Addr]string{}, ports: map[port]bool{},
+		ledger: ledger{}, refusals: map[*corev1.Service]error{}, ports: map[port]bool{},
+		reserved: map[netip.Addr]bool{}, users: map[netip.Addr][]*corev1.Service{}, showing: map[netip.Addr][]*corev1.Service{},
 	}
 	for _, s := range services {
-		// kube-proxy acts on a status, so what one shows is not free yet.
 		for _, address := range shown(s) {
-			p.owners[address] = string(s.UID)
+			p.showing[address] = append(p.showing[address], s)
 		}
 	}
 	for _, address := range reserved {
-		p.owners[address] = ""
+		p.reserved[address] = true
 	}
 	waiting := slices.DeleteFunc(slices.Clone(services), func(s *corev1.Service) bool { return !ours(s) })
 	slices.SortFunc(waiting, func(a, b *corev1.Service) int {
@@ -56,7 +59,7 @@ func (a Allocator) newPlan(old ledger, services []*corev1.Service, reserved []ne
 	waiting = slices.DeleteFunc(waiting, func(s *corev1.Service) bool { return p.keep(old, s) })
 	for _, named := range []bool{true, false} {
 		for _, s := range waiting {
-			if named != (s.Spec.LoadBalancerIP != "") {
+			if named != (requested(s) != "") {
 				continue
 			}
 			if err := p.assign(s); err != nil {
@@ -77,25 +80,30 @@ func shown(s *corev1.Service) (addresses []netip.Addr) {
 	return addresses
 }
 
+// keep passes over an annotation that cannot be met: a Service may have served under it since before it was read.
 func (p *plan) keep(old ledger, s *corev1.Service) bool {
+	wanted := s.Spec.LoadBalancerIP
+	if address, err := netip.ParseAddr(requested(s)); err == nil && p.pooled(address) && (wanted != "" || p.refuse(s, address) == nil) {
+		wanted = address.String()
+	}
 	if old[string(s.UID)] == onWorkers {
-		return s.Spec.LoadBalancerIP == "" && p.shareWorkers(s) == nil
+		return wanted == "" && p.shareWorkers(s) == nil
 	}
 	address, ok := old.address(s)
-	if ok = ok && cmp.Or(s.Spec.LoadBalancerIP, address.String()) == address.String(); ok {
+	if ok = ok && cmp.Or(wanted, address.String()) == address.String() && conflict(s, p.users[address]) == nil; ok {
 		p.give(s, address)
 	}
 	return ok
 }
 
 func (p *plan) assign(s *corev1.Service) error {
-	if s.Spec.LoadBalancerIP != "" {
-		address, err := netip.ParseAddr(s.Spec.LoadBalancerIP)
-		switch {
-		case err != nil || !p.pooled(address):
-			return fmt.Errorf("the requested address %.64q is not in loadBalancer.pools", s.Spec.LoadBalancerIP)
-		case !p.free(s, address):
-			return fmt.Errorf("the requested address %s is in use", address)
+	if text := requested(s); text != "" {
+		address, err := netip.ParseAddr(text)
+		if err != nil || !p.pooled(address) {
+			return fmt.Errorf("the requested address %.64q is not in loadBalancer.pools", text)
+		}
+		if err := p.refuse(s, address); err != nil {
+			return fmt.Errorf("the requested address %s is in use: %w", address, err)
 		}
 		p.give(s, address)
 		return nil
@@ -104,8 +112,12 @@ func (p *plan) assign(s *corev1.Service) error {
 		return p.shareWorkers(s)
 	}
 	// If the ledger was lost, a Service still shows what it had.
-	for _, address := range shown(s) {
-		if p.pooled(address) && p.free(s, address) {
+	preferred := shown(s)
+	if sharingKey(s) != "" {
+		preferred = append(preferred, slices.SortedFunc(maps.Keys(p.users), netip.Addr.Compare)...)
+	}
+	for _, address := range preferred {
+		if p.pooled(address) && p.refuse(s, address) == nil {
 			p.give(s, address)
 			return nil
 		}
@@ -113,7 +125,7 @@ func (p *plan) assign(s *corev1.Service) error {
 	for _, pool := range p.pools {
 		for address := pool.First; pool.contains(address); address = address.Next() {
 			// These may be the link's network and broadcast addresses.
-			if last := address.As4()[3]; last != 0 && last != 255 && p.free(s, address) {
+			if last := address.As4()[3]; last != 0 && last != 255 && p.refuse(s, address) == nil {
 				p.give(s, address)
 				return nil
 			}
@@ -126,13 +138,19 @@ func (p *plan) pooled(address netip.Addr) bool {
 	return slices.ContainsFunc(p.pools, func(pool Pool) bool { return pool.contains(address) })
 }
 
-func (p *plan) free(s *corev1.Service, address netip.Addr) bool {
-	owner, taken := p.owners[address]
-	return !taken || owner == string(s.UID) && p.ledger[owner] == ""
+// refuse says why s cannot have an address. kube-proxy acts on a status, so what another shows is not free yet.
+func (p *plan) refuse(s *corev1.Service, address netip.Addr) error {
+	if p.reserved[address] {
+		return errNodeAddress
+	}
+	if err := conflict(s, p.users[address]); err != nil || slices.Contains(p.showing[address], s) {
+		return err
+	}
+	return conflict(s, p.showing[address])
 }
 
 func (p *plan) give(s *corev1.Service, address netip.Addr) {
-	p.owners[address], p.ledger[string(s.UID)] = string(s.UID), address.String()
+	p.users[address], p.ledger[string(s.UID)] = append(p.users[address], s), address.String()
 }
 
 // shareWorkers puts a Service on the workers' addresses, if its ports are free there.

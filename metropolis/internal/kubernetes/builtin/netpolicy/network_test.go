@@ -86,6 +86,10 @@ func newHost(t *testing.T, link, address string) *host {
 			must(0, unix.SetsockoptInt(h.sockets[protocol], unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, 8<<20))
 		}
 	})
+	// The kernel starts the node's end in the background, and drops what is sent through it until then.
+	for must(netlink.LinkByIndex(veth.Index)).Attrs().OperState != netlink.OperUp {
+		runtime.Gosched()
+	}
 	must(0, netlink.RouteAdd(&netlink.Route{LinkIndex: veth.Index, Dst: self, Scope: netlink.SCOPE_LINK}))
 	t.Cleanup(func() {
 		h.unplug()

@@ -113,7 +113,7 @@ func (s *store) create(name string, size int64, format bool) error {
 		return err
 	}
 	if format {
-		if err := run("mke2fs", "-qF", "-t", "ext4", "-T", "default", "-b", "4096", "-m", "0", "-E", "nodiscard,lazy_itable_init=0", draft); err != nil {
+		if err := makeFileSystem(draft); err != nil {
 			return err
 		}
 	}
@@ -121,6 +121,15 @@ func (s *store) create(name string, size int64, format bool) error {
 		return err
 	}
 	return syncDataDir()
+}
+
+// makeFileSystem leaves the root empty and open to any user, as the directories are that other clusters give out.
+// Databases refuse to start in one that has a lost+found.
+func makeFileSystem(path string) error {
+	if err := run("mke2fs", "-qF", "-t", "ext4", "-T", "default", "-b", "4096", "-m", "0", "-E", "nodiscard,lazy_itable_init=0", path); err != nil {
+		return err
+	}
+	return errors.Join(run("debugfs", "-w", "-R", "rmdir lost+found", path), run("debugfs", "-w", "-R", "set_inode_field / mode 040777", path))
 }
 
 func syncDataDir() error {

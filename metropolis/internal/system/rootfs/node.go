@@ -7,6 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+
+	"metropolis.local/metropolis/internal/system/pid1"
 )
 
 // nodeRoot lists everything on a node's root file system.
@@ -17,16 +19,15 @@ func nodeRoot(programs string, release []byte) (tree, error) {
 	}
 	version := described.Version
 	t := newRoot()
-	t.dirs(
-		"proc", "sys", "dev", "run", "tmp", "state", "var",
-		"etc/cni", "mnt", "opt/cni/bin", "root", "usr/lib/modules", "usr/libexec/kubernetes",
-	)
+	t.dirs("proc", "sys", "dev", "run", "tmp", "state", "var")
+	t.addHostPaths()
 	t.link("var/run", "/run")
 	t.link("usr/bin/losetup", "metropolis")
-	t.link("etc/mtab", "/proc/self/mounts")
-	for _, name := range []string{"hosts", "machine-id", "resolv.conf"} {
-		t.link("etc/"+name, "/run/metropolis/"+name)
-	}
+	t.link("etc/hosts", pid1.HostsFile)
+	// These are relative, so that they hold in a pod that has the root at /host.
+	t.link("etc/mtab", "../proc/self/mounts")
+	t.link("etc/machine-id", "../run/metropolis/machine-id")
+	t.link("etc/resolv.conf", "../run/metropolis/resolv.conf")
 	t.text("usr/lib/metropolis-release", string(release))
 	t.link("etc/os-release", "../usr/lib/os-release")
 	t.text("usr/lib/os-release", fmt.Sprintf("ID=metropolis\nNAME=Metropolis\nVERSION=%q\nPRETTY_NAME=%q\n", version, "Metropolis "+version))
@@ -43,6 +44,7 @@ func nodeRoot(programs string, release []byte) (tree, error) {
 		built("usr/libexec/cni", "portmap"),
 		built("usr/libexec/cni", "ptp"),
 
+		t.hostProgram("e2fsprogs", "/sbin/debugfs"),
 		t.hostProgram("e2fsprogs", "/sbin/e2fsck"),
 		t.hostProgram("e2fsprogs", "/sbin/mke2fs"),
 		t.hostProgram("e2fsprogs", "/sbin/resize2fs"),
@@ -53,6 +55,7 @@ func nodeRoot(programs string, release []byte) (tree, error) {
 		t.hostFile("netbase", "/etc/protocols"),
 		t.hostFile("netbase", "/etc/services"),
 		t.hostAuthorities(),
+		t.hostTimeZones(),
 
 		t.pauseImage(filepath.Join(programs, "pause")),
 		t.demoImage(),

@@ -1,4 +1,5 @@
-package conformance
+// Package standin makes container images from this machine's programs, since no test reaches a public registry.
+package standin
 
 import (
 	"archive/tar"
@@ -18,32 +19,45 @@ import (
 	"metropolis.local/metropolis/test/internal/cluster"
 )
 
-// files is the contents of a layer, by path with no leading slash. All of it belongs to root.
-type files map[string]file
+// Files is the contents of a layer, by path with no leading slash. All of it belongs to root.
+type Files map[string]File
 
-type file struct {
+// A File is one entry of a layer.
+type File struct {
 	kind byte
 	mode int64
 	data string // a file's contents, or a link's target
 }
 
-func text(data string) file     { return file{tar.TypeReg, 0o644, data} }
-func link(target string) file   { return file{tar.TypeSymlink, 0o777, target} }
-func directory(mode int64) file { return file{tar.TypeDir, mode, ""} }
+// Text is a file that anyone may read.
+func Text(data string) File { return File{tar.TypeReg, 0o644, data} }
 
-func copyOf(t *testing.T, mode int64, source ...string) file {
+// Link is a symbolic one.
+func Link(target string) File { return File{tar.TypeSymlink, 0o777, target} }
+
+// Directory is an empty one.
+func Directory(mode int64) File { return File{tar.TypeDir, mode, ""} }
+
+// CopyOf is a file of this machine, at a path given in parts.
+func CopyOf(t *testing.T, mode int64, source ...string) File {
 	t.Helper()
 	data, err := os.ReadFile(path.Join(source...))
 	if err != nil {
-		t.Fatalf("%v: run `make conformance-tools`", err)
+		t.Fatalf("%v: run `make cluster-tools`", err)
 	}
-	return file{tar.TypeReg, mode, string(data)}
+	return File{tar.TypeReg, mode, string(data)}
 }
 
-// addProgram copies a program of the host to /usr/bin, with the libraries that it loads.
-func (f files) addProgram(t *testing.T, name, source string) {
+// AddProgram copies a program of the host to /usr/bin, with the libraries that it loads.
+func (f Files) AddProgram(t *testing.T, name, source string) {
 	t.Helper()
-	f["usr/bin/"+name] = copyOf(t, 0o755, source)
+	f["usr/bin/"+name] = CopyOf(t, 0o755, source)
+	f.AddLibraries(t, source)
+}
+
+// AddLibraries copies those that a program or another library loads.
+func (f Files) AddLibraries(t *testing.T, source string) {
+	t.Helper()
 	ldd := exec.Command("ldd", source)
 	ldd.Env = []string{"LC_ALL=C"}
 	out, err := ldd.CombinedOutput()
@@ -52,18 +66,18 @@ func (f files) addProgram(t *testing.T, name, source string) {
 	}
 	for library := range strings.FieldsSeq(string(out)) {
 		if path.IsAbs(library) {
-			f["usr"+strings.TrimPrefix(library, "/usr")] = copyOf(t, 0o755, library)
+			f["usr"+strings.TrimPrefix(library, "/usr")] = CopyOf(t, 0o755, library)
 		}
 	}
 }
 
 // layer is not compressed, since it travels no further than the bridge.
-func (f files) layer(t *testing.T) v1.Layer {
+func (f Files) layer(t *testing.T) v1.Layer {
 	t.Helper()
-	all := files{}
+	all := Files{}
 	for name := range f {
 		for dir := path.Dir(name); dir != "."; dir = path.Dir(dir) {
-			all[dir] = directory(0o755)
+			all[dir] = Directory(0o755)
 		}
 	}
 	maps.Copy(all, f)
