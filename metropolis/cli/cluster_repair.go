@@ -47,10 +47,13 @@ func (s *session) repair(ctx context.Context, chosen int64) error {
 		return fmt.Errorf("--quota: etcd.quota is %s, and may only grow", mebibytes(setting))
 	}
 	members, err := s.awaitUpkeep(ctx, "the members to answer", func(*pb.MemberUpkeep) bool { return true })
-	if err == nil {
-		members, err = s.askForRepair(ctx, &pb.RepairEtcdRequest{Revision: most(members, (*pb.MemberUpkeep).GetRevision)})
-	}
 	if err != nil {
+		return err
+	}
+	if smallest := smallestMember(members); chosen > max(setting, roomOf(smallest)) {
+		return fmt.Errorf("--quota: the state partition of %s has room for at most %s", smallest.GetName(), mebibytes(roomOf(smallest)))
+	}
+	if members, err = s.askForRepair(ctx, &pb.RepairEtcdRequest{Revision: most(members, (*pb.MemberUpkeep).GetRevision)}); err != nil {
 		return err
 	}
 
@@ -90,9 +93,6 @@ func (s *session) repair(ctx context.Context, chosen int64) error {
 func planQuota(members []*pb.MemberUpkeep, setting, chosen int64) (quota, running int64, err error) {
 	size, smallest := most(members, (*pb.MemberUpkeep).GetSizeBytes), smallestMember(members)
 	room := roomOf(smallest)
-	if chosen > max(setting, room) {
-		return 0, 0, fmt.Errorf("--quota: the state partition of %s has room for at most %s", smallest.GetName(), mebibytes(room))
-	}
 	quota = cmp.Or(chosen, min(config.QuotaFor(size, setting), max(setting, room)))
 	switch running = min(quota, room); {
 	case !config.Crowded(size, running):

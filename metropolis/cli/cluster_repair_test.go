@@ -19,7 +19,6 @@ func TestARepairStaysWithinTheSmallestPartition(t *testing.T) {
 		"the default never fitted":             {100, 4096, 0, "4096 1000"},
 		"it is full, and the headroom is lent": {990, 4096, 0, "4096 1200"},
 		"the headroom is full too":             {1190, 4096, 0, "small has room for no more"},
-		"too much is asked for":                {250, 256, 2048, "small has room for at most 1000.0 MiB"},
 		"too little is":                        {250, 256, 300, "allow more with --quota"},
 	} {
 		members := []*pb.MemberUpkeep{

@@ -65,13 +65,18 @@ func (m *Member) runEtcd(ctx context.Context, client *clientv3.Client, raisedQuo
 	}.Run(ctx)
 }
 
-// memoryLimit has etcd collect garbage sooner once it takes a third of the machine. It holds its last
-// 5,000 writes in memory, and twice that would leave a small machine none.
-func memoryLimit() string {
+func machineMemory() uint64 {
 	var info unix.Sysinfo_t
 	_ = unix.Sysinfo(&info) // It fails only for a bad pointer.
-	return fmt.Sprint("GOMEMLIMIT=", info.Totalram*uint64(info.Unit)/3)
+	return info.Totalram * uint64(info.Unit)
 }
+
+// memoryLimit has etcd collect garbage sooner once it takes a third of the machine.
+func memoryLimit() string { return fmt.Sprint("GOMEMLIMIT=", machineMemory()/3) }
+
+// catchUpEntries is how many writes etcd keeps in memory for a follower that lags, which past that gets a
+// snapshot. Its default of 5,000, at 1.5 MiB each, could leave a small machine no memory to defragment in.
+func catchUpEntries() uint64 { return min(max(machineMemory()/8/(1536<<10), 250), 5000) }
 
 func (m *Member) etcdArgs(quota int64) []string {
 	return []string{
@@ -102,6 +107,7 @@ func (m *Member) etcdArgs(quota int64) []string {
 		// The quota does not count the log. By default that keeps 10,000 entries, each of up to 1.5 MiB, and 5 files more.
 		"--snapshot-count=500",
 		"--max-wals=2",
+		fmt.Sprint("--snapshot-catchup-entries=", catchUpEntries()),
 		// The apiserver compacts sooner, but a cluster need not have one.
 		"--auto-compaction-retention=15m",
 		// Each compaction hashes all the data anyway. With this, the leader compares the results.
