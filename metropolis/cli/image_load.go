@@ -28,11 +28,13 @@ func (s *session) loadImages(ctx context.Context, path, name string, nodes []str
 	var loaded *pb.LoadImageResponse
 	for target := range targets.pending() {
 		var reply *pb.LoadImageResponse
-		if reply, target.err = s.loadImage(ctx, target.node, archive, name); target.err == nil {
+		if reply, target.err = s.loadImage(ctx, target.node, archive, name); target.err == nil && len(reply.GetDigests()) >= len(loaded.GetDigests()) {
 			loaded = reply
 		}
 	}
-	if len(nodes) == 0 && len(loaded.GetDigests()) > 0 {
+	if len(nodes) == 0 && loaded != nil && len(loaded.GetDigests()) == 0 {
+		s.env.warnf("these workers' release shares no images, so load the file again for a worker that joins later")
+	} else if len(nodes) == 0 && loaded != nil {
 		if err := s.updateSharedImages(ctx, &pb.UpdateSharedImagesRequest{Set: loaded.GetDigests()}); err != nil {
 			return fmt.Errorf("the workers that answer hold the images, but later ones will not get them: %w", err)
 		}

@@ -24,13 +24,12 @@ import (
 // with codes.Unavailable and says what is wrong with each endpoint. Only [Call] and the waits repeat a call.
 type Client struct {
 	pb.ManagementClient
-	curators  *curators
-	creds     Credentials
-	discovers bool
-	save      func(Directory)
+	curators *curators
+	creds    Credentials
+	// options is nil if a program has made the Client around a connection of its own.
+	options *Options
 
-	mu        sync.Mutex // guards directory, and orders the calls of save
-	directory Directory
+	mu sync.Mutex // guards options.Directory, and orders the calls of options.Save
 }
 
 // Options say how a client finds its cluster.
@@ -50,12 +49,9 @@ func Open(creds Credentials, options Options) (*Client, error) {
 		return nil, err
 	}
 	curators := &curators{tls: config, epoch: options.Directory.Epoch}
-	c := &Client{
-		ManagementClient: pb.NewManagementClient(curators), curators: curators,
-		creds: creds, discovers: len(options.Only) == 0, save: options.Save, directory: options.Directory,
-	}
+	c := &Client{ManagementClient: pb.NewManagementClient(curators), curators: curators, creds: creds, options: &options}
 	endpoints := options.Only
-	if c.discovers {
+	if len(endpoints) == 0 {
 		endpoints = options.Directory.Endpoints
 	}
 	if err := curators.set(endpoints); err != nil {

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"reflect"
@@ -59,7 +60,7 @@ func Locate(nodes ...*pb.Node) (locations []Location) {
 func (c *Client) Directory() Directory {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.directory
+	return cmp.Or(c.options, &Options{}).Directory
 }
 
 // EditDirectory tells the client what the caller has learned elsewhere. edit must not write to the
@@ -67,24 +68,25 @@ func (c *Client) Directory() Directory {
 func (c *Client) EditDirectory(edit func(*Directory)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	d := c.directory
-	edit(&d)
-	if c.curators != nil { // A program may have made a Client around a connection of its own.
-		d.Epoch = c.curators.raiseEpoch(d.Epoch)
+	if c.options == nil {
+		return
 	}
+	d := c.options.Directory
+	edit(&d)
+	d.Epoch = c.curators.raiseEpoch(d.Epoch)
 	d.Endpoints = slices.Compact(slices.Sorted(slices.Values(d.Endpoints)))
 	if len(d.Deleted) == 0 {
 		d.Deleted = nil
 	}
-	if reflect.DeepEqual(d, c.directory) {
+	if reflect.DeepEqual(d, c.options.Directory) {
 		return
 	}
-	c.directory = d
-	if c.discovers {
+	c.options.Directory = d
+	if len(c.options.Only) == 0 {
 		_ = c.curators.set(d.Endpoints) // A list that is of no use leaves the last one in force.
 	}
-	if c.save != nil {
-		c.save(d)
+	if c.options.Save != nil {
+		c.options.Save(d)
 	}
 }
 
@@ -133,7 +135,7 @@ func (c *Client) Discover(ctx context.Context) {
 
 // afterCall looks for the curators elsewhere if a call found none, and saves any epoch that it met.
 func (c *Client) afterCall(ctx context.Context, err error) {
-	if c.discovers && status.Code(err) == codes.Unavailable {
+	if c.options != nil && len(c.options.Only) == 0 && status.Code(err) == codes.Unavailable {
 		c.Discover(ctx)
 	}
 	if c.Epoch() > c.Directory().Epoch {

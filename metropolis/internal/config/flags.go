@@ -127,9 +127,14 @@ func checkFlag(program, arg string) error {
 	switch {
 	case !known:
 		return fmt.Errorf("%s has no flag --%s%s", program, name, hint(flagTypes()[program], "--", name))
+	case name == "image-service-endpoint": // Earlier releases took it, so it is not among the reservedFlags.
+		return fmt.Errorf("--%s is Metropolis's own to set", name)
 	case !hasValue && kind != "bool":
 		return fmt.Errorf("--%s needs a value, as in --%[1]s=VALUE", name)
 	case name == "feature-gates":
+		if program != "kubelet" && program != "kube-proxy" {
+			value = strings.ReplaceAll(value, "kube:", "") // The others let a gate name its component.
+		}
 		return checkGates(value)
 	case hasValue && !fits(kind, value):
 		return fmt.Errorf("--%s takes a value of type %s, which %s is not", name, kind, quote(value))
@@ -155,7 +160,7 @@ func fits(kind, value string) bool {
 
 func checkGates(list string) error {
 	for gate := range strings.FieldsFuncSeq(list, func(r rune) bool { return r == ',' }) {
-		name, value, _ := strings.Cut(strings.TrimPrefix(strings.TrimSpace(gate), "kube:"), "=")
+		name, value, _ := strings.Cut(gate, "=")
 		name = strings.TrimSpace(name)
 		locked, known := flagTypes()[gateOwner][name]
 		on, err := strconv.ParseBool(strings.TrimSpace(value))

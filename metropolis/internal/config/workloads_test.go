@@ -83,6 +83,8 @@ func TestWorkloadMistakes(t *testing.T) {
 		"extraArgs: {scheduler: [--max-pods=3]}":                                                          "kube-scheduler has no flag --max-pods",
 		"extraArgs: {kubelet: [--max_pods=254]}":                                                          "more than the 253 addresses",
 		"extraArgs: {kubelet: [--max-pods=many]}":                                                         "a value of type int",
+		"extraArgs: {kubelet: [\"--feature-gates=kube:AllBeta=true\"]}":                                   "no feature gate",
+		"extraArgs: {kubelet: [--image-service-endpoint=x]}":                                              "is Metropolis's own",
 		"extraArgs: {kubelet: [--max-pods]}":                                                              "needs a value",
 		"extraArgs: {apiserver: [--event-ttl=5]}":                                                         "a value of type duration",
 		"extraArgs: {apiserver: [--feature-gates=AllBetta=true]}":                                         "did you mean AllBeta?",

@@ -49,6 +49,7 @@ func (s *story) store(t *testing.T) {
 	s.checkVersions(t, 0)
 	s.RunReplicatedService(t)
 	s.Kubectl(t, "expose deployment web --name outside --type LoadBalancer --port 8080")
+	s.Kubectl(t, "expose deployment web --name tenth --cluster-ip 10.224.0.10 --port 53 --target-port 8080")
 
 	s.Metroctl(t, "node label node-4 rack=b")
 	s.word = rand.Text()
@@ -121,6 +122,13 @@ func (s *story) checkWhole(t *testing.T) {
 	cluster.Equal(t, "the nodes and objects", s.listIdentities(t), s.identities)
 	s.AwaitPod(t, "app=database")
 	cluster.Equal(t, "the volume's file", s.Kubectl(t, "exec database-0 -- sha256sum /data/rows"), s.checksum)
+	cluster.Eventually(t, "kube-dns to answer, and the user's Service to keep the tenth address", func() error {
+		_, err := s.TryKubectl("exec database-0 -- wget -qO- http://10.224.0.10:53/hostname")
+		if err == nil && s.Record(t, "node-4").GetStatus().GetVersion() == s.new {
+			_, err = s.TryKubectl("exec database-0 -- nslookup -type=a tenth.default.svc.cluster.local. kube-dns.kube-system.svc.cluster.local")
+		}
+		return err
+	})
 
 	contains(t, s.viewer.Metroctl(t, "kubectl get pods"), "database-0")
 	contains(t, s.viewer.Refusal(t, "node label node-4 a=b"), "vera has the role viewer")

@@ -161,8 +161,9 @@ func (s conventions) loadBalancers(t *testing.T) {
 	cluster.Eventually(t, "the host to be shut out", func() error { return dropped(fromOutside, address+":80") })
 	s.Kubectl(t, annotate+"=192.0.2.0/24,10.147.100.1/32")
 	awaitOpen(t, "the host", fromOutside, address+":80")
-	s.Kubectl(t, annotate+"-")
-	s.awaitOutput(t, "get service tcp --output jsonpath=<{.spec.loadBalancerSourceRanges}>", "<>")
+	s.Kubectl(t, annotate+"=192.0.2.0/33")
+	s.awaitOutput(t, "events --for service/tcp", "SourceRangesRefused", "192.0.2.0/33")
+	awaitOpen(t, "the host", fromOutside, address+":80")
 }
 
 // settings changes all at once, since each change waits for every node.

@@ -43,6 +43,7 @@ func TestWhoMayCallWhat(t *testing.T) {
 	ofAnyNode := []string{
 		register, claim, "Curator/WatchNode", "Curator/WatchBackends", "Curator/WatchPeers", "Curator/WatchUsers", "Curator/RecordEvent",
 		"Curator/Heartbeat", "Curator/UpdateStatus", "Curator/IssueKubernetesCertificate", "Curator/ReplaceSeat", "Curator/FetchBundle",
+		"Curator/GetSharedImages",
 	}
 	ownerOf := func(authorities *pki.Cluster) *identity.Credentials {
 		m := newMachine()
@@ -149,4 +150,14 @@ func TestStatusIsTheCallersOwn(t *testing.T) {
 	if members := c.status().GetBackends().GetMembers(); len(members) != 1 {
 		t.Errorf("a report made a worker a backend: %v", members)
 	}
+}
+
+func TestAWorkerIsNotCertifiedForAMembersAddress(t *testing.T) {
+	const serving = pb.KubernetesIdentity_KUBERNETES_IDENTITY_KUBELET_SERVING
+	c := newCluster(t)
+	n := c.enrol("worker", "kw")
+	check(t, errorOf(n.issue(serving)))
+	member := must(c.nodes("has(node.seat)"))[0]
+	n.address = member.GetStatus().GetExternalAddress()
+	refused(t, errorOf(n.issue(serving)), codes.PermissionDenied, "is the address of "+member.GetName())
 }

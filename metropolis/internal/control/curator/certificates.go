@@ -3,6 +3,7 @@ package curator
 import (
 	"context"
 	"errors"
+	"net"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -26,6 +27,14 @@ func (s *server) IssuePeerCertificate(ctx context.Context, _ *pb.IssuePeerCertif
 }
 
 func (s *server) IssueKubernetesCertificate(ctx context.Context, request *pb.IssueKubernetesCertificateRequest) (*pb.IssueKubernetesCertificateResponse, error) {
+	// Pods trust the kubelets' CA, so a mere worker must not pass for a controller with it.
+	if request.GetIdentity() == pb.KubernetesIdentity_KUBERNETES_IDENTITY_KUBELET_SERVING && s.callingNode(ctx).GetSeat() == nil {
+		for _, member := range s.store.Backends.Get().GetMembers() {
+			if net.ParseIP(member.GetAddress()).Equal(net.ParseIP(request.GetAddress())) && s.liveness.Health(member.GetNodeId()) != pb.Health_HEALTH_HEARTBEAT_TIMEOUT {
+				return nil, status.Errorf(codes.PermissionDenied, "%s is the address of %s", member.GetAddress(), member.GetName())
+			}
+		}
+	}
 	certificate, err := s.kubernetesPKI.IssueForNode(s.callingNode(ctx), s.callersSettings(ctx), request)
 	if errors.Is(err, pki.ErrRoleNotHeld) {
 		return nil, status.Error(codes.PermissionDenied, err.Error())

@@ -4,14 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"math/rand/v2"
 	"slices"
 	"time"
 
 	"github.com/containerd/containerd/v2/core/images"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
@@ -28,7 +28,7 @@ const (
 	curatorTimeout = 5 * time.Second
 	// copyInterval is how soon a worker asks again for an image that no other had.
 	copyInterval = 15 * time.Second
-	// maxSources bounds the workers that are asked for one image in one round.
+	// maxSources bounds the workers that are asked in one round.
 	maxSources = 16
 	// stallTimeout ends a copy from a worker that has fallen silent.
 	stallTimeout = 15 * time.Second
@@ -45,11 +45,12 @@ func (w *Worker) copyImages(ctx context.Context, coming *event.Value[[]string]) 
 		return err
 	}
 	supervisor.Healthy(ctx)
+	tried := map[string]bool{}
 	for ctx.Err() == nil {
 		changed := w.ImagesGeneration.Changed()
 		var again <-chan time.Time
 		supervisor.Note(ctx, "")
-		if err := w.followSharings(ctx, followed, coming); err != nil {
+		if err := w.followSharings(ctx, followed, tried, coming); err != nil {
 			supervisor.Note(ctx, err.Error())
 			again = time.After(copyInterval)
 		}
@@ -63,8 +64,9 @@ func (w *Worker) copyImages(ctx context.Context, coming *event.Value[[]string]) 
 	return ctx.Err()
 }
 
-// followSharings gets each image that was shared later than followed says, and adds it there.
-func (w *Worker) followSharings(ctx context.Context, followed *pb.SharedImages, coming *event.Value[[]string]) error {
+// followSharings gets each image that was shared later than followed says, and adds it there. Pods wait
+// only for the first attempt at a name and digest, which it notes in tried.
+func (w *Worker) followSharings(ctx context.Context, followed *pb.SharedImages, tried map[string]bool, coming *event.Value[[]string]) error {
 	if w.ImagesGeneration.Get() == 0 {
 		return nil
 	}
@@ -86,10 +88,13 @@ func (w *Worker) followSharings(ctx context.Context, followed *pb.SharedImages, 
 		}
 	}
 	slices.Sort(due)
+	attempt := func(name string) string { return name + "@" + shared[name].GetDigest() }
+	sources := w.imageSources()
 	var lacking error
 	for i, name := range due {
-		coming.Set(due[i:])
-		if err := w.obtain(ctx, name, shared[name].GetDigest()); err != nil {
+		coming.Set(slices.DeleteFunc(slices.Clone(due[i:]), func(name string) bool { return tried[attempt(name)] }))
+		if err := w.obtain(ctx, name, shared[name].GetDigest(), sources); err != nil {
+			tried[attempt(name)] = true
 			lacking = fmt.Errorf("waiting for a worker that has %s: %w", name, err)
 			continue
 		}
@@ -101,7 +106,19 @@ func (w *Worker) followSharings(ctx context.Context, followed *pb.SharedImages, 
 	return lacking
 }
 
-func (w *Worker) obtain(ctx context.Context, name, target string) error {
+// imageSources returns some of the other workers, by ID.
+func (w *Worker) imageSources() map[string]*pb.Peer {
+	sources := map[string]*pb.Peer{}
+	for id, peer := range w.Peers.Get() { // in random order
+		if id != w.NodeID && peer.GetAnnouncing() != pb.Announcing_ANNOUNCING_NOTHING && len(sources) < maxSources {
+			sources[id] = peer
+		}
+	}
+	return sources
+}
+
+// obtain takes those out of sources that do not answer, so that each holds up a round only once.
+func (w *Worker) obtain(ctx context.Context, name, target string, sources map[string]*pb.Peer) error {
 	same := func(image images.Image) bool { return image.Name == name && image.Target.Digest.String() == target }
 	client, err := dialContainerd()
 	if err != nil {
@@ -111,15 +128,14 @@ func (w *Worker) obtain(ctx context.Context, name, target string) error {
 	if loaded, err := loadedImages(ctx, client); err != nil || slices.ContainsFunc(loaded, same) {
 		return err
 	}
-	sources := slices.DeleteFunc(slices.Collect(maps.Values(w.Peers.Get())), func(peer *pb.Peer) bool {
-		return peer.GetNodeId() == w.NodeID || peer.GetAnnouncing() == pb.Announcing_ANNOUNCING_NOTHING
-	})
-	rand.Shuffle(len(sources), func(i, j int) { sources[i], sources[j] = sources[j], sources[i] })
-	err = errors.New("there is no other worker")
-	for _, source := range sources[:min(len(sources), maxSources)] {
+	err = errors.New("no other answers")
+	for id, source := range sources {
 		if err = w.copyFrom(ctx, source, name, target, same); err == nil {
 			supervisor.Log(ctx).Info("copied an image", zap.String("image", name), zap.String("from", source.GetName()))
 			return nil
+		}
+		if code := status.Code(err); code == codes.Unavailable || code == codes.Canceled {
+			delete(sources, id)
 		}
 		err = fmt.Errorf("%s: %w", source.GetName(), err)
 	}

@@ -102,7 +102,8 @@ func apiHosts(settings *pb.ClusterSettings) []string {
 // kubeletHosts leaves out those at which pods reach the API, since pods trust the kubelets' CA too.
 func kubeletHosts(node *pb.Node, settings *pb.ClusterSettings, address string) []string {
 	return slices.DeleteFunc([]string{node.GetName(), net.ParseIP(address).String()}, func(host string) bool {
-		return slices.Contains(apiHosts(settings), host)
+		// An address in api.names may be the node's own, which its kubelet needs.
+		return slices.Contains(apiHosts(settings), host) || host == node.GetName() && slices.Contains(settings.GetApi().GetNames(), host)
 	})
 }
 

@@ -72,15 +72,15 @@ func (a Allocator) reconcile(ctx context.Context, nodes *nodeCache) error {
 			continue
 		}
 		// No address is shown before its ranges are in place. That write brings another look.
-		if outdated, err := a.copySourceRanges(ctx, s); outdated {
-			errs = append(errs, err)
+		wait, err := a.copySourceRanges(ctx, s)
+		if errs = append(errs, err); wait {
 			continue
 		}
 		var addresses []netip.Addr
 		if address, ok := p.ledger.address(s); ok {
 			addresses = append(addresses, address)
 		} else if refusal := p.refusals[s]; refusal != nil {
-			errs = append(errs, a.report(ctx, s, refusal))
+			errs = append(errs, a.report(ctx, s, "NoAddress", refusal))
 		} else if addresses, err = nodes.serving(ctx, s); err != nil {
 			return err
 		}
@@ -154,15 +154,15 @@ func (a Allocator) show(ctx context.Context, s *corev1.Service, addresses []neti
 	return nil
 }
 
-// report says why a Service has no address. The Event's name follows from what
+// report says why a Service is not served as it asks. The Event's name follows from what
 // it says, so it is said once by all controllers together.
-func (a Allocator) report(ctx context.Context, s *corev1.Service, refusal error) error {
+func (a Allocator) report(ctx context.Context, s *corev1.Service, reason string, refusal error) error {
 	now := metav1.Now()
 	_, err := a.Client.CoreV1().Events(s.Namespace).Create(ctx, &corev1.Event{
 		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprintf("%s.%.8x", s.Name, sha256.Sum256([]byte(string(s.UID)+refusal.Error())))},
 		InvolvedObject: corev1.ObjectReference{APIVersion: "v1", Kind: "Service", Namespace: s.Namespace, Name: s.Name, UID: s.UID},
 		Type:           corev1.EventTypeWarning,
-		Reason:         "NoAddress",
+		Reason:         reason,
 		Message:        refusal.Error(),
 		Source:         corev1.EventSource{Component: "load-balancer"},
 		FirstTimestamp: now,

@@ -56,7 +56,9 @@ func (a Allocator) newPlan(old ledger, services []*corev1.Service, reserved []ne
 	slices.SortFunc(waiting, func(a, b *corev1.Service) int {
 		return cmp.Or(a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.UID, b.UID))
 	})
-	waiting = slices.DeleteFunc(waiting, func(s *corev1.Service) bool { return p.keep(old, s) })
+	// One that has given up sharing is the one to leave.
+	waiting = slices.DeleteFunc(waiting, func(s *corev1.Service) bool { return sharingKey(s) != "" && p.keep(old, s) })
+	waiting = slices.DeleteFunc(waiting, func(s *corev1.Service) bool { return sharingKey(s) == "" && p.keep(old, s) })
 	for _, named := range []bool{true, false} {
 		for _, s := range waiting {
 			if named != (requested(s) != "") {

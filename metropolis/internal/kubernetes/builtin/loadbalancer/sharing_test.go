@@ -46,6 +46,13 @@ func TestAnAnnotationThatCannotBeMetTakesNoAddressAway(t *testing.T) {
 	}
 }
 
+func TestTheServiceThatStopsSharingLeaves(t *testing.T) {
+	services := []*corev1.Service{sharer("a", "", "", 80), sharer("b", "k", "", 443)}
+	if p := (Allocator{Pools: []Pool{pool("10.0.0.1", "10.0.0.9")}}).newPlan(ledger{"a": "10.0.0.1", "b": "10.0.0.1"}, services, nil); p.ledger["b"] != "10.0.0.1" || p.ledger["a"] != "10.0.0.2" {
+		t.Errorf("the ledger is %v", p.ledger)
+	}
+}
+
 // Whatever users edit, no port of an address leads to two Services, and the plan comes to rest.
 func TestSharingNeverGivesAPortTwice(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
