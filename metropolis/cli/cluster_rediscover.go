@@ -102,7 +102,6 @@ func (s *session) tellOthers(ctx context.Context, others []client.Location, book
 	wg.Wait()
 }
 
-// awaitAddresses does not remember what it reads, since the cluster's first answers are stale.
 func (s *session) awaitAddresses(ctx context.Context, book map[string]string) error {
 	return client.Await(ctx, "a quorum", func(ctx context.Context) error {
 		nodes, err := s.api.Nodes(ctx, "")

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
+	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -41,6 +42,14 @@ func (c *curators) raiseEpoch(epoch uint64) uint64 {
 	defer c.mu.Unlock()
 	c.epoch = max(c.epoch, epoch)
 	return c.epoch
+}
+
+// lastHost returns that of the curator which was picked last.
+func (c *curators) lastHost() string {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	host, _, _ := net.SplitHostPort(c.last) // It is empty before the first call.
+	return host
 }
 
 func (c *curators) set(endpoints []string) error {

@@ -92,6 +92,9 @@ func (c *Client) EditDirectory(edit func(*Directory)) {
 
 // learn takes in a list of all nodes.
 func (c *Client) learn(nodes []*pb.Node) {
+	if c.options == nil {
+		return
+	}
 	var members []string
 	listed := map[string]bool{}
 	for _, node := range nodes {
@@ -99,6 +102,10 @@ func (c *Client) learn(nodes []*pb.Node) {
 		if address := node.GetStatus().GetExternalAddress(); address != "" && (node.GetSeat() != nil || node.GetRoles().GetConsensusMember() != nil) {
 			members = append(members, address)
 		}
+	}
+	// After the members have moved, the first list still has their old addresses, and not the one that sent it.
+	if source := c.curators.lastHost(); len(members) > 0 && slices.Contains(c.Directory().Endpoints, source) {
+		members = append(members, source)
 	}
 	c.EditDirectory(func(d *Directory) {
 		d.Deleted = slices.DeleteFunc(slices.Concat(d.Nodes, d.Deleted), func(old Location) bool { return listed[old.ID] })

@@ -161,7 +161,7 @@ func (s *restoreStory) refuseInUse(t *testing.T) {
 }
 
 func (s *restoreStory) refuseBadInput(t *testing.T) {
-	before := s.Record(t, "node-1")
+	before := s.AwaitRecord(t, "node-1", "report", func(n *pb.Node) bool { return n.GetStatus().GetBootId() != "" })
 	whole, err := os.ReadFile(s.files["prod.backup"])
 	must(t, err)
 	for _, size := range []int{0, len(whole) / 2, len(whole) - 1} {

@@ -21,7 +21,7 @@ func (s *singleNode) keepKubeconfig(t *testing.T) {
 	must(t, err)
 
 	_, err = s.TryMetroctl("kubectl --context theirs get nodes")
-	contains(t, fmt.Sprint(err), `context "theirs" does not exist`)
+	contains(t, fmt.Sprint(err), "context was not found for specified context: theirs")
 	contains(t, s.Refusal(t, "--context theirs kubectl get nodes"), "no such context")
 	contains(t, s.Metroctl(t, "--context theirs kubectl version --client -o json"), "clientVersion")
 	after, err := os.ReadFile(path)

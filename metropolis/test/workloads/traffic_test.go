@@ -94,7 +94,7 @@ func (s trafficStory) awaitBothPods(t *testing.T) {
 	cluster.Eventually(t, "a pod on each of two workers to be served by every node", func() error {
 		nodes := s.Kubectl(t, "get endpointslices --selector kubernetes.io/service-name=anywhere --output", "go-template={{range .items}}{{range .endpoints}}{{if .conditions.ready}}{{.nodeName}} {{end}}{{end}}{{end}}")
 		for _, name := range []string{"node-1", "node-2", "node-3"} {
-			if rules := s.Node(t, name).Nft(t, "list table ip kube-proxy"); !strings.Contains(rules, localAddress) || !strings.Contains(rules, anywhereAddress) {
+			if rules := s.Node(t, name).Nft(t, "list ruleset"); !strings.Contains(rules, localAddress) || !strings.Contains(rules, anywhereAddress) {
 				return fmt.Errorf("%s lacks the Services' rules", name)
 			}
 		}

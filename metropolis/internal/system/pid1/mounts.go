@@ -138,5 +138,6 @@ func showWholeKernel() error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	return apply(mount{"proc", dir + "/proc", "proc", inert, ""})
+	// What is mounted above it does not count, and keeps it from whoever walks /run.
+	return apply(mount{"proc", dir + "/proc", "proc", inert, ""}, mount{"tmpfs", dir, "tmpfs", inert | unix.MS_RDONLY, "mode=700,size=4k"})
 }
