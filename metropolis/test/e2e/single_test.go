@@ -129,6 +129,7 @@ func (s *singleNode) debug(t *testing.T) {
 	for _, path := range []string{"consensus.etcd", "consensus.curator", "controller.apiserver", "controller.scheduler", "worker.kubelet"} {
 		s.AwaitService(t, "node-1", "roleserver."+path, "be healthy", healthy)
 	}
+	cluster.Equal(t, "the starts of etcd in a first boot", strings.Count(s.Metroctl(t, "node logs node-1 roleserver.consensus.etcd"), "starting an etcd server"), 1)
 	contains(t, s.Metroctl(t, "debug tree node-1"), "roleserver.worker.apiproxy", "node-1 healthy")
 	contains(t, s.Metroctl(t, "node logs node-1 enrol"), "enrolled", s.Record(t, "node-1").GetId())
 	cluster.Equal(t, "the lines of --tail 3", strings.Count(s.Metroctl(t, "node logs node-1 roleserver.worker.kubelet --tail 3 -o json"), "\n"), 3)

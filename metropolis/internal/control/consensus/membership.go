@@ -15,6 +15,7 @@ import (
 	etcdmembership "go.etcd.io/etcd/server/v3/etcdserver/api/membership"
 
 	"metropolis.local/metropolis/internal/control/curator/membership"
+	"metropolis.local/metropolis/internal/control/curator/store"
 	"metropolis.local/metropolis/internal/control/snapshots"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/trust/pki"
@@ -37,6 +38,9 @@ const (
 func dataDir(memberID uint64) string {
 	return filepath.Join(dataRoot, strconv.FormatUint(memberID, 16))
 }
+
+// FirstEpoch is the one that Bootstrap begins.
+const FirstEpoch = store.FirstEpoch
 
 // Bootstrap prepares this node's disk to start a new cluster. It makes founding's node the first member.
 func Bootstrap(founding *storedv1.Founding, authorities *pki.Cluster) error {

@@ -70,7 +70,8 @@ func (a *applicant) bootstrap(parameters *storedv1.Bootstrap, saved *storedv1.Id
 	}
 	owner := &pb.User{Name: identity.Owner, Role: pb.UserRole_USER_ROLE_ADMIN, KeyId: identity.KeyID(parameters.GetOwnerPublicKey())}
 	users := &storedv1.Users{Users: map[string]*pb.User{owner.GetKeyId(): owner}}
-	if err := uplink.Bootstrap(&pb.WatchNodeResponse{Node: node, Settings: settings}, users); err != nil {
+	watched := &pb.WatchNodeResponse{Node: node, Settings: settings, Position: &pb.Position{Epoch: consensus.FirstEpoch}}
+	if err := uplink.Bootstrap(watched, users); err != nil {
 		return err
 	}
 	saved.Authority = authorities.Root.Certificate.Raw

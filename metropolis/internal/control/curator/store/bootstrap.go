@@ -12,10 +12,13 @@ import (
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
+// FirstEpoch is that of a cluster which has never been recovered or restored.
+const FirstEpoch = 1
+
 // Bootstrap writes a new cluster's first records, unless etcd has them already.
 func Bootstrap(ctx context.Context, etcd clientv3.KV, founding *storedv1.Founding) error {
 	cluster := proto.CloneOf(founding.GetCluster())
-	cluster.Format, cluster.Epoch = format, 1
+	cluster.Format, cluster.Epoch = format, FirstEpoch
 	node := proto.CloneOf(founding.GetNode())
 	node.Status = nil
 
