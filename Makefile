@@ -58,7 +58,7 @@ test-vm: image kubectl ## Run the tests that boot the image in QEMU; ARGS= goes 
 	build/unit-tests -count 1 -timeout 120m ./metropolis/test/vm $(ARGS)
 
 test-outside: deps build kubectl conformance-tools ## Run critest, Traefik and PostgreSQL; ARGS= goes to go test
-	@build/install-deps jq
+	@build/install-deps jq procps
 	build/outside-tools
 	build/unit-tests -v -count 1 -timeout 60m ./metropolis/test/outside $(ARGS)
 

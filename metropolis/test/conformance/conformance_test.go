@@ -98,6 +98,7 @@ func (s *suite) run(t *testing.T, names []string) {
 	clusterFile, repositories := serveStandIns(t, s.tools)
 	s.env = append(s.env, "KUBE_TEST_REPO_LIST="+cluster.File(t, "repositories.yaml", repositories))
 	c.Up(t, "--nodes 2 --config "+cluster.File(t, "cluster.yaml", clusterFile))
+	callFromAfar(t, c.Node(t, "node-1"), c.Node(t, "node-2"))
 	s.kubeconfig = cluster.File(t, "kubeconfig", c.Metroctl(t, "kubeconfig -"))
 	s.runShards(t, names, *procs, time.Now().Add(*limit))
 	for _, node := range []string{"node-1", "node-2"} {

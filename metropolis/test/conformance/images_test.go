@@ -50,7 +50,8 @@ func networkFiles(t *testing.T) standin.Files {
 	t.Helper()
 	f := standin.Files{}
 	f.AddProgram(t, "nc", "/bin/nc.openbsd")
-	for _, name := range []string{"curl", "dig", "getent", "ip", "nslookup", "ss"} {
+	f.AddProgram(t, "wget", standin.Tool(t, "ash"))
+	for _, name := range []string{"curl", "dd", "dig", "getent", "ip", "nslookup", "ss"} {
 		source, err := exec.LookPath(name)
 		cluster.Must(t, err)
 		f.AddProgram(t, name, source)

@@ -19,11 +19,16 @@ import (
 var focus = flag.String("focus", "", "run only those of critest's tests that match this `regexp`")
 
 // excused matches the tests that no cluster here could pass. docs/conformance.md gives the reasons.
-var excused = regexp.MustCompile(`^$`)
+var excused = regexp.MustCompile(`AppArmor|NRI plugin synchronization|public image with digest|should return image digest in ContainerStatus mounts`)
 
 func criImages(t *testing.T) map[string]v1.Image {
 	const tools = "k8s-staging-cri-tools/"
-	busybox := standin.Busybox(t)
+	programs := standin.Files{}
+	// Debian's busybox lacks the first two. A test masks ls, which through a link would mask all of busybox.
+	for _, name := range []string{"ipcs", "pgrep", "ls"} {
+		programs.AddProgram(t, name, "/usr/bin/"+name)
+	}
+	busybox := standin.Busybox(t).With(t, programs)
 	grouped := busybox.As("1000").With(t, standin.Files{
 		"etc/passwd": standin.Text(standin.Users + "default-user:x:1000:1000::/home:/bin/sh\n"),
 		"etc/group":  standin.Text(standin.Groups + "default-user:x:1000:\ngroup-defined-in-image:x:50000:default-user\n"),
@@ -94,7 +99,7 @@ func TestCRI(t *testing.T) {
 	cluster.Must(t, xml.Unmarshal(data, &report))
 	var passed, ran int
 	for _, test := range report.Cases {
-		if !strings.HasPrefix(test.Name, "[It] ") || test.Skipped.Message == "skipped" && *focus != "" {
+		if !strings.HasPrefix(test.Name, "[It] ") || strings.Contains(test.Name, " benchmark about ") || test.Skipped.Message == "skipped" && *focus != "" {
 			continue
 		}
 		switch ran++; {

@@ -107,7 +107,7 @@ func (s conventions) hostPaths(t *testing.T) {
 		"File": "/etc/localtime /etc/machine-id /etc/os-release /etc/passwd /etc/group /etc/resolv.conf /etc/timezone /usr/share/zoneinfo/Asia/Shanghai",
 		"Directory": "/boot /usr/src /lib/modules /etc/ssl/certs /var/log/pods /var/lib/docker/containers /run/udev /etc/udev /lib/udev " +
 			"/var/lib/kubelet/plugins_registry /var/lib/kubelet/pods /etc/cni/net.d /opt/cni/bin /sys/fs/cgroup",
-		"Socket":            "/run/containerd/containerd.sock /var/run/containerd/containerd.sock",
+		"Socket":            "/run/containerd/containerd.sock /var/run/containerd/containerd.sock /var/run/nri/nri.sock",
 		"FileOrCreate":      "/run/xtables.lock",
 		"DirectoryOrCreate": "/opt/local-path-provisioner /var/lib/longhorn /etc/kubernetes/secrets-store-csi-providers /etc/iscsi /data/x /home/x /usr/local/x",
 		"":                  "/etc/redhat-release /etc/apt /etc/pki /etc/selinux /var/log/journal /run/promtail",

@@ -23,6 +23,7 @@ const (
 	containerdRoot   = "/var/lib/containerd"
 	containerdState  = "/run/containerd"
 	containerdSocket = containerdState + "/containerd.sock"
+	nriDir           = "/run/nri"
 
 	pauseImage = "metropolis.local/pause:1"
 )

@@ -45,7 +45,7 @@ func Teardown(ctx context.Context) error {
 		return err
 	}
 	// runDir goes last, since it is the record that there is work to do.
-	for _, path := range []string{cniConfigFile, builtin.CNIResults, containerdState, netnsDir, runDir} {
+	for _, path := range []string{cniConfigFile, builtin.CNIResults, containerdState, nriDir, netnsDir, runDir} {
 		if err := storage.RemoveTree(path); err != nil {
 			return err
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"slices"
 
 	"go.uber.org/zap"
@@ -20,6 +21,8 @@ import (
 
 // maxSize is beyond any disk, and keeps sums of sizes from overflowing.
 const maxSize = 1 << 56
+
+const fsTypeKey = "csi.storage.k8s.io/fstype"
 
 // serve gives a claim its volume, or the greater size that it asks for.
 func (p *pass) serve(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
@@ -40,11 +43,17 @@ func (p *pass) serve(ctx context.Context, claim *corev1.PersistentVolumeClaim) e
 		p.warn(ctx, claim, "ProvisioningFailed", cause)
 		return nil
 	}
-	// The binder sets the former once it has found no existing volume to suit.
-	if claim.Annotations[volume.AnnStorageProvisioner] != localpv.Driver || claim.Annotations[volume.AnnSelectedNode] == "" {
+	// The binder sets this once it has found no existing volume to suit.
+	if claim.Annotations[volume.AnnStorageProvisioner] != localpv.Driver {
 		return nil
 	}
-	return p.provision(ctx, claim, class)
+	if mode := class.VolumeBindingMode; mode == nil || *mode == storagev1.VolumeBindingImmediate {
+		return p.provisionAnywhere(ctx, claim, class)
+	}
+	if claim.Annotations[volume.AnnSelectedNode] == "" {
+		return nil
+	}
+	return p.provisionOnSelected(ctx, claim, class)
 }
 
 func volumeName(claim *corev1.PersistentVolumeClaim) string { return "pvc-" + string(claim.UID) }
@@ -63,10 +72,8 @@ func (p *pass) objection(claim *corev1.PersistentVolumeClaim, class *storagev1.S
 	switch {
 	case p.Disabled:
 		return "the built-in volumes are turned off in the cluster's settings"
-	case class.VolumeBindingMode == nil || *class.VolumeBindingMode != storagev1.VolumeBindingWaitForFirstConsumer:
-		return "the StorageClass must have volumeBindingMode: WaitForFirstConsumer"
-	case len(class.Parameters) > 0:
-		return "the StorageClass must have no parameters"
+	case len(class.Parameters) > 0 && !maps.Equal(class.Parameters, map[string]string{fsTypeKey: "ext4"}):
+		return "the only parameter that the StorageClass can have is " + fsTypeKey + ": ext4"
 	case slices.Contains(claim.Spec.AccessModes, corev1.ReadWriteMany), slices.Contains(claim.Spec.AccessModes, corev1.ReadOnlyMany):
 		return "a local volume is on one node: ask for ReadWriteOnce or ReadWriteOncePod"
 	case claim.Spec.DataSource != nil || claim.Spec.DataSourceRef != nil:
@@ -77,7 +84,31 @@ func (p *pass) objection(claim *corev1.PersistentVolumeClaim, class *storagev1.S
 	return ""
 }
 
-func (p *pass) provision(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
+// provisionAnywhere takes the node with the most room, of those that the class allows and that accept pods.
+func (p *pass) provisionAnywhere(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
+	var best string
+	for _, name := range slices.Sorted(maps.Keys(p.nodes)) {
+		node := p.nodes[name]
+		if id := node.Labels[identity.NodeIDLabel]; p.room[id] > p.room[best] && !node.Spec.Unschedulable && allows(class, node) {
+			best = id
+		}
+	}
+	if size := wantedSize(claim); best == "" || size > p.room[best] {
+		p.warn(ctx, claim, "ProvisioningFailed", fmt.Sprintf("no node that the StorageClass allows has room for a volume of %s", quantity(size)))
+		return nil
+	}
+	return p.provision(ctx, claim, class, best)
+}
+
+func allows(class *storagev1.StorageClass, node *corev1.Node) bool {
+	return len(class.AllowedTopologies) == 0 || slices.ContainsFunc(class.AllowedTopologies, func(term corev1.TopologySelectorTerm) bool {
+		return !slices.ContainsFunc(term.MatchLabelExpressions, func(want corev1.TopologySelectorLabelRequirement) bool {
+			return !slices.Contains(want.Values, node.Labels[want.Key])
+		})
+	})
+}
+
+func (p *pass) provisionOnSelected(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
 	name, size := claim.Annotations[volume.AnnSelectedNode], wantedSize(claim)
 	var id string
 	if node := p.nodes[name]; node != nil {
@@ -91,8 +122,12 @@ func (p *pass) provision(ctx context.Context, claim *corev1.PersistentVolumeClai
 		_, err := p.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Update(ctx, claim, metav1.UpdateOptions{})
 		return err
 	}
-	p.room[id] -= size
-	_, err := p.Client.CoreV1().PersistentVolumes().Create(ctx, newVolume(claim, class, id), metav1.CreateOptions{})
+	return p.provision(ctx, claim, class, id)
+}
+
+func (p *pass) provision(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, nodeID string) error {
+	p.room[nodeID] -= wantedSize(claim)
+	_, err := p.Client.CoreV1().PersistentVolumes().Create(ctx, newVolume(claim, class, nodeID), metav1.CreateOptions{})
 	return err
 }
 
@@ -105,36 +140,6 @@ func newVolume(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClas
 
 func referenceTo(claim *corev1.PersistentVolumeClaim) corev1.ObjectReference {
 	return corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID}
-}
-
-// expand takes one step: it raises the volume's size, and in a later pass hands the claim to the kubelet.
-func (p *pass) expand(ctx context.Context, claim *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) error {
-	if claim.Spec.Resources.Requests.Storage().Cmp(*pv.Spec.Capacity.Storage()) > 0 {
-		id, size := localpv.NodeID(pv), wantedSize(claim)
-		if size-sizeOf(pv) > p.room[id] {
-			p.warn(ctx, claim, "VolumeResizeFailed", fmt.Sprintf("the volume's node is no worker, or has no room to grow it to %s", quantity(size)))
-			return nil
-		}
-		p.room[id] -= size - sizeOf(pv)
-		pv = pv.DeepCopy()
-		pv.Spec.Capacity[corev1.ResourceStorage] = *quantity(size)
-		_, err := p.Client.CoreV1().PersistentVolumes().Update(ctx, pv, metav1.UpdateOptions{})
-		return err
-	}
-	if claim.Status.Capacity.Storage().Value() >= sizeOf(pv) || claim.Status.AllocatedResourceStatuses[corev1.ResourceStorage] != "" {
-		return nil
-	}
-	claim = claim.DeepCopy()
-	claim.Status.AllocatedResources = pv.Spec.Capacity
-	claim.Status.AllocatedResourceStatuses = map[corev1.ResourceName]corev1.ClaimResourceStatus{
-		corev1.ResourceStorage: corev1.PersistentVolumeClaimNodeResizePending,
-	}
-	claim.Status.Conditions = append(claim.Status.Conditions, corev1.PersistentVolumeClaimCondition{
-		Type: corev1.PersistentVolumeClaimFileSystemResizePending, Status: corev1.ConditionTrue,
-		LastTransitionTime: metav1.Now(), Message: "The node grows the volume when a pod uses it.",
-	})
-	_, err := p.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).UpdateStatus(ctx, claim, metav1.UpdateOptions{})
-	return err
 }
 
 // warn records an event on a claim. Its name follows from its text, so it is

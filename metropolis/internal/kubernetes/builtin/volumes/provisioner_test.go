@@ -3,11 +3,13 @@ package volumes
 import (
 	"encoding/json"
 	"fmt"
+	"path"
 	"strings"
 	"testing"
 	"testing/synctest"
 
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -130,6 +132,38 @@ func TestSpaceIsPromisedOnce(t *testing.T) {
 	})
 }
 
+func TestAClassThatBindsAtOnce(t *testing.T) {
+	withProvisioner(t, func(t *testing.T, a *api) {
+		for name, free := range map[string]int{"roomy": 300, "cordoned": 900} {
+			node := newNode(name)
+			node.Spec.Unschedulable = name == "cordoned"
+			text, err := json.Marshal(report{Free: int64(free) * mib})
+			must(t, err)
+			node.Annotations = map[string]string{reportKey: string(text)}
+			a.settle(a.CoreV1().Nodes().Create(t.Context(), node, metav1.CreateOptions{}))
+		}
+		class, err := a.StorageV1().StorageClasses().Get(t.Context(), localpv.Class, metav1.GetOptions{})
+		must(t, err)
+		place := func(claim, size string) string {
+			a.settle(a.StorageV1().StorageClasses().Update(t.Context(), class, metav1.UpdateOptions{}))
+			if a.claim(claim, size, corev1.ReadWriteOnce); a.volume(claim) == nil {
+				return ""
+			}
+			return localpv.NodeID(a.volume(claim))
+		}
+		class.VolumeBindingMode, class.Parameters = new(storagev1.VolumeBindingImmediate), map[string]string{fsTypeKey: "ext4"}
+		equal(t, "the node with the most room", place("first", "16Mi"), "id-roomy")
+		class.AllowedTopologies = []corev1.TopologySelectorTerm{{
+			MatchLabelExpressions: []corev1.TopologySelectorLabelRequirement{{Key: identity.NodeIDLabel, Values: []string{"id-a"}}},
+		}}
+		equal(t, "the node that the class allows", place("second", "16Mi"), "id-a")
+		equal(t, "a node without room", place("large", "200Mi"), "")
+		a.warnedOnce("no node that the StorageClass allows has room")
+		class.Parameters[fsTypeKey] = "xfs"
+		equal(t, "another file system", place("xfs", "16Mi"), "")
+	})
+}
+
 func TestAVolumeIsMarkedOnceItsFileIsReported(t *testing.T) {
 	withProvisioner(t, func(t *testing.T, a *api) {
 		a.claim("db", "16Mi", corev1.ReadWriteOnce)
@@ -154,6 +188,14 @@ func TestExpansion(t *testing.T) {
 		a.warnedOnce("no room to grow it to 101Mi")
 		equal(t, "the status", ask("100Mi"), corev1.PersistentVolumeClaimNodeResizePending)
 		equal(t, "the size", sizeOf(a.volume("c")), 100*mib)
+		equal(t, "the conditions", len(a.reread("c").Status.Conditions), 1)
+		var writes string
+		for _, action := range a.Actions() {
+			if action.GetVerb() == "update" {
+				writes += " " + path.Join(action.GetResource().Resource, action.GetSubresource())
+			}
+		}
+		equal(t, "the claim is marked before the volume grows", strings.Contains(writes, "claims persistentvolumeclaims/status persistentvolumes "), true)
 	})
 }
 
