@@ -21,7 +21,7 @@ import (
 
 var (
 	focus      = flag.String("focus", sample(), "run the tests whose names match this `regexp`")
-	skip       = flag.String("skip", "^$", "leave out the tests whose names match this `regexp`")
+	except     = flag.String("except", "^$", "leave out the tests whose names match this `regexp`")
 	resultsDir = flag.String("results", "", "keep JUnit files in this `directory`, and leave out the tests that have a result there")
 	retry      = flag.Bool("retry", false, "run the tests that failed again")
 	procs      = flag.Int("procs", 12, "how many ordinary tests run at once")
@@ -62,7 +62,7 @@ func TestConformance(t *testing.T) {
 	cluster.Must(t, err)
 	s := newSuite(t, *resultsDir)
 	all := s.list(t)
-	unwanted, err := regexp.Compile(*skip)
+	unwanted, err := regexp.Compile(*except)
 	cluster.Must(t, err)
 	chosen := slices.DeleteFunc(matching(all, pattern), unwanted.MatchString)
 	if len(chosen) == 0 {
