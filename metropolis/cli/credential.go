@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/x509"
 	"encoding/json"
-	"encoding/pem"
 	"fmt"
 	"os"
 	"time"
@@ -133,9 +132,9 @@ func (s *session) issueCredential(ctx context.Context) (*kubernetesCredential, e
 		renew = time.Now()
 	}
 	return &kubernetesCredential{
-		Key:         pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}),
-		Certificate: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: certificate.Raw}),
-		Authority:   pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: reply.GetAuthority()}),
+		Key:         identity.PrivateKeyPEM(private),
+		Certificate: identity.CertificatePEM(certificate.Raw),
+		Authority:   identity.CertificatePEM(reply.GetAuthority()),
 		Renew:       renew,
 		Expires:     certificate.NotAfter,
 	}, nil

@@ -15,6 +15,7 @@ import (
 	"regexp"
 
 	"metropolis.local/metropolis/client"
+	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 const (
@@ -97,8 +98,8 @@ func (c *Context) encode() (*exported, error) {
 		Version:     formatVersion,
 		Name:        c.Name,
 		Key:         key,
-		Certificate: encodePEM("CERTIFICATE", c.Credentials.Certificate.Raw),
-		Authority:   encodePEM("CERTIFICATE", c.Credentials.Authority.Raw),
+		Certificate: string(identity.CertificatePEM(c.Credentials.Certificate.Raw)),
+		Authority:   string(identity.CertificatePEM(c.Credentials.Authority.Raw)),
 		Memory:      c.Memory,
 	}, nil
 }

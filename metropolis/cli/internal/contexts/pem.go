@@ -24,11 +24,7 @@ func encodeKey(key *ecdsa.PrivateKey) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	return encodePEM("PRIVATE KEY", der), nil
-}
-
-func encodePEM(kind string, der []byte) string {
-	return string(pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}))
+	return string(identity.PrivateKeyPEM(der)), nil
 }
 
 func parseKey(what string, text []byte) (*ecdsa.PrivateKey, error) {

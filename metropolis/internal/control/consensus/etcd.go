@@ -3,7 +3,6 @@ package consensus
 import (
 	"context"
 	"crypto/x509"
-	"encoding/pem"
 	"errors"
 	"fmt"
 	"os"
@@ -18,6 +17,7 @@ import (
 	"metropolis.local/metropolis/internal/control/curator/membership"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -145,10 +145,9 @@ func (m *Member) writePeerFiles(saved *storedv1.Membership) error {
 	if err != nil {
 		return fmt.Errorf("encode the node's key: %w", err)
 	}
-	encode := func(kind string, der []byte) []byte { return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}) }
 	return errors.Join(
 		os.MkdirAll(runDir, 0o700),
-		storage.WriteDerived(peerPairFile, append(encode("CERTIFICATE", saved.GetCertificate()), encode("PRIVATE KEY", key)...)),
-		storage.WriteDerived(peerCAFile, encode("CERTIFICATE", saved.GetAuthority())),
+		storage.WriteDerived(peerPairFile, append(identity.CertificatePEM(saved.GetCertificate()), identity.PrivateKeyPEM(key)...)),
+		storage.WriteDerived(peerCAFile, identity.CertificatePEM(saved.GetAuthority())),
 	)
 }

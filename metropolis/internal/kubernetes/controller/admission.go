@@ -64,7 +64,7 @@ func (a *authorizer) webhook() *registrationv1.ValidatingWebhookConfiguration {
 		Webhooks: []registrationv1.ValidatingWebhook{{
 			Name: "operators.metropolis.local",
 			ClientConfig: registrationv1.WebhookClientConfig{
-				URL: new("https://" + a.address + admitPath), CABundle: encode("CERTIFICATE", a.certificate.Leaf.Raw),
+				URL: new("https://" + a.address + admitPath), CABundle: identity.CertificatePEM(a.certificate.Leaf.Raw),
 			},
 			Rules: []registrationv1.RuleWithOperations{{
 				Operations: []registrationv1.OperationType{registrationv1.Create, registrationv1.Update},

@@ -133,10 +133,10 @@ func (a *authorizer) writeKubeconfig() error {
 		return err
 	}
 	name := a.address // An admission webhook's credentials are looked up by its address.
-	certificate := encode("CERTIFICATE", a.certificate.Leaf.Raw)
+	certificate := identity.CertificatePEM(a.certificate.Leaf.Raw)
 	data, err := clientcmd.Write(api.Config{
 		Clusters:       map[string]*api.Cluster{name: {Server: "https://" + a.address, CertificateAuthorityData: certificate}},
-		AuthInfos:      map[string]*api.AuthInfo{name: {ClientCertificateData: certificate, ClientKeyData: encode("PRIVATE KEY", key)}},
+		AuthInfos:      map[string]*api.AuthInfo{name: {ClientCertificateData: certificate, ClientKeyData: identity.PrivateKeyPEM(key)}},
 		Contexts:       map[string]*api.Context{name: {Cluster: name, AuthInfo: name}},
 		CurrentContext: name,
 	})

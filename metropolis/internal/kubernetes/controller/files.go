@@ -12,6 +12,7 @@ import (
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
+	"metropolis.local/metropolis/internal/trust/identity"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
@@ -84,9 +85,9 @@ func (f *files) writeKeys(ctx context.Context, curator pb.CuratorClient) error {
 		return fmt.Errorf("reading the service account key: %w", err)
 	}
 	return errors.Join(
-		storage.WriteDerived(f.serviceAccountKey, encode("PRIVATE KEY", keys.GetServiceAccountKey())),
-		storage.WriteDerived(f.serviceAccountPublicKey, encode("PUBLIC KEY", public)),
-		storage.WriteDerived(f.identityCAKey, encode("PRIVATE KEY", keys.GetIdentityAuthorityKey())),
+		storage.WriteDerived(f.serviceAccountKey, identity.PrivateKeyPEM(keys.GetServiceAccountKey())),
+		storage.WriteDerived(f.serviceAccountPublicKey, pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: public})),
+		storage.WriteDerived(f.identityCAKey, identity.PrivateKeyPEM(keys.GetIdentityAuthorityKey())),
 	)
 }
 
@@ -100,8 +101,4 @@ func publicKeyOf(pkcs8 []byte) ([]byte, error) {
 		return nil, fmt.Errorf("a %T cannot sign", key)
 	}
 	return x509.MarshalPKIXPublicKey(signer.Public())
-}
-
-func encode(kind string, der []byte) []byte {
-	return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})
 }

@@ -11,7 +11,6 @@ import (
 	"crypto/ecdsa"
 	"crypto/tls"
 	"crypto/x509"
-	"encoding/pem"
 	"fmt"
 	"net"
 	"net/http"
@@ -148,10 +147,10 @@ func (k *keeper) issue(ctx context.Context) error {
 
 func (k *keeper) write(response *pb.IssueKubernetesCertificateResponse) error {
 	authorities := response.GetAuthorities()
-	identityCA, kubeletCA := encode("CERTIFICATE", authorities.GetIdentity()), encode("CERTIFICATE", authorities.GetKubeletServing())
+	identityCA, kubeletCA := identity.CertificatePEM(authorities.GetIdentity()), identity.CertificatePEM(authorities.GetKubeletServing())
 	for path, text := range map[string][]byte{
 		k.files.IdentityCA:       identityCA,
-		k.files.AggregationCA:    encode("CERTIFICATE", authorities.GetAggregation()),
+		k.files.AggregationCA:    identity.CertificatePEM(authorities.GetAggregation()),
 		k.files.KubeletServingCA: kubeletCA,
 		k.files.PodsCAs:          slices.Concat(identityCA, kubeletCA),
 	} {
@@ -163,10 +162,6 @@ func (k *keeper) write(response *pb.IssueKubernetesCertificateResponse) error {
 	if err != nil {
 		return err
 	}
-	pair := append(encode("CERTIFICATE", response.GetCertificate()), encode("PRIVATE KEY", private)...)
+	pair := append(identity.CertificatePEM(response.GetCertificate()), identity.PrivateKeyPEM(private)...)
 	return storage.WriteDerived(k.files.Pair, pair)
-}
-
-func encode(kind string, der []byte) []byte {
-	return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})
 }

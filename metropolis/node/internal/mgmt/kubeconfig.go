@@ -3,7 +3,6 @@ package mgmt
 import (
 	"context"
 	"crypto/x509"
-	"encoding/pem"
 	"fmt"
 	"time"
 
@@ -74,12 +73,8 @@ func (d *debug) issueAdmin(ctx context.Context) (*api.AuthInfo, []byte, error) {
 		return nil, nil, status.Errorf(codes.Unavailable, "the curator issued no certificate: %s", status.Convert(err).Message())
 	}
 	user := &api.AuthInfo{
-		ClientCertificateData: toPEM("CERTIFICATE", issued.GetCertificate()),
-		ClientKeyData:         toPEM("PRIVATE KEY", private),
+		ClientCertificateData: identity.CertificatePEM(issued.GetCertificate()),
+		ClientKeyData:         identity.PrivateKeyPEM(private),
 	}
-	return user, toPEM("CERTIFICATE", issued.GetAuthorities().GetIdentity()), nil
-}
-
-func toPEM(kind string, der []byte) []byte {
-	return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der})
+	return user, identity.CertificatePEM(issued.GetAuthorities().GetIdentity()), nil
 }
