@@ -85,6 +85,7 @@ type node struct {
 	enrolment   *enrol.Enrolment
 	credentials *identity.Credentials
 	uplink      *uplink.Uplink
+	reporter    *uplink.Reporter
 	etcdMonitor consensus.Monitor
 	rebuilder   *rebuild.Server
 	updater     *update.Updater
@@ -118,12 +119,15 @@ func (n *node) boot(ctx context.Context) error {
 	if n.uplink, err = uplink.Open(n.credentials, n.enrolment.Seeds, &n.machine.Address, supervisor.Log(ctx)); err != nil {
 		return supervisor.Fatal(err)
 	}
-	n.uplink.MaxEtcdQuota = consensus.MaxQuota()
-	n.updater = &update.Updater{Credentials: n.credentials, Uplink: n.uplink, Machine: n.machine, Bundles: bundle.Store{Dir: bundle.Dir}}
+	n.peers = &mesh.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
+	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Peers: &n.peers.Peers, Halting: &n.halting}
+	n.updater = &update.Updater{Credentials: n.credentials, Uplink: n.uplink, Machine: n.machine, Bundles: bundle.Store{Dir: bundle.Dir}, Applied: &roles.Applied}
 	if n.updater.Slots, err = pid1.Current().Slots(); err != nil {
 		return supervisor.Fatal(err)
 	}
-	n.peers = &mesh.Directory{Curator: n.uplink.Curator, File: storage.StateDir + "/peers"}
+	n.reporter = &uplink.Reporter{
+		Uplink: n.uplink, Running: &roles.Running, Failing: &roles.Failing, Applied: &roles.Applied, Slot: &n.updater.Slot, MaxEtcdQuota: consensus.MaxQuota(),
+	}
 	n.enrolled.Set(n.uplink)
 	if err := supervisor.Start(ctx, "watch", n.uplink.Watch).Ready(ctx); err != nil {
 		return err
@@ -133,7 +137,7 @@ func (n *node) boot(ctx context.Context) error {
 	management := supervisor.Start(ctx, "mgmt", n.mgmt)
 	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, memberID, func(ctx context.Context, _ uint64) error { return n.etcdMonitor.Run(ctx) }))
 	metrics := supervisor.Start(ctx, "metrics", n.metrics)
-	supervisor.Start(ctx, "status", n.uplink.Report)
+	supervisor.Start(ctx, "status", n.reporter.Run)
 	supervisor.Start(ctx, "operation", supervisor.While(&n.uplink.Assignment, n.orderedDown, n.obey))
 	if err := supervisor.Start(ctx, "peers", n.uplink.UntilDeleted(n.peers.Run)).Ready(ctx); err != nil {
 		return err
@@ -143,8 +147,6 @@ func (n *node) boot(ctx context.Context) error {
 	if err := supervisor.Start(ctx, "update", n.updater.Run).Ready(ctx); err != nil {
 		return err
 	}
-
-	roles := &roleserver.Roleserver{Credentials: n.credentials, Uplink: n.uplink, Peers: &n.peers.Peers, Halting: &n.halting}
 	n.roles.Set(supervisor.Start(ctx, "roleserver", n.afterEachLeap(n.unlessStopped(roles.Run))))
 	return supervisor.Wait(ctx)
 }
@@ -205,6 +207,6 @@ func (n *node) status() *pb.GetStatusResponse {
 	assignment := n.uplink.Assignment.Get()
 	self := &pb.Node{Id: n.credentials.ID()}
 	proto.Merge(self, assignment.GetWatched().GetNode())
-	self.Status = n.uplink.Status()
+	self.Status = n.reporter.Status()
 	return &pb.GetStatusResponse{Node: self, Backends: n.uplink.Backends.Get(), Deleted: assignment.GetDeleted()}
 }

@@ -42,22 +42,12 @@ func (n *node) afterHalting(told context.Context) context.Context {
 }
 
 func (n *node) haltRoles(ctx context.Context, log *zap.Logger, timeout time.Duration) {
-	n.halting.Set(true)
-	if roles := n.roles.Get(); roles != nil && !awaitDone(ctx, roles, timeout) {
-		log.Error("the roles have not stopped in time, and are cut short")
-	}
-}
-
-func awaitDone(ctx context.Context, service *supervisor.Child, timeout time.Duration) bool {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	for status := range service.Watch(ctx) {
-		// It is idle while it waits for an address or the clock.
-		if status.State == supervisor.StateDone || status.State == supervisor.StateIdle {
-			return true
-		}
+	n.halting.Set(true)
+	if roles := n.roles.Get(); roles != nil && roles.Resting(ctx) != nil {
+		log.Error("the roles have not stopped in time, and are cut short")
 	}
-	return false
 }
 
 // powerOrder is a pb.PowerOrder that can be a key.
@@ -69,7 +59,7 @@ type powerOrder struct {
 // orderedDown holds while an operation tells this very node process to go down.
 func (n *node) orderedDown(a *storedv1.Assignment) (powerOrder, bool) {
 	order := a.GetWatched().GetPower()
-	return powerOrder{order.GetKind(), order.GetAttempt()}, order.GetBootId() == n.uplink.Status().GetBootId()
+	return powerOrder{order.GetKind(), order.GetAttempt()}, order.GetBootId() == n.uplink.BootID
 }
 
 func (n *node) obey(_ context.Context, order powerOrder) error {

@@ -42,12 +42,7 @@ func (n *node) stopRoles(ctx context.Context) (resume func(), err error) {
 		return resume, err
 	}
 	n.rolesStopped.Set(true)
-	for status := range roles.Watch(ctx) {
-		if status.State == supervisor.StateIdle {
-			return resume, nil
-		}
-	}
-	return resume, ctx.Err()
+	return resume, roles.Resting(ctx)
 }
 
 func (n *node) unlessStopped(s supervisor.Service) supervisor.Service {

@@ -88,6 +88,12 @@ func (c *Child) Ready(ctx context.Context) error {
 	return fmt.Errorf("waiting for %s: %w", c.path, ctx.Err())
 }
 
+// Resting waits until the child is idle or done, and so runs nothing. It fails if ctx ends first.
+func (c *Child) Resting(ctx context.Context) error {
+	_, err := c.status.Await(ctx, func(status Status) bool { return status.State == StateIdle || status.State == StateDone })
+	return err
+}
+
 // Watch yields the child's status, and then the latest after each change, until ctx ends.
 func (c *Child) Watch(ctx context.Context) iter.Seq[Status] { return c.status.Watch(ctx) }
 

@@ -214,6 +214,9 @@ func TestReadyAndStop(t *testing.T) {
 			t.Errorf("Ready, never healthy: %v", err)
 		}
 		tree.want(":healthy flaky:healthy once:done slow:starting")
+		if done, running := once.Resting(ctx), flaky.Resting(brief); done != nil || !errors.Is(running, context.DeadlineExceeded) {
+			t.Errorf("Resting: %v when done, %v when running", done, running)
+		}
 
 		slow.Stop()
 		if err := slow.Ready(ctx); err == nil {

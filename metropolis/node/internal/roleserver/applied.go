@@ -104,20 +104,20 @@ func generation(a *storedv1.Assignment) (uint64, bool) {
 func (r *Roleserver) reportApplied(ctx context.Context, generation uint64, roles ...*role) error {
 	supervisor.Healthy(ctx)
 	report, began := &pb.SettingsStatus{Generation: generation}, time.Now()
-	r.Uplink.Applied.Set(report)
+	r.Applied.Set(report)
 	for tick := time.Tick(health.PollInterval); ; {
 		var unsteady verdict.Verdict
 		for _, role := range roles {
 			unsteady = append(unsteady, role.unsteady(r.Uplink.Assignment.Get())...)
 		}
 		if len(unsteady) == 0 {
-			r.Uplink.Applied.Set(&pb.SettingsStatus{Generation: generation, Running: true})
+			r.Applied.Set(&pb.SettingsStatus{Generation: generation, Running: true})
 			return nil
 		}
 		// Each report is a write to etcd, and errors tend to differ in their details.
 		if why := unsteady.Failure(time.Since(began)); why != "" && report.GetFailure() == "" {
 			report = &pb.SettingsStatus{Generation: generation, Failure: strings.ToValidUTF8(why[:min(len(why), maxFailureBytes)], "")}
-			r.Uplink.Applied.Set(report)
+			r.Applied.Set(report)
 		}
 		select {
 		case <-tick:

@@ -72,7 +72,7 @@ func TestANodeReportsOnlySettingsThatRunAsApplied(t *testing.T) {
 			node := &pb.Node{Roles: &pb.Roles{KubernetesWorker: &pb.Roles_KubernetesWorker{}}}
 			r.Uplink.Assignment.Set(&storedv1.Assignment{Watched: &pb.WatchNodeResponse{Node: node, Settings: s, SettingsGeneration: uint64(i)}})
 			time.Sleep(2 * verdict.StartTimeout)
-			got := r.Uplink.Applied.Get()
+			got := r.Applied.Get()
 			if got.GetGeneration() != uint64(i) || got.GetRunning() != (step.failure == "") || !strings.HasPrefix(got.GetFailure(), step.failure) || starts.Load() != 1 {
 				t.Errorf("after %+v the node reports %v, and has started the role %d times", step, got, starts.Load())
 			}

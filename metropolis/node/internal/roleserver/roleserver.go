@@ -5,7 +5,7 @@
 //
 //	UpdateNodeRoles ─► etcd ─► WatchNode ─► uplink's Assignment ─► desiredWorker ─► worker.Run
 //	                    ▲                                                           │
-//	                    └───── UpdateStatus ◄─ uplink's Running ◄─ report ◄─────────┘
+//	                    └─ UpdateStatus ◄─ uplink's Reporter ◄─ Running ◄─ report ◄─┘
 package roleserver
 
 import (
@@ -36,6 +36,10 @@ type Roleserver struct {
 	Peers *event.Value[map[string]*pb.Peer]
 	// Halting is set when the node is about to go down.
 	Halting *event.Value[bool]
+
+	// The roleserver alone sets these.
+	Running, Failing event.Value[*pb.Roles]
+	Applied          event.Value[*pb.SettingsStatus]
 }
 
 // failingPoll also limits how often a flapping role can write to etcd.
@@ -73,20 +77,15 @@ func (r *Roleserver) runEpoch(ctx context.Context, epoch uint64) error {
 		return r.reportApplied(ctx, generation, consensus, controller, worker)
 	}))
 
-	go report(ctx, consensus.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_ConsensusMember) { roles.ConsensusMember = role })
-	go report(ctx, controller.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesController) { roles.KubernetesController = role })
-	go report(ctx, worker.child, &r.Uplink.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesWorker) { roles.KubernetesWorker = role })
+	go report(ctx, consensus.child, &r.Running, func(roles *pb.Roles, role *pb.Roles_ConsensusMember) { roles.ConsensusMember = role })
+	go report(ctx, controller.child, &r.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesController) { roles.KubernetesController = role })
+	go report(ctx, worker.child, &r.Running, func(roles *pb.Roles, role *pb.Roles_KubernetesWorker) { roles.KubernetesWorker = role })
 	go r.reportFailing(ctx, consensus.child, controller.child, worker.child)
 	supervisor.Healthy(ctx)
 	if _, err := r.Halting.Await(ctx, nil); err != nil {
 		return err
 	}
-	for status := range worker.child.Watch(ctx) {
-		if status.State == supervisor.StateDone || status.State == supervisor.StateIdle {
-			return nil
-		}
-	}
-	return ctx.Err()
+	return worker.child.Resting(ctx)
 }
 
 // since returns the key of a control role, which no assignment from before epoch can give. So a
@@ -126,7 +125,7 @@ func report[Role any](ctx context.Context, service *supervisor.Child, running *e
 
 // reportFailing keeps the status' list of failing roles current, until ctx ends.
 func (r *Roleserver) reportFailing(ctx context.Context, consensus, controller, worker *supervisor.Child) {
-	defer r.Uplink.Failing.Set(nil)
+	defer r.Failing.Set(nil)
 	for tick := time.Tick(failingPoll); ; {
 		failing := &pb.Roles{
 			ConsensusMember:      ifFailing[pb.Roles_ConsensusMember](consensus),
@@ -136,8 +135,8 @@ func (r *Roleserver) reportFailing(ctx context.Context, consensus, controller, w
 		if proto.Size(failing) == 0 {
 			failing = nil
 		}
-		if !proto.Equal(failing, r.Uplink.Failing.Get()) {
-			r.Uplink.Failing.Set(failing)
+		if !proto.Equal(failing, r.Failing.Get()) {
+			r.Failing.Set(failing)
 		}
 		select {
 		case <-tick:

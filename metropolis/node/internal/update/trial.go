@@ -82,13 +82,13 @@ func (u *Updater) prove(ctx context.Context, guard pb.EtcdGuard) error {
 		supervisor.Healthy(ctx)
 	}
 	for deadline := time.After(pid1.TrialTimeout); ; {
-		heard, applied := u.Uplink.Assignment.Changed(), u.Uplink.Applied.Changed()
+		heard, applied := u.Uplink.Assignment.Changed(), u.Applied.Changed()
 		stored := u.Uplink.Assignment.Get().GetWatched().GetNode().GetStatus()
-		rejoined := stored.GetBootId() == u.Uplink.Status().GetBootId()
+		rejoined := stored.GetBootId() == u.Uplink.BootID
 		if rejoined && (held || stored.GetSettings().GetRunning()) {
 			return health.AwaitSteady(ctx, u.Essential...)
 		}
-		if why := u.Uplink.Applied.Get().GetFailure(); why != "" {
+		if why := u.Applied.Get().GetFailure(); why != "" {
 			return errors.New(why)
 		}
 		select {

@@ -25,6 +25,7 @@ import (
 	"metropolis.local/metropolis/internal/system/slots"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/node/internal/uplink"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -41,6 +42,11 @@ type Updater struct {
 	Bundles     bundle.Store
 	// Essential has the services, beside the roles, without which a slot is not kept.
 	Essential []*supervisor.Child
+	// Applied is how the roles fare with their settings.
+	Applied *event.Value[*pb.SettingsStatus]
+
+	// The updater alone sets Slot.
+	Slot event.Value[*pb.SlotStatus]
 
 	mu sync.Mutex // is held while Slots is used
 }
@@ -85,7 +91,7 @@ func (u *Updater) obey(ctx context.Context, o order) error {
 	if o.step != pb.TurnStep_TURN_STEP_WRITE && o.step != pb.TurnStep_TURN_STEP_BOOT {
 		return u.fetch(ctx, o.bundleID)
 	}
-	if status := u.Uplink.Slot.Get(); status.GetAttempt() == o.attempt && status.GetPhase() != pb.SlotPhase_SLOT_PHASE_WRITTEN {
+	if status := u.Slot.Get(); status.GetAttempt() == o.attempt && status.GetPhase() != pb.SlotPhase_SLOT_PHASE_WRITTEN {
 		return nil
 	}
 	err := u.takeTurn(ctx, o)
@@ -102,7 +108,7 @@ func (u *Updater) takeTurn(ctx context.Context, o order) error {
 	if u.Machine.Going.Get() != "" {
 		return nil // The next boot gets the order again.
 	}
-	if u.Uplink.Slot.Get().GetAttempt() != o.attempt {
+	if u.Slot.Get().GetAttempt() != o.attempt {
 		if err := u.write(ctx, o); err != nil {
 			return err
 		}
@@ -152,5 +158,5 @@ func (u *Updater) try(attempt string, guard pb.EtcdGuard) error {
 
 func (u *Updater) report(attempt string, phase pb.SlotPhase, failure string) {
 	failure = strings.ToValidUTF8(failure[:min(len(failure), maxFailureBytes)], "")
-	u.Uplink.Slot.Set(&pb.SlotStatus{Attempt: attempt, Phase: phase, Failure: failure})
+	u.Slot.Set(&pb.SlotStatus{Attempt: attempt, Phase: phase, Failure: failure})
 }

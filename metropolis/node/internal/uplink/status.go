@@ -9,30 +9,40 @@ import (
 
 	"metropolis.local/metropolis/internal/trust/rpc"
 	"metropolis.local/metropolis/internal/version"
+	"metropolis.local/pkg/event"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
 
-// Report is the service that tells the curators that this node lives, and what it runs.
-func (u *Uplink) Report(ctx context.Context) error {
-	supervisor.Start(ctx, "heartbeat", u.UntilDeleted(u.heartbeat))
-	supervisor.Start(ctx, "report", u.UntilDeleted(u.report))
+// A Reporter tells the curators that this node lives, and what it runs. It only reads its values.
+type Reporter struct {
+	Uplink           *Uplink
+	Running, Failing *event.Value[*pb.Roles]
+	Applied          *event.Value[*pb.SettingsStatus]
+	Slot             *event.Value[*pb.SlotStatus]
+	MaxEtcdQuota     int64
+}
+
+// Run reports until ctx ends, or the cluster deletes the node.
+func (r *Reporter) Run(ctx context.Context) error {
+	supervisor.Start(ctx, "heartbeat", r.Uplink.UntilDeleted(r.Uplink.heartbeat))
+	supervisor.Start(ctx, "report", r.Uplink.UntilDeleted(r.report))
 	return supervisor.Wait(ctx)
 }
 
 // Status returns the node's status as it is now.
-func (u *Uplink) Status() *pb.NodeStatus {
+func (r *Reporter) Status() *pb.NodeStatus {
 	return &pb.NodeStatus{
-		ExternalAddress:    u.address.Get().Addr().String(),
+		ExternalAddress:    r.Uplink.address.Get().Addr().String(),
 		Version:            version.String(),
-		Running:            u.Running.Get(),
-		Failing:            u.Failing.Get(),
-		WireguardPublicKey: u.wireGuardKey,
-		BootId:             u.bootID,
-		Settings:           u.Applied.Get(),
+		Running:            r.Running.Get(),
+		Failing:            r.Failing.Get(),
+		WireguardPublicKey: r.Uplink.wireGuardKey,
+		BootId:             r.Uplink.BootID,
+		Settings:           r.Applied.Get(),
 		Release:            version.Running(),
-		Slot:               u.Slot.Get(),
-		MaxEtcdQuotaBytes:  u.MaxEtcdQuota,
+		Slot:               r.Slot.Get(),
+		MaxEtcdQuotaBytes:  r.MaxEtcdQuota,
 		KnowsOperations:    true,
 		ProbesHolders:      true,
 	}
@@ -40,13 +50,13 @@ func (u *Uplink) Status() *pb.NodeStatus {
 
 // report compares the status with the stored one, which the watch brings back. So it needs no
 // memory of what it sent, and mends a report that was lost or that an older one overtook.
-func (u *Uplink) report(ctx context.Context) error {
+func (r *Reporter) report(ctx context.Context) error {
 	supervisor.Healthy(ctx)
 	for {
-		moved, ran, applied, tried, heard := u.address.Changed(), u.Running.Changed(), u.Applied.Changed(), u.Slot.Changed(), u.Assignment.Changed()
-		failed := u.Failing.Changed()
-		if status := u.Status(); !proto.Equal(status, u.Assignment.Get().GetWatched().GetNode().GetStatus()) {
-			if _, err := u.Curator.UpdateStatus(ctx, &pb.UpdateStatusRequest{Status: status}); err != nil {
+		moved, heard := r.Uplink.address.Changed(), r.Uplink.Assignment.Changed()
+		ran, failed, applied, tried := r.Running.Changed(), r.Failing.Changed(), r.Applied.Changed(), r.Slot.Changed()
+		if status := r.Status(); !proto.Equal(status, r.Uplink.Assignment.Get().GetWatched().GetNode().GetStatus()) {
+			if _, err := r.Uplink.Curator.UpdateStatus(ctx, &pb.UpdateStatusRequest{Status: status}); err != nil {
 				return fmt.Errorf("report the status: %w", err)
 			}
 		}

@@ -1,7 +1,7 @@
 // Package uplink is a node's end of its conversation with the curators.
 //
 //	curators ◄─ curatorproxy ◄─┬─ watch ──► disk, then Assignment, Backends and Users ─► services
-//	                           └─ status ◄─ Running ◄─ roleserver
+//	                           └─ Reporter ◄─ the roleserver and the updater
 //
 // What the curators last said is saved, and published at the next boot before any of them answers.
 // So a node runs its roles with no quorum, and finds a cluster whose first members are long gone.
@@ -44,21 +44,13 @@ type Uplink struct {
 	Backends event.Value[*pb.Backends]
 	// Users is unset until the node has heard who they are, or if it has lost its copy.
 	Users event.Value[access.Users]
-	// Running is for the roleserver to set, and is reported.
-	Running event.Value[*pb.Roles]
-	// Failing and Applied are for the roleserver to set too.
-	Failing event.Value[*pb.Roles]
-	Applied event.Value[*pb.SettingsStatus]
-	// MaxEtcdQuota is reported, and must be set before any service runs.
-	MaxEtcdQuota int64
-	// Slot is for the updater to set.
-	Slot event.Value[*pb.SlotStatus]
+	// BootID is new with each node process.
+	BootID string
 
 	credentials  *identity.Credentials
 	seeds        []string
 	address      *event.Value[netip.Prefix]
 	wireGuardKey []byte
-	bootID       string
 	saved        *storedv1.Assignment // what assignmentFile holds
 	book         event.Value[*storedv1.AddressBook]
 	// quorumSeen is when a curator last passed a probe, or else when this process started.
@@ -83,12 +75,12 @@ func Open(credentials *identity.Credentials, seeds []string, address *event.Valu
 	}
 	u := &Uplink{
 		Curator:      pb.NewCuratorClient(conn),
+		BootID:       rand.Text(),
 		credentials:  credentials,
 		seeds:        seeds,
 		address:      address,
 		wireGuardKey: wireGuardKey,
 		saved:        assignment,
-		bootID:       rand.Text(),
 	}
 	u.Assignment.Set(assignment)
 	u.book.Set(book)
