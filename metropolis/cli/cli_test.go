@@ -34,6 +34,7 @@ func TestBadInputGetsAClearError(t *testing.T) {
 		"node list --context other":     "no such context",
 		"node list --context ../x":      "cannot name a context",
 		"node approve --all node-2":     "not both",
+		"node taint node-1 a=1":         "must end in :NoSchedule",
 		"node label node-1 a":           "KEY=VALUE",
 		"node label node-1 a=1 a-":      "named twice",
 		"node logs node-1 --severity 9": "unknown severity",

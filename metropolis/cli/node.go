@@ -12,6 +12,7 @@ func newNodeCommand(env *environment) *cobra.Command {
 		group("remove", "Take roles from nodes", newRoleCommand(env, true)),
 		newApproveCommand(env),
 		newLabelCommand(env),
+		newTaintCommand(env),
 		newDeleteCommand(env),
 		newLogsCommand(env),
 		newNodeConfigCommand(env),

@@ -43,6 +43,7 @@ func nodeColumns() []column {
 			}
 			return strings.Join(pairs, ",")
 		}},
+		{"TAINTS", func(n *pb.Node) string { return strings.Join(n.GetTaints(), ",") }},
 	}
 }
 

@@ -23,6 +23,7 @@ func TestWorker(t *testing.T) {
 	step(t, "its seeds serve when its address book is spoilt", w.spoilAddressBook)
 	step(t, "only a cordon of an operation's is lifted", w.liftCordons)
 	step(t, "a drain evicts once, and leaves a DaemonSet's pod", w.drain)
+	step(t, "its taints return with the role, before any pod", w.keepTaints)
 	step(t, "only a live node's pods are waited for", w.drainDead)
 	step(t, "with no apiserver, only --force takes the role", w.drainWithoutAPI)
 	step(t, "deleting it asks first, and drains", w.delete)
@@ -143,6 +144,26 @@ func (w worker) drain(t *testing.T) {
 
 	w.Kubectl(t, "delete --filename", workloads)
 	w.Metroctl(t, "node add role kw node-2")
+}
+
+func (w worker) keepTaints(t *testing.T) {
+	taints := func() string { return w.Kubectl(t, "get node node-2 -o jsonpath={.spec.taints}") }
+	w.Metroctl(t, "node taint node-2 dedicated=db:NoSchedule")
+	contains(t, taints(), `"value":"db"`)
+	w.Kubectl(t, "run unwelcome --image", cluster.DemoImage, "--overrides",
+		`{"spec": {"terminationGracePeriodSeconds": 1, "nodeSelector": {"kubernetes.io/hostname": "node-2"}}}`)
+
+	w.Metroctl(t, "node remove role kw node-2")
+	w.Kubectl(t, "wait --for delete node/node-2 --timeout 1m")
+	w.Metroctl(t, "node add role kw node-2")
+	cluster.Eventually(t, "the Node to have only its own taint", func() error {
+		return cluster.Contains(taints(), `[{"effect":"NoSchedule","key":"dedicated","value":"db"}]`)
+	})
+	cluster.Equal(t, "the node of a pod with no toleration", w.Kubectl(t, "get pod unwelcome -o jsonpath={.spec.nodeName}"), "")
+
+	w.Metroctl(t, "node taint node-2 dedicated-")
+	w.AwaitPod(t, "run=unwelcome")
+	w.Kubectl(t, "delete pod unwelcome")
 }
 
 // stubbornPod ignores SIGTERM for an hour.

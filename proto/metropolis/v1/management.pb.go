@@ -1032,6 +1032,112 @@ func (x *UpdateNodeLabelsResponse) GetNode() *Node {
 	return nil
 }
 
+type UpdateNodeTaintsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Node  *NodeSelector          `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	// Each is KEY=VALUE:EFFECT or KEY:EFFECT, and replaces one with its key and effect. A node can have 32.
+	Set []string `protobuf:"bytes,2,rep,name=set,proto3" json:"set,omitempty"`
+	// Each is KEY, or KEY:EFFECT.
+	Remove        []string `protobuf:"bytes,3,rep,name=remove,proto3" json:"remove,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateNodeTaintsRequest) Reset() {
+	*x = UpdateNodeTaintsRequest{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateNodeTaintsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateNodeTaintsRequest) ProtoMessage() {}
+
+func (x *UpdateNodeTaintsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateNodeTaintsRequest.ProtoReflect.Descriptor instead.
+func (*UpdateNodeTaintsRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *UpdateNodeTaintsRequest) GetNode() *NodeSelector {
+	if x != nil {
+		return x.Node
+	}
+	return nil
+}
+
+func (x *UpdateNodeTaintsRequest) GetSet() []string {
+	if x != nil {
+		return x.Set
+	}
+	return nil
+}
+
+func (x *UpdateNodeTaintsRequest) GetRemove() []string {
+	if x != nil {
+		return x.Remove
+	}
+	return nil
+}
+
+type UpdateNodeTaintsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Node          *Node                  `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateNodeTaintsResponse) Reset() {
+	*x = UpdateNodeTaintsResponse{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateNodeTaintsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateNodeTaintsResponse) ProtoMessage() {}
+
+func (x *UpdateNodeTaintsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateNodeTaintsResponse.ProtoReflect.Descriptor instead.
+func (*UpdateNodeTaintsResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *UpdateNodeTaintsResponse) GetNode() *Node {
+	if x != nil {
+		return x.Node
+	}
+	return nil
+}
+
 type ApproveNodeRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Node          *NodeSelector          `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -1041,7 +1147,7 @@ type ApproveNodeRequest struct {
 
 func (x *ApproveNodeRequest) Reset() {
 	*x = ApproveNodeRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	mi := &file_metropolis_v1_management_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1053,7 +1159,7 @@ func (x *ApproveNodeRequest) String() string {
 func (*ApproveNodeRequest) ProtoMessage() {}
 
 func (x *ApproveNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[18]
+	mi := &file_metropolis_v1_management_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1066,7 +1172,7 @@ func (x *ApproveNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveNodeRequest.ProtoReflect.Descriptor instead.
 func (*ApproveNodeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{18}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ApproveNodeRequest) GetNode() *NodeSelector {
@@ -1085,7 +1191,7 @@ type ApproveNodeResponse struct {
 
 func (x *ApproveNodeResponse) Reset() {
 	*x = ApproveNodeResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	mi := &file_metropolis_v1_management_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1097,7 +1203,7 @@ func (x *ApproveNodeResponse) String() string {
 func (*ApproveNodeResponse) ProtoMessage() {}
 
 func (x *ApproveNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[19]
+	mi := &file_metropolis_v1_management_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1110,7 +1216,7 @@ func (x *ApproveNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ApproveNodeResponse.ProtoReflect.Descriptor instead.
 func (*ApproveNodeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{19}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ApproveNodeResponse) GetNode() *Node {
@@ -1132,7 +1238,7 @@ type DeleteNodeRequest struct {
 
 func (x *DeleteNodeRequest) Reset() {
 	*x = DeleteNodeRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[20]
+	mi := &file_metropolis_v1_management_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1144,7 +1250,7 @@ func (x *DeleteNodeRequest) String() string {
 func (*DeleteNodeRequest) ProtoMessage() {}
 
 func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[20]
+	mi := &file_metropolis_v1_management_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1157,7 +1263,7 @@ func (x *DeleteNodeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteNodeRequest.ProtoReflect.Descriptor instead.
 func (*DeleteNodeRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{20}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DeleteNodeRequest) GetNode() *NodeSelector {
@@ -1191,7 +1297,7 @@ type DeleteNodeResponse struct {
 
 func (x *DeleteNodeResponse) Reset() {
 	*x = DeleteNodeResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[21]
+	mi := &file_metropolis_v1_management_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1203,7 +1309,7 @@ func (x *DeleteNodeResponse) String() string {
 func (*DeleteNodeResponse) ProtoMessage() {}
 
 func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[21]
+	mi := &file_metropolis_v1_management_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1216,7 +1322,7 @@ func (x *DeleteNodeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteNodeResponse.ProtoReflect.Descriptor instead.
 func (*DeleteNodeResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{21}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DeleteNodeResponse) GetOperation() *Operation {
@@ -1243,7 +1349,7 @@ type Ticket struct {
 
 func (x *Ticket) Reset() {
 	*x = Ticket{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[22]
+	mi := &file_metropolis_v1_management_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1255,7 +1361,7 @@ func (x *Ticket) String() string {
 func (*Ticket) ProtoMessage() {}
 
 func (x *Ticket) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[22]
+	mi := &file_metropolis_v1_management_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1268,7 +1374,7 @@ func (x *Ticket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ticket.ProtoReflect.Descriptor instead.
 func (*Ticket) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{22}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Ticket) GetId() string {
@@ -1327,7 +1433,7 @@ type CreateTicketRequest struct {
 
 func (x *CreateTicketRequest) Reset() {
 	*x = CreateTicketRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[23]
+	mi := &file_metropolis_v1_management_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1339,7 +1445,7 @@ func (x *CreateTicketRequest) String() string {
 func (*CreateTicketRequest) ProtoMessage() {}
 
 func (x *CreateTicketRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[23]
+	mi := &file_metropolis_v1_management_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1352,7 +1458,7 @@ func (x *CreateTicketRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTicketRequest.ProtoReflect.Descriptor instead.
 func (*CreateTicketRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{23}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *CreateTicketRequest) GetLifetime() *durationpb.Duration {
@@ -1394,7 +1500,7 @@ type CreateTicketResponse struct {
 
 func (x *CreateTicketResponse) Reset() {
 	*x = CreateTicketResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[24]
+	mi := &file_metropolis_v1_management_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1406,7 +1512,7 @@ func (x *CreateTicketResponse) String() string {
 func (*CreateTicketResponse) ProtoMessage() {}
 
 func (x *CreateTicketResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[24]
+	mi := &file_metropolis_v1_management_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1419,7 +1525,7 @@ func (x *CreateTicketResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTicketResponse.ProtoReflect.Descriptor instead.
 func (*CreateTicketResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{24}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *CreateTicketResponse) GetTicket() *Ticket {
@@ -1444,7 +1550,7 @@ type ListTicketsRequest struct {
 
 func (x *ListTicketsRequest) Reset() {
 	*x = ListTicketsRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[25]
+	mi := &file_metropolis_v1_management_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1456,7 +1562,7 @@ func (x *ListTicketsRequest) String() string {
 func (*ListTicketsRequest) ProtoMessage() {}
 
 func (x *ListTicketsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[25]
+	mi := &file_metropolis_v1_management_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1469,7 +1575,7 @@ func (x *ListTicketsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTicketsRequest.ProtoReflect.Descriptor instead.
 func (*ListTicketsRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{25}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{27}
 }
 
 type ListTicketsResponse struct {
@@ -1482,7 +1588,7 @@ type ListTicketsResponse struct {
 
 func (x *ListTicketsResponse) Reset() {
 	*x = ListTicketsResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[26]
+	mi := &file_metropolis_v1_management_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1494,7 +1600,7 @@ func (x *ListTicketsResponse) String() string {
 func (*ListTicketsResponse) ProtoMessage() {}
 
 func (x *ListTicketsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[26]
+	mi := &file_metropolis_v1_management_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1507,7 +1613,7 @@ func (x *ListTicketsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTicketsResponse.ProtoReflect.Descriptor instead.
 func (*ListTicketsResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{26}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ListTicketsResponse) GetTickets() []*Ticket {
@@ -1526,7 +1632,7 @@ type RevokeTicketRequest struct {
 
 func (x *RevokeTicketRequest) Reset() {
 	*x = RevokeTicketRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[27]
+	mi := &file_metropolis_v1_management_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1538,7 +1644,7 @@ func (x *RevokeTicketRequest) String() string {
 func (*RevokeTicketRequest) ProtoMessage() {}
 
 func (x *RevokeTicketRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[27]
+	mi := &file_metropolis_v1_management_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1551,7 +1657,7 @@ func (x *RevokeTicketRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTicketRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTicketRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{27}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *RevokeTicketRequest) GetId() string {
@@ -1569,7 +1675,7 @@ type RevokeTicketResponse struct {
 
 func (x *RevokeTicketResponse) Reset() {
 	*x = RevokeTicketResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[28]
+	mi := &file_metropolis_v1_management_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1581,7 +1687,7 @@ func (x *RevokeTicketResponse) String() string {
 func (*RevokeTicketResponse) ProtoMessage() {}
 
 func (x *RevokeTicketResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[28]
+	mi := &file_metropolis_v1_management_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1594,7 +1700,7 @@ func (x *RevokeTicketResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTicketResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTicketResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{28}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{30}
 }
 
 type IssueKubernetesCredentialRequest struct {
@@ -1607,7 +1713,7 @@ type IssueKubernetesCredentialRequest struct {
 
 func (x *IssueKubernetesCredentialRequest) Reset() {
 	*x = IssueKubernetesCredentialRequest{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[29]
+	mi := &file_metropolis_v1_management_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1619,7 +1725,7 @@ func (x *IssueKubernetesCredentialRequest) String() string {
 func (*IssueKubernetesCredentialRequest) ProtoMessage() {}
 
 func (x *IssueKubernetesCredentialRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[29]
+	mi := &file_metropolis_v1_management_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1632,7 +1738,7 @@ func (x *IssueKubernetesCredentialRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IssueKubernetesCredentialRequest.ProtoReflect.Descriptor instead.
 func (*IssueKubernetesCredentialRequest) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{29}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *IssueKubernetesCredentialRequest) GetPublicKey() []byte {
@@ -1654,7 +1760,7 @@ type IssueKubernetesCredentialResponse struct {
 
 func (x *IssueKubernetesCredentialResponse) Reset() {
 	*x = IssueKubernetesCredentialResponse{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[30]
+	mi := &file_metropolis_v1_management_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1666,7 +1772,7 @@ func (x *IssueKubernetesCredentialResponse) String() string {
 func (*IssueKubernetesCredentialResponse) ProtoMessage() {}
 
 func (x *IssueKubernetesCredentialResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[30]
+	mi := &file_metropolis_v1_management_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1679,7 +1785,7 @@ func (x *IssueKubernetesCredentialResponse) ProtoReflect() protoreflect.Message 
 
 // Deprecated: Use IssueKubernetesCredentialResponse.ProtoReflect.Descriptor instead.
 func (*IssueKubernetesCredentialResponse) Descriptor() ([]byte, []int) {
-	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{30}
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *IssueKubernetesCredentialResponse) GetCertificate() []byte {
@@ -1709,7 +1815,7 @@ type GetClusterResponse_Member struct {
 
 func (x *GetClusterResponse_Member) Reset() {
 	*x = GetClusterResponse_Member{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[31]
+	mi := &file_metropolis_v1_management_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1721,7 +1827,7 @@ func (x *GetClusterResponse_Member) String() string {
 func (*GetClusterResponse_Member) ProtoMessage() {}
 
 func (x *GetClusterResponse_Member) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[31]
+	mi := &file_metropolis_v1_management_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1850,6 +1956,12 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"C\n" +
 	"\x18UpdateNodeLabelsResponse\x12'\n" +
+	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"\x80\x01\n" +
+	"\x17UpdateNodeTaintsRequest\x12/\n" +
+	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\x12\x16\n" +
+	"\x03set\x18\x02 \x03(\tB\x04ا\x19\x01R\x03set\x12\x1c\n" +
+	"\x06remove\x18\x03 \x03(\tB\x04ا\x19\x01R\x06remove\"C\n" +
+	"\x18UpdateNodeTaintsResponse\x12'\n" +
 	"\x04node\x18\x01 \x01(\v2\x13.metropolis.v1.NodeR\x04node\"E\n" +
 	"\x12ApproveNodeRequest\x12/\n" +
 	"\x04node\x18\x01 \x01(\v2\x1b.metropolis.v1.NodeSelectorR\x04node\">\n" +
@@ -1887,7 +1999,7 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xca\x15\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority2\xb6\x16\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
@@ -1910,7 +2022,8 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\n" +
 	"WatchNodes\x12 .metropolis.v1.WatchNodesRequest\x1a!.metropolis.v1.WatchNodesResponse\"\x05ҧ\x19\x01\x040\x01\x12g\n" +
 	"\x0fUpdateNodeRoles\x12%.metropolis.v1.UpdateNodeRolesRequest\x1a&.metropolis.v1.UpdateNodeRolesResponse\"\x05ҧ\x19\x01\x06\x12j\n" +
-	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12p\n" +
+	"\x10UpdateNodeLabels\x12&.metropolis.v1.UpdateNodeLabelsRequest\x1a'.metropolis.v1.UpdateNodeLabelsResponse\"\x05ҧ\x19\x01\x05\x12j\n" +
+	"\x10UpdateNodeTaints\x12&.metropolis.v1.UpdateNodeTaintsRequest\x1a'.metropolis.v1.UpdateNodeTaintsResponse\"\x05ҧ\x19\x01\x05\x12p\n" +
 	"\x12UpdateSharedImages\x12(.metropolis.v1.UpdateSharedImagesRequest\x1a).metropolis.v1.UpdateSharedImagesResponse\"\x05ҧ\x19\x01\x05\x12[\n" +
 	"\vApproveNode\x12!.metropolis.v1.ApproveNodeRequest\x1a\".metropolis.v1.ApproveNodeResponse\"\x05ҧ\x19\x01\x05\x12X\n" +
 	"\n" +
@@ -1938,7 +2051,7 @@ func file_metropolis_v1_management_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_management_proto_rawDescData
 }
 
-var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
 var file_metropolis_v1_management_proto_goTypes = []any{
 	(*GetClusterRequest)(nil),                 // 0: metropolis.v1.GetClusterRequest
 	(*GetClusterResponse)(nil),                // 1: metropolis.v1.GetClusterResponse
@@ -1958,151 +2071,157 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	(*UpdateNodeRolesResponse)(nil),           // 15: metropolis.v1.UpdateNodeRolesResponse
 	(*UpdateNodeLabelsRequest)(nil),           // 16: metropolis.v1.UpdateNodeLabelsRequest
 	(*UpdateNodeLabelsResponse)(nil),          // 17: metropolis.v1.UpdateNodeLabelsResponse
-	(*ApproveNodeRequest)(nil),                // 18: metropolis.v1.ApproveNodeRequest
-	(*ApproveNodeResponse)(nil),               // 19: metropolis.v1.ApproveNodeResponse
-	(*DeleteNodeRequest)(nil),                 // 20: metropolis.v1.DeleteNodeRequest
-	(*DeleteNodeResponse)(nil),                // 21: metropolis.v1.DeleteNodeResponse
-	(*Ticket)(nil),                            // 22: metropolis.v1.Ticket
-	(*CreateTicketRequest)(nil),               // 23: metropolis.v1.CreateTicketRequest
-	(*CreateTicketResponse)(nil),              // 24: metropolis.v1.CreateTicketResponse
-	(*ListTicketsRequest)(nil),                // 25: metropolis.v1.ListTicketsRequest
-	(*ListTicketsResponse)(nil),               // 26: metropolis.v1.ListTicketsResponse
-	(*RevokeTicketRequest)(nil),               // 27: metropolis.v1.RevokeTicketRequest
-	(*RevokeTicketResponse)(nil),              // 28: metropolis.v1.RevokeTicketResponse
-	(*IssueKubernetesCredentialRequest)(nil),  // 29: metropolis.v1.IssueKubernetesCredentialRequest
-	(*IssueKubernetesCredentialResponse)(nil), // 30: metropolis.v1.IssueKubernetesCredentialResponse
-	(*GetClusterResponse_Member)(nil),         // 31: metropolis.v1.GetClusterResponse.Member
-	nil,                                       // 32: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	(*ClusterSettings)(nil),                   // 33: metropolis.v1.ClusterSettings
-	(*Backends)(nil),                          // 34: metropolis.v1.Backends
-	(WriteBlock)(0),                           // 35: metropolis.v1.WriteBlock
-	(*timestamppb.Timestamp)(nil),             // 36: google.protobuf.Timestamp
-	(*Node)(nil),                              // 37: metropolis.v1.Node
-	(*NodeSelector)(nil),                      // 38: metropolis.v1.NodeSelector
-	(DrainMode)(0),                            // 39: metropolis.v1.DrainMode
-	(*Operation)(nil),                         // 40: metropolis.v1.Operation
-	(*Roles)(nil),                             // 41: metropolis.v1.Roles
-	(*durationpb.Duration)(nil),               // 42: google.protobuf.Duration
-	(*TakeBackupRequest)(nil),                 // 43: metropolis.v1.TakeBackupRequest
-	(*GetUpkeepRequest)(nil),                  // 44: metropolis.v1.GetUpkeepRequest
-	(*RepairEtcdRequest)(nil),                 // 45: metropolis.v1.RepairEtcdRequest
-	(*StartUpdateRequest)(nil),                // 46: metropolis.v1.StartUpdateRequest
-	(*GetUpdateRequest)(nil),                  // 47: metropolis.v1.GetUpdateRequest
-	(*SetUpdateStateRequest)(nil),             // 48: metropolis.v1.SetUpdateStateRequest
-	(*StartOperationRequest)(nil),             // 49: metropolis.v1.StartOperationRequest
-	(*ListOperationsRequest)(nil),             // 50: metropolis.v1.ListOperationsRequest
-	(*SetOperationStateRequest)(nil),          // 51: metropolis.v1.SetOperationStateRequest
-	(*UpdateSharedImagesRequest)(nil),         // 52: metropolis.v1.UpdateSharedImagesRequest
-	(*InviteUserRequest)(nil),                 // 53: metropolis.v1.InviteUserRequest
-	(*ListUsersRequest)(nil),                  // 54: metropolis.v1.ListUsersRequest
-	(*RevokeUserRequest)(nil),                 // 55: metropolis.v1.RevokeUserRequest
-	(*GetEventsRequest)(nil),                  // 56: metropolis.v1.GetEventsRequest
-	(*TakeBackupResponse)(nil),                // 57: metropolis.v1.TakeBackupResponse
-	(*GetUpkeepResponse)(nil),                 // 58: metropolis.v1.GetUpkeepResponse
-	(*RepairEtcdResponse)(nil),                // 59: metropolis.v1.RepairEtcdResponse
-	(*StartUpdateResponse)(nil),               // 60: metropolis.v1.StartUpdateResponse
-	(*GetUpdateResponse)(nil),                 // 61: metropolis.v1.GetUpdateResponse
-	(*SetUpdateStateResponse)(nil),            // 62: metropolis.v1.SetUpdateStateResponse
-	(*StartOperationResponse)(nil),            // 63: metropolis.v1.StartOperationResponse
-	(*ListOperationsResponse)(nil),            // 64: metropolis.v1.ListOperationsResponse
-	(*SetOperationStateResponse)(nil),         // 65: metropolis.v1.SetOperationStateResponse
-	(*UpdateSharedImagesResponse)(nil),        // 66: metropolis.v1.UpdateSharedImagesResponse
-	(*InviteUserResponse)(nil),                // 67: metropolis.v1.InviteUserResponse
-	(*ListUsersResponse)(nil),                 // 68: metropolis.v1.ListUsersResponse
-	(*RevokeUserResponse)(nil),                // 69: metropolis.v1.RevokeUserResponse
-	(*GetEventsResponse)(nil),                 // 70: metropolis.v1.GetEventsResponse
+	(*UpdateNodeTaintsRequest)(nil),           // 18: metropolis.v1.UpdateNodeTaintsRequest
+	(*UpdateNodeTaintsResponse)(nil),          // 19: metropolis.v1.UpdateNodeTaintsResponse
+	(*ApproveNodeRequest)(nil),                // 20: metropolis.v1.ApproveNodeRequest
+	(*ApproveNodeResponse)(nil),               // 21: metropolis.v1.ApproveNodeResponse
+	(*DeleteNodeRequest)(nil),                 // 22: metropolis.v1.DeleteNodeRequest
+	(*DeleteNodeResponse)(nil),                // 23: metropolis.v1.DeleteNodeResponse
+	(*Ticket)(nil),                            // 24: metropolis.v1.Ticket
+	(*CreateTicketRequest)(nil),               // 25: metropolis.v1.CreateTicketRequest
+	(*CreateTicketResponse)(nil),              // 26: metropolis.v1.CreateTicketResponse
+	(*ListTicketsRequest)(nil),                // 27: metropolis.v1.ListTicketsRequest
+	(*ListTicketsResponse)(nil),               // 28: metropolis.v1.ListTicketsResponse
+	(*RevokeTicketRequest)(nil),               // 29: metropolis.v1.RevokeTicketRequest
+	(*RevokeTicketResponse)(nil),              // 30: metropolis.v1.RevokeTicketResponse
+	(*IssueKubernetesCredentialRequest)(nil),  // 31: metropolis.v1.IssueKubernetesCredentialRequest
+	(*IssueKubernetesCredentialResponse)(nil), // 32: metropolis.v1.IssueKubernetesCredentialResponse
+	(*GetClusterResponse_Member)(nil),         // 33: metropolis.v1.GetClusterResponse.Member
+	nil,                                       // 34: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	(*ClusterSettings)(nil),                   // 35: metropolis.v1.ClusterSettings
+	(*Backends)(nil),                          // 36: metropolis.v1.Backends
+	(WriteBlock)(0),                           // 37: metropolis.v1.WriteBlock
+	(*timestamppb.Timestamp)(nil),             // 38: google.protobuf.Timestamp
+	(*Node)(nil),                              // 39: metropolis.v1.Node
+	(*NodeSelector)(nil),                      // 40: metropolis.v1.NodeSelector
+	(DrainMode)(0),                            // 41: metropolis.v1.DrainMode
+	(*Operation)(nil),                         // 42: metropolis.v1.Operation
+	(*Roles)(nil),                             // 43: metropolis.v1.Roles
+	(*durationpb.Duration)(nil),               // 44: google.protobuf.Duration
+	(*TakeBackupRequest)(nil),                 // 45: metropolis.v1.TakeBackupRequest
+	(*GetUpkeepRequest)(nil),                  // 46: metropolis.v1.GetUpkeepRequest
+	(*RepairEtcdRequest)(nil),                 // 47: metropolis.v1.RepairEtcdRequest
+	(*StartUpdateRequest)(nil),                // 48: metropolis.v1.StartUpdateRequest
+	(*GetUpdateRequest)(nil),                  // 49: metropolis.v1.GetUpdateRequest
+	(*SetUpdateStateRequest)(nil),             // 50: metropolis.v1.SetUpdateStateRequest
+	(*StartOperationRequest)(nil),             // 51: metropolis.v1.StartOperationRequest
+	(*ListOperationsRequest)(nil),             // 52: metropolis.v1.ListOperationsRequest
+	(*SetOperationStateRequest)(nil),          // 53: metropolis.v1.SetOperationStateRequest
+	(*UpdateSharedImagesRequest)(nil),         // 54: metropolis.v1.UpdateSharedImagesRequest
+	(*InviteUserRequest)(nil),                 // 55: metropolis.v1.InviteUserRequest
+	(*ListUsersRequest)(nil),                  // 56: metropolis.v1.ListUsersRequest
+	(*RevokeUserRequest)(nil),                 // 57: metropolis.v1.RevokeUserRequest
+	(*GetEventsRequest)(nil),                  // 58: metropolis.v1.GetEventsRequest
+	(*TakeBackupResponse)(nil),                // 59: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 60: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 61: metropolis.v1.RepairEtcdResponse
+	(*StartUpdateResponse)(nil),               // 62: metropolis.v1.StartUpdateResponse
+	(*GetUpdateResponse)(nil),                 // 63: metropolis.v1.GetUpdateResponse
+	(*SetUpdateStateResponse)(nil),            // 64: metropolis.v1.SetUpdateStateResponse
+	(*StartOperationResponse)(nil),            // 65: metropolis.v1.StartOperationResponse
+	(*ListOperationsResponse)(nil),            // 66: metropolis.v1.ListOperationsResponse
+	(*SetOperationStateResponse)(nil),         // 67: metropolis.v1.SetOperationStateResponse
+	(*UpdateSharedImagesResponse)(nil),        // 68: metropolis.v1.UpdateSharedImagesResponse
+	(*InviteUserResponse)(nil),                // 69: metropolis.v1.InviteUserResponse
+	(*ListUsersResponse)(nil),                 // 70: metropolis.v1.ListUsersResponse
+	(*RevokeUserResponse)(nil),                // 71: metropolis.v1.RevokeUserResponse
+	(*GetEventsResponse)(nil),                 // 72: metropolis.v1.GetEventsResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
-	33, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
-	34, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
-	31, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
+	35, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
+	36, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
+	33, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
 	2,  // 3: metropolis.v1.GetClusterResponse.rollout:type_name -> metropolis.v1.Rollout
-	35, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
-	33, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
-	33, // 6: metropolis.v1.PastSettings.settings:type_name -> metropolis.v1.ClusterSettings
-	36, // 7: metropolis.v1.PastSettings.replaced:type_name -> google.protobuf.Timestamp
+	37, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
+	35, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
+	35, // 6: metropolis.v1.PastSettings.settings:type_name -> metropolis.v1.ClusterSettings
+	38, // 7: metropolis.v1.PastSettings.replaced:type_name -> google.protobuf.Timestamp
 	5,  // 8: metropolis.v1.GetSettingsHistoryResponse.history:type_name -> metropolis.v1.PastSettings
-	37, // 9: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
-	37, // 10: metropolis.v1.WatchNodesResponse.changed:type_name -> metropolis.v1.Node
-	38, // 11: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
-	39, // 12: metropolis.v1.UpdateNodeRolesRequest.drain:type_name -> metropolis.v1.DrainMode
-	37, // 13: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
-	40, // 14: metropolis.v1.UpdateNodeRolesResponse.operation:type_name -> metropolis.v1.Operation
-	38, // 15: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
-	32, // 16: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	37, // 17: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
-	38, // 18: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	37, // 19: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
-	38, // 20: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	39, // 21: metropolis.v1.DeleteNodeRequest.drain:type_name -> metropolis.v1.DrainMode
-	40, // 22: metropolis.v1.DeleteNodeResponse.operation:type_name -> metropolis.v1.Operation
-	36, // 23: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
-	41, // 24: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
-	42, // 25: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
-	41, // 26: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
-	22, // 27: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
-	22, // 28: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
-	0,  // 29: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
-	3,  // 30: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
-	6,  // 31: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
-	8,  // 32: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
-	43, // 33: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
-	44, // 34: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
-	45, // 35: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
-	46, // 36: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
-	47, // 37: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
-	48, // 38: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
-	49, // 39: metropolis.v1.Management.StartOperation:input_type -> metropolis.v1.StartOperationRequest
-	50, // 40: metropolis.v1.Management.ListOperations:input_type -> metropolis.v1.ListOperationsRequest
-	51, // 41: metropolis.v1.Management.SetOperationState:input_type -> metropolis.v1.SetOperationStateRequest
-	10, // 42: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	12, // 43: metropolis.v1.Management.WatchNodes:input_type -> metropolis.v1.WatchNodesRequest
-	14, // 44: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	16, // 45: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	52, // 46: metropolis.v1.Management.UpdateSharedImages:input_type -> metropolis.v1.UpdateSharedImagesRequest
-	18, // 47: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	20, // 48: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	53, // 49: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
-	54, // 50: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
-	55, // 51: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
-	56, // 52: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
-	23, // 53: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	25, // 54: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	27, // 55: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	29, // 56: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 57: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 58: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	7,  // 59: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
-	9,  // 60: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
-	57, // 61: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	58, // 62: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
-	59, // 63: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
-	60, // 64: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
-	61, // 65: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
-	62, // 66: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
-	63, // 67: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
-	64, // 68: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
-	65, // 69: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
-	11, // 70: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	13, // 71: metropolis.v1.Management.WatchNodes:output_type -> metropolis.v1.WatchNodesResponse
-	15, // 72: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	17, // 73: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	66, // 74: metropolis.v1.Management.UpdateSharedImages:output_type -> metropolis.v1.UpdateSharedImagesResponse
-	19, // 75: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	21, // 76: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	67, // 77: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
-	68, // 78: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
-	69, // 79: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
-	70, // 80: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
-	24, // 81: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	26, // 82: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	28, // 83: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	30, // 84: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	57, // [57:85] is the sub-list for method output_type
-	29, // [29:57] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	39, // 9: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
+	39, // 10: metropolis.v1.WatchNodesResponse.changed:type_name -> metropolis.v1.Node
+	40, // 11: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
+	41, // 12: metropolis.v1.UpdateNodeRolesRequest.drain:type_name -> metropolis.v1.DrainMode
+	39, // 13: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
+	42, // 14: metropolis.v1.UpdateNodeRolesResponse.operation:type_name -> metropolis.v1.Operation
+	40, // 15: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
+	34, // 16: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	39, // 17: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
+	40, // 18: metropolis.v1.UpdateNodeTaintsRequest.node:type_name -> metropolis.v1.NodeSelector
+	39, // 19: metropolis.v1.UpdateNodeTaintsResponse.node:type_name -> metropolis.v1.Node
+	40, // 20: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	39, // 21: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
+	40, // 22: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	41, // 23: metropolis.v1.DeleteNodeRequest.drain:type_name -> metropolis.v1.DrainMode
+	42, // 24: metropolis.v1.DeleteNodeResponse.operation:type_name -> metropolis.v1.Operation
+	38, // 25: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
+	43, // 26: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
+	44, // 27: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
+	43, // 28: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
+	24, // 29: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
+	24, // 30: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
+	0,  // 31: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
+	3,  // 32: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
+	6,  // 33: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
+	8,  // 34: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
+	45, // 35: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
+	46, // 36: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
+	47, // 37: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
+	48, // 38: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
+	49, // 39: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
+	50, // 40: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
+	51, // 41: metropolis.v1.Management.StartOperation:input_type -> metropolis.v1.StartOperationRequest
+	52, // 42: metropolis.v1.Management.ListOperations:input_type -> metropolis.v1.ListOperationsRequest
+	53, // 43: metropolis.v1.Management.SetOperationState:input_type -> metropolis.v1.SetOperationStateRequest
+	10, // 44: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	12, // 45: metropolis.v1.Management.WatchNodes:input_type -> metropolis.v1.WatchNodesRequest
+	14, // 46: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	16, // 47: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	18, // 48: metropolis.v1.Management.UpdateNodeTaints:input_type -> metropolis.v1.UpdateNodeTaintsRequest
+	54, // 49: metropolis.v1.Management.UpdateSharedImages:input_type -> metropolis.v1.UpdateSharedImagesRequest
+	20, // 50: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	22, // 51: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	55, // 52: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
+	56, // 53: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
+	57, // 54: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
+	58, // 55: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
+	25, // 56: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	27, // 57: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	29, // 58: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	31, // 59: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	1,  // 60: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 61: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	7,  // 62: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
+	9,  // 63: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
+	59, // 64: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	60, // 65: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	61, // 66: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	62, // 67: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
+	63, // 68: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
+	64, // 69: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
+	65, // 70: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
+	66, // 71: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
+	67, // 72: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
+	11, // 73: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	13, // 74: metropolis.v1.Management.WatchNodes:output_type -> metropolis.v1.WatchNodesResponse
+	15, // 75: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	17, // 76: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	19, // 77: metropolis.v1.Management.UpdateNodeTaints:output_type -> metropolis.v1.UpdateNodeTaintsResponse
+	68, // 78: metropolis.v1.Management.UpdateSharedImages:output_type -> metropolis.v1.UpdateSharedImagesResponse
+	21, // 79: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	23, // 80: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	69, // 81: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
+	70, // 82: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
+	71, // 83: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
+	72, // 84: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
+	26, // 85: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	28, // 86: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	30, // 87: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	32, // 88: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	60, // [60:89] is the sub-list for method output_type
+	31, // [31:60] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_management_proto_init() }
@@ -2129,7 +2248,7 @@ func file_metropolis_v1_management_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_management_proto_rawDesc), len(file_metropolis_v1_management_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   33,
+			NumMessages:   35,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -36,6 +36,7 @@ const (
 	Management_WatchNodes_FullMethodName                = "/metropolis.v1.Management/WatchNodes"
 	Management_UpdateNodeRoles_FullMethodName           = "/metropolis.v1.Management/UpdateNodeRoles"
 	Management_UpdateNodeLabels_FullMethodName          = "/metropolis.v1.Management/UpdateNodeLabels"
+	Management_UpdateNodeTaints_FullMethodName          = "/metropolis.v1.Management/UpdateNodeTaints"
 	Management_UpdateSharedImages_FullMethodName        = "/metropolis.v1.Management/UpdateSharedImages"
 	Management_ApproveNode_FullMethodName               = "/metropolis.v1.Management/ApproveNode"
 	Management_DeleteNode_FullMethodName                = "/metropolis.v1.Management/DeleteNode"
@@ -103,6 +104,8 @@ type ManagementClient interface {
 	UpdateNodeRoles(ctx context.Context, in *UpdateNodeRolesRequest, opts ...grpc.CallOption) (*UpdateNodeRolesResponse, error)
 	// UpdateNodeLabels sets and removes labels, which the node's Kubernetes Node then shows.
 	UpdateNodeLabels(ctx context.Context, in *UpdateNodeLabelsRequest, opts ...grpc.CallOption) (*UpdateNodeLabelsResponse, error)
+	// UpdateNodeTaints sets and removes taints, which the cluster then keeps on the node's Kubernetes Node.
+	UpdateNodeTaints(ctx context.Context, in *UpdateNodeTaintsRequest, opts ...grpc.CallOption) (*UpdateNodeTaintsResponse, error)
 	// UpdateSharedImages says which loaded images every worker is to hold, also one that joins or returns later.
 	UpdateSharedImages(ctx context.Context, in *UpdateSharedImagesRequest, opts ...grpc.CallOption) (*UpdateSharedImagesResponse, error)
 	// ApproveNode lets a NEW node fetch its certificate.
@@ -340,6 +343,16 @@ func (c *managementClient) UpdateNodeLabels(ctx context.Context, in *UpdateNodeL
 	return out, nil
 }
 
+func (c *managementClient) UpdateNodeTaints(ctx context.Context, in *UpdateNodeTaintsRequest, opts ...grpc.CallOption) (*UpdateNodeTaintsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateNodeTaintsResponse)
+	err := c.cc.Invoke(ctx, Management_UpdateNodeTaints_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *managementClient) UpdateSharedImages(ctx context.Context, in *UpdateSharedImagesRequest, opts ...grpc.CallOption) (*UpdateSharedImagesResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(UpdateSharedImagesResponse)
@@ -513,6 +526,8 @@ type ManagementServer interface {
 	UpdateNodeRoles(context.Context, *UpdateNodeRolesRequest) (*UpdateNodeRolesResponse, error)
 	// UpdateNodeLabels sets and removes labels, which the node's Kubernetes Node then shows.
 	UpdateNodeLabels(context.Context, *UpdateNodeLabelsRequest) (*UpdateNodeLabelsResponse, error)
+	// UpdateNodeTaints sets and removes taints, which the cluster then keeps on the node's Kubernetes Node.
+	UpdateNodeTaints(context.Context, *UpdateNodeTaintsRequest) (*UpdateNodeTaintsResponse, error)
 	// UpdateSharedImages says which loaded images every worker is to hold, also one that joins or returns later.
 	UpdateSharedImages(context.Context, *UpdateSharedImagesRequest) (*UpdateSharedImagesResponse, error)
 	// ApproveNode lets a NEW node fetch its certificate.
@@ -600,6 +615,9 @@ func (UnimplementedManagementServer) UpdateNodeRoles(context.Context, *UpdateNod
 }
 func (UnimplementedManagementServer) UpdateNodeLabels(context.Context, *UpdateNodeLabelsRequest) (*UpdateNodeLabelsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateNodeLabels not implemented")
+}
+func (UnimplementedManagementServer) UpdateNodeTaints(context.Context, *UpdateNodeTaintsRequest) (*UpdateNodeTaintsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateNodeTaints not implemented")
 }
 func (UnimplementedManagementServer) UpdateSharedImages(context.Context, *UpdateSharedImagesRequest) (*UpdateSharedImagesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method UpdateSharedImages not implemented")
@@ -929,6 +947,24 @@ func _Management_UpdateNodeLabels_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Management_UpdateNodeTaints_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateNodeTaintsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).UpdateNodeTaints(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_UpdateNodeTaints_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).UpdateNodeTaints(ctx, req.(*UpdateNodeTaintsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Management_UpdateSharedImages_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(UpdateSharedImagesRequest)
 	if err := dec(in); err != nil {
@@ -1178,6 +1214,10 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "UpdateNodeLabels",
 			Handler:    _Management_UpdateNodeLabels_Handler,
+		},
+		{
+			MethodName: "UpdateNodeTaints",
+			Handler:    _Management_UpdateNodeTaints_Handler,
 		},
 		{
 			MethodName: "UpdateSharedImages",

@@ -154,8 +154,10 @@ type Node struct {
 	// The node's last report.
 	Status *NodeStatus `protobuf:"bytes,9,opt,name=status,proto3" json:"status,omitempty"`
 	// Health and heartbeat_age are the answering curator's view. Only GetNodes sets them.
-	Health        Health               `protobuf:"varint,10,opt,name=health,proto3,enum=metropolis.v1.Health" json:"health,omitempty"`
-	HeartbeatAge  *durationpb.Duration `protobuf:"bytes,11,opt,name=heartbeat_age,json=heartbeatAge,proto3" json:"heartbeat_age,omitempty"`
+	Health       Health               `protobuf:"varint,10,opt,name=health,proto3,enum=metropolis.v1.Health" json:"health,omitempty"`
+	HeartbeatAge *durationpb.Duration `protobuf:"bytes,11,opt,name=heartbeat_age,json=heartbeatAge,proto3" json:"heartbeat_age,omitempty"`
+	// Kept on the Kubernetes Node. Each is KEY=VALUE:EFFECT or KEY:EFFECT, and they are sorted.
+	Taints        []string `protobuf:"bytes,12,rep,name=taints,proto3" json:"taints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -263,6 +265,13 @@ func (x *Node) GetHealth() Health {
 func (x *Node) GetHeartbeatAge() *durationpb.Duration {
 	if x != nil {
 		return x.HeartbeatAge
+	}
+	return nil
+}
+
+func (x *Node) GetTaints() []string {
+	if x != nil {
+		return x.Taints
 	}
 	return nil
 }
@@ -403,6 +412,7 @@ type NodeStatus struct {
 	// The roles in which a service fails its probes, keeps crashing, or has not come up in 3 minutes.
 	Failing *Roles `protobuf:"bytes,11,opt,name=failing,proto3" json:"failing,omitempty"`
 	// It obeys a PowerOrder, and as the leader drives the operations up to OPERATION_KIND_DELETE.
+	// It also knows taints and developers.
 	KnowsOperations bool `protobuf:"varint,12,opt,name=knows_operations,json=knowsOperations,proto3" json:"knows_operations,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -781,7 +791,7 @@ var File_metropolis_v1_node_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\n" +
-	"\x18metropolis/v1/node.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1ametropolis/v1/update.proto\"\xff\x03\n" +
+	"\x18metropolis/v1/node.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1ametropolis/v1/update.proto\"\x97\x04\n" +
 	"\x04Node\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1d\n" +
@@ -795,7 +805,8 @@ const file_metropolis_v1_node_proto_rawDesc = "" +
 	"\x06status\x18\t \x01(\v2\x19.metropolis.v1.NodeStatusR\x06status\x12-\n" +
 	"\x06health\x18\n" +
 	" \x01(\x0e2\x15.metropolis.v1.HealthR\x06health\x12>\n" +
-	"\rheartbeat_age\x18\v \x01(\v2\x19.google.protobuf.DurationR\fheartbeatAge\x1a9\n" +
+	"\rheartbeat_age\x18\v \x01(\v2\x19.google.protobuf.DurationR\fheartbeatAge\x12\x16\n" +
+	"\x06taints\x18\f \x03(\tR\x06taints\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xcb\x02\n" +

@@ -149,6 +149,21 @@ func TestNoStoredControllerLacksConsensus(t *testing.T) {
 	t.Fatal("the history ended early")
 }
 
+func TestTaintsWaitForAllMembersToKnowThem(t *testing.T) {
+	c := newCluster(t)
+	taint := func(text string) error {
+		return errorOf(c.manage().UpdateNodeTaints(c.ctx, &pb.UpdateNodeTaintsRequest{Node: c.first.selector(), Set: []string{text}}))
+	}
+	check(t, c.first.report(&pb.NodeStatus{}))
+	refused(t, taint("a=:NoSchedule"), codes.FailedPrecondition, "from before taints")
+	check(t, c.first.report(&pb.NodeStatus{KnowsOperations: true}))
+	refused(t, taint("a"), codes.InvalidArgument, "NoSchedule")
+	check(t, taint("a=:NoSchedule"))
+	if got := fmt.Sprint(c.first.record().GetTaints()); got != "[a:NoSchedule]" {
+		t.Errorf("the taints are %s", got)
+	}
+}
+
 func TestLabels(t *testing.T) {
 	c := newCluster(t)
 	check(t, c.first.label("rack", "a"))

@@ -20,6 +20,7 @@ import (
 	"metropolis.local/metropolis/internal/kubernetes/drain"
 	"metropolis.local/metropolis/internal/kubernetes/endpoints"
 	"metropolis.local/metropolis/internal/kubernetes/informercache"
+	"metropolis.local/metropolis/internal/kubernetes/taints"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -154,6 +155,12 @@ func patchFor(node *corev1.Node, entry *pb.RosterEntry) map[string]any {
 	spec := map[string]any{}
 	if node.Spec.PodCIDR == "" && entry.GetPodCidr() != "" { // once set, it cannot change
 		spec["podCIDR"], spec["podCIDRs"] = entry.GetPodCidr(), []string{entry.GetPodCidr()}
+	}
+	if merged := taints.Merge(node, entry.GetTaints()); !slices.Equal(merged, node.Spec.Taints) {
+		spec["taints"] = merged
+	}
+	if kept := taints.Annotate(entry.GetTaints()); kept != node.Annotations[taints.Annotation] {
+		annotations[taints.Annotation] = kept
 	}
 	// This mends what an operation could not: it was dropped, its leader was deposed, or it powered the node off.
 	if metav1.HasAnnotation(node.ObjectMeta, identity.CordonAnnotation) && entry.GetMayUncordon() && drain.IsReady(node) {

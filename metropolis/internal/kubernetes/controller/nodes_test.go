@@ -98,6 +98,32 @@ func TestNodeFollowsItsEntry(t *testing.T) {
 	})
 }
 
+func TestNodeKeepsItsTaints(t *testing.T) {
+	testNodes(t, func(t nodeTest) {
+		tainted := entry("a", "w")
+		tainted.Taints = []string{"dedicated=db:NoSchedule"}
+		t.setRoster(tainted)
+		t.register("node-a", map[string]string{identity.NodeIDLabel: "a"})
+		node := t.get("node-a")
+		theirs := corev1.Taint{Key: "theirs", Effect: corev1.TaintEffectNoExecute}
+		node.Spec.Taints = []corev1.Taint{theirs}
+		_, err := t.api.CoreV1().Nodes().Update(t.Context(), node, metav1.UpdateOptions{})
+		check(t.T, err)
+		synctest.Wait()
+		want := []corev1.Taint{theirs, {Key: "dedicated", Value: "db", Effect: corev1.TaintEffectNoSchedule}}
+		if diff := cmp.Diff(want, t.get("node-a").Spec.Taints); diff != "" {
+			t.Errorf("taints after an edit by hand (-want +got):\n%s", diff)
+		}
+		t.setRoster(entry("a", "w"))
+		if diff := cmp.Diff(want[:1], t.get("node-a").Spec.Taints); diff != "" {
+			t.Errorf("taints once the cluster keeps none (-want +got):\n%s", diff)
+		}
+		if writes := t.writes(); len(writes) != 3 {
+			t.Errorf("three changes took %d writes", len(writes))
+		}
+	})
+}
+
 func TestOnlyOurFormerWorkersAreDeleted(t *testing.T) {
 	testNodes(t, func(t nodeTest) {
 		t.setRoster(entry("kept", "w"), entry("demoted", "w"), entry("deleted", "w"))

@@ -7,12 +7,14 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1 "k8s.io/kubelet/config/v1beta1"
 
 	"metropolis.local/metropolis/internal/config"
 	"metropolis.local/metropolis/internal/kubernetes/credentials"
 	"metropolis.local/metropolis/internal/kubernetes/logind"
+	"metropolis.local/metropolis/internal/kubernetes/taints"
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/trust/identity"
@@ -34,6 +36,10 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 	c := w.kubeletConfig(ids.kubeletServing)
 	if !pid1.Current().OwnsKernel() {
 		shareHost(c)
+	}
+	// The real taints would be out of date if they changed before the kubelet registers.
+	if w.Tainted() {
+		c.RegisterWithTaints = []corev1.Taint{{Key: taints.PendingKey, Effect: corev1.TaintEffectNoSchedule}}
 	}
 	if err := writeJSON(kubeletConfigFile, c); err != nil {
 		return err

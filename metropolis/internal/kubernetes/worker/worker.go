@@ -45,6 +45,8 @@ type Worker struct {
 	Curator  pb.CuratorClient
 	Backends *event.Value[*pb.Backends]
 	Peers    *event.Value[map[string]*pb.Peer]
+	// Tainted reports whether the cluster keeps any taint for this node.
+	Tainted func() bool
 	// ClientTLS is for calling another node, and ImagesGeneration tells when the shared images change.
 	ClientTLS        func(nodeID string) *tls.Config
 	ImagesGeneration *event.Value[uint64]

@@ -122,6 +122,7 @@ func (r *Roleserver) worker(ctx context.Context, key config.Key) error {
 			Backends: &r.Uplink.Backends,
 			Halting:  r.Halting,
 
+			Tainted:          func() bool { return len(r.watched().GetNode().GetTaints()) > 0 },
 			ClientTLS:        r.Credentials.ClientTLS,
 			ImagesGeneration: followImages(ctx, &r.Uplink.Assignment),
 			LostCurators:     r.Uplink.LostCurators,

@@ -105,8 +105,8 @@ func (e *Engine) SetState(ctx context.Context, user, id string, desired pb.Opera
 			return status.Error(codes.FailedPrecondition, "no update is under way: start one with `metroctl cluster update BUNDLE`")
 		case !underWay(op):
 			return status.Errorf(codes.FailedPrecondition, "no operation %.80q is under way: see `metroctl operation list`", id)
-		case id == store.SettingsID && desired == paused && memberFromBefore(r) != nil:
-			return status.Errorf(codes.FailedPrecondition, "the member %s runs a release that would go on with the settings: undo them instead", memberFromBefore(r).GetName())
+		case id == store.SettingsID && desired == paused && MemberFromBefore(r) != nil:
+			return status.Errorf(codes.FailedPrecondition, "the member %s runs a release that would go on with the settings: undo them instead", MemberFromBefore(r).GetName())
 		case desired == running:
 			op.Failure = ""
 		}
@@ -133,8 +133,8 @@ func Permission(op *pb.Operation) pb.Permission {
 	return pb.Permission_PERMISSION_ADMIN
 }
 
-// memberFromBefore returns a member whose release would drive no operation if it led, or nil.
-func memberFromBefore(r *store.Records) *pb.Node {
+// MemberFromBefore returns a member whose release knows no operations, taints or developers, or nil.
+func MemberFromBefore(r *store.Records) *pb.Node {
 	members, _ := upNodes(r)
 	for _, member := range members {
 		if !r.Statuses[member.GetId()].GetKnowsOperations() {

@@ -128,7 +128,7 @@ func (e *Engine) mustDrain(r *store.Records, change Change, node *pb.Node) (bool
 		return false, nil
 	}
 	var why string
-	if member := memberFromBefore(r); member != nil {
+	if member := MemberFromBefore(r); member != nil {
 		why = "the member " + member.GetName() + " runs a release from before operations"
 	} else if !hasController(r) {
 		why = "no node is a KubernetesController"

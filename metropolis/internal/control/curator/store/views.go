@@ -177,7 +177,7 @@ func rosterEntryOf(r *Records, node *pb.Node) *pb.RosterEntry {
 		roles.ConsensusMember = &pb.Roles_ConsensusMember{}
 	}
 	return &pb.RosterEntry{
-		NodeId: node.GetId(), Name: node.GetName(), Roles: roles, Labels: node.GetLabels(), PodCidr: node.GetPodCidr(),
+		NodeId: node.GetId(), Name: node.GetName(), Roles: roles, Labels: node.GetLabels(), Taints: node.GetTaints(), PodCidr: node.GetPodCidr(),
 		Address:     report.GetExternalAddress(),
 		MayUncordon: !r.NeedsCordon(node.GetId()),
 		NeedsLeases: report.GetVersion() != "" && announcingOf(node, report) == pb.Announcing_ANNOUNCING_UNSPECIFIED,
