@@ -7,6 +7,7 @@ import (
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"strings"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
 	"metropolis.local/metropolis/client"
@@ -59,7 +60,11 @@ func (e *environment) acceptInvitation(ctx context.Context, text, name string) e
 		return err
 	}
 	e.awaitAdmission(ctx, c.Name)
-	return e.done("using context %s, as %s with the role %s", c.Name, user.GetName(), access.RoleName(user.GetRole()))
+	role := access.RoleName(user.GetRole())
+	if len(user.GetNamespaces()) > 0 {
+		role += " in " + strings.Join(user.GetNamespaces(), ", ")
+	}
+	return e.done("using context %s, as %s with the role %s", c.Name, user.GetName(), role)
 }
 
 // awaitAdmission gives the nodes time to hear of a context's new key, so that the next command finds

@@ -10,6 +10,8 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"metropolis.local/metropolis/cli/internal/contexts"
+	"metropolis.local/metropolis/client"
+	pb "metropolis.local/proto/metropolis/v1"
 )
 
 func newKubeconfigCommand(env *environment) *cobra.Command {
@@ -50,11 +52,10 @@ func kubeconfigEntry(contextName string) string {
 
 // kubeconfig returns a kubeconfig for the floating address, or if there is none, a live controller.
 func (s *session) kubeconfig(ctx context.Context) (*clientcmdapi.Config, error) {
-	cluster, err := s.cluster(ctx)
+	address, err := s.apiAddress(ctx)
 	if err != nil {
 		return nil, err
 	}
-	address := cluster.GetSettings().GetApi().GetAddress()
 	if address == "" {
 		live, err := s.awaitAPIServer(ctx)
 		if err != nil {
@@ -68,6 +69,17 @@ func (s *session) kubeconfig(ctx context.Context) (*clientcmdapi.Config, error) 
 		return nil, err
 	}
 	return s.kubeconfigFor(apiServerURL(address), credential.Authority)
+}
+
+// apiAddress returns the floating address, if there is one. A developer may not read the settings.
+func (s *session) apiAddress(ctx context.Context) (string, error) {
+	cluster, err := s.cluster(ctx)
+	if refused(err) {
+		if plane, err := client.Call(ctx, s.api, s.api.GetControlPlane, &pb.GetControlPlaneRequest{}); err == nil || client.Transient(err) {
+			return plane.GetApiAddress(), err
+		}
+	}
+	return cluster.GetSettings().GetApi().GetAddress(), err
 }
 
 // kubeconfigFor holds no secret and never expires: it calls this program for certificates.

@@ -57,7 +57,7 @@ func (s *session) awaitKubernetes(ctx context.Context, what string, try func(con
 // findAPIServer returns the configuration for the first controller to say that it is ready.
 func (s *session) findAPIServer(ctx context.Context) (*rest.Config, error) {
 	glance, cancel := context.WithTimeout(ctx, glanceTimeout)
-	_, unanswered := s.api.Nodes(glance, "")
+	unanswered := s.api.Refresh(glance)
 	cancel()
 	if refused(unanswered) {
 		return nil, unanswered

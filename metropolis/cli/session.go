@@ -93,5 +93,5 @@ func (s *session) cluster(ctx context.Context) (*pb.GetClusterResponse, error) {
 func (s *session) glance(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, glanceTimeout)
 	defer cancel()
-	_, _ = s.api.Nodes(ctx, "")
+	_ = s.api.Refresh(ctx)
 }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,17 +36,17 @@ func newUserAddCommand(env *environment) *cobra.Command {
 	var lifetime time.Duration
 	var role string
 	cmd := &cobra.Command{
-		Use:   "add NAME --role admin|operator|viewer",
+		Use:   "add NAME --role admin|operator|viewer|developer",
 		Short: "Print an invitation, for `metroctl context import`",
 		Long: "A viewer reads all but Secrets. An operator also runs workloads, reboots nodes and moves the worker role.\n" +
-			"An admin may do anything.",
+			"An admin may do anything. A developer has an operator's rights in the namespaces named, and nothing else.",
 		Args: arguments(1, 1),
 		PreRunE: func(_ *cobra.Command, args []string) error {
 			request.Name, request.Lifetime = args[0], durationpb.New(lifetime)
 			if request.Role = pb.UserRole(pb.UserRole_value["USER_ROLE_"+strings.ToUpper(role)]); request.GetRole() == 0 {
-				return errors.New("give --role as admin, operator or viewer")
+				return errors.New("give --role as admin, operator, viewer or developer")
 			}
-			return access.CheckName(request.GetName())
+			return cmp.Or(access.CheckName(request.GetName()), access.CheckRole(request.GetRole(), request.GetNamespaces()))
 		},
 		RunE: env.withSession(queryTimeout, func(ctx context.Context, s *session, _ []string) error {
 			// A repeated call voids the invitation whose reply was lost.
@@ -58,9 +59,10 @@ func newUserAddCommand(env *environment) *cobra.Command {
 			return env.show(message{reply}, [][]string{{reply.GetText()}})
 		}),
 	}
-	cmd.Flags().StringVar(&role, "role", "", "admin, operator or viewer")
+	cmd.Flags().StringVar(&role, "role", "", "admin, operator, viewer or developer")
+	cmd.Flags().StringSliceVar(&request.Namespaces, "namespace", nil, "a developer's namespaces, with commas or by repeating the flag")
 	cmd.Flags().DurationVar(&lifetime, "lifetime", 24*time.Hour, "how long the invitation is good for")
-	completeFlag(cmd, "role", completeWords("admin", "operator", "viewer"))
+	completeFlag(cmd, "role", completeWords("admin", "operator", "viewer", "developer"))
 	return cmd
 }
 
@@ -69,12 +71,14 @@ func listUsers(ctx context.Context, s *session, _ []string) error {
 	if err != nil {
 		return err
 	}
-	list, rows := messages(reply.GetUsers()), [][]string{{"NAME", "ROLE", "KEY", "INVITED UNTIL"}}
+	list, rows := messages(reply.GetUsers()), [][]string{{"NAME", "ROLE", "KEY", "INVITED UNTIL", "NAMESPACES"}}
 	for _, user := range reply.GetUsers() {
-		rows = append(rows, []string{user.GetName(), access.RoleName(user.GetRole()), user.GetKeyId(), ""})
+		rows = append(rows, []string{user.GetName(), access.RoleName(user.GetRole()), user.GetKeyId(), "", strings.Join(user.GetNamespaces(), ",")})
 	}
 	for _, invitation := range reply.GetInvitations() {
-		rows = append(rows, []string{invitation.GetName(), access.RoleName(invitation.GetRole()), "", invitation.GetExpires().AsTime().Format(time.RFC3339)})
+		rows = append(rows, []string{
+			invitation.GetName(), access.RoleName(invitation.GetRole()), "", invitation.GetExpires().AsTime().Format(time.RFC3339), strings.Join(invitation.GetNamespaces(), ","),
+		})
 	}
 	return s.env.show(append(list, messages(reply.GetInvitations())...), rows)
 }

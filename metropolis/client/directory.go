@@ -90,6 +90,22 @@ func (c *Client) EditDirectory(edit func(*Directory)) {
 	}
 }
 
+// Refresh brings the Directory up to date. That of a developer, who may not list the nodes, has only the members.
+func (c *Client) Refresh(ctx context.Context) error {
+	_, refusal := c.Nodes(ctx, "")
+	if status.Code(refusal) != codes.PermissionDenied {
+		return refusal
+	}
+	plane, err := c.GetControlPlane(ctx, &pb.GetControlPlaneRequest{})
+	if Transient(err) {
+		return err
+	} else if err != nil {
+		return refusal
+	}
+	c.learn(plane.GetMembers())
+	return nil
+}
+
 // learn takes in a list of all nodes.
 func (c *Client) learn(nodes []*pb.Node) {
 	if c.options == nil {

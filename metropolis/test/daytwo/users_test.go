@@ -69,6 +69,7 @@ func testUsers(t *testing.T, c *cluster.Cluster) {
 	step(t, "each invitation makes one user", s.invite)
 	step(t, "a viewer reads all but Secrets", s.view)
 	step(t, "an operator runs workloads", s.runWorkloads)
+	step(t, "a developer does so in their namespaces, and has nothing else", s.develop)
 	step(t, "an operator has no admin's command", s.refuseCommands)
 	step(t, "an operator makes nothing privileged", s.refuseObjects)
 	step(t, "what is stronger closes its namespace", s.closeNamespaces)
@@ -119,6 +120,30 @@ func (s team) runWorkloads(t *testing.T) {
 	s.olga.does(t, "kubectl -n shop rollout status deployment/web")
 	contains(t, s.olga.does(t, "kubectl -n shop exec deployment/web -- hostname"), "web-")
 	s.olga.does(t, "kubectl get secret password")
+}
+
+func (s team) develop(t *testing.T) {
+	dana := teammate{s.Cluster, "dana"}
+	invitation := s.Metroctl(t, "user add dana --role developer --namespace shop,kube-system")
+	contains(t, s.Metroctl(t, "context import --name dana", invitation), "dana with the role developer in kube-system, shop")
+	s.Metroctl(t, "context use local")
+
+	dana.does(t, "kubectl -n shop apply -f", cluster.File(t, "secret.yaml", "{apiVersion: v1, kind: Secret, metadata: {name: own}}"))
+	contains(t, dana.does(t, "kubectl -n shop exec deployment/web -- hostname"), "web-")
+	contains(t, s.Kubectl(t, "-n shop get secrets --kubeconfig", cluster.File(t, "dana", dana.does(t, "kubeconfig -"))), "own")
+	for words, cause := range map[string]string{
+		"kubectl get secret password":                                     "give --namespace as one of kube-system, shop",
+		"kubectl get pods -A":                                             "only within their namespaces",
+		"kubectl get nodes":                                               "only within their namespaces",
+		"kubectl delete namespace shop":                                   "may not change or delete",
+		"kubectl -n kube-system get secrets":                              "closed to operators",
+		"kubectl -n shop run p --privileged --image " + cluster.DemoImage: "privileged (",
+		"node list":          "dana has the role developer",
+		"node logs node-1":   "dana has the role developer",
+		"cluster config get": "dana has the role developer",
+	} {
+		dana.cannot(t, cause, words)
+	}
 }
 
 func (s team) refuseCommands(t *testing.T) {

@@ -136,8 +136,8 @@ func (a *access) callers(t *testing.T) []caller {
 		cluster.Must(t, err)
 		return creds
 	}
-	user := func(name, role string) *identity.Credentials {
-		invitation, err := ticket.ParseInvitation(a.Metroctl(t, "user add", name, "--role", role))
+	user := func(name string, role ...string) *identity.Credentials {
+		invitation, err := ticket.ParseInvitation(a.Metroctl(t, "user add "+name+" --role", role...))
 		cluster.Must(t, err)
 		creds := stranger()
 		cluster.Must(t, callAs(creds, curator, func(conn *grpc.ClientConn) error {
@@ -161,6 +161,7 @@ func (a *access) callers(t *testing.T) []caller {
 	callers := []caller{
 		{"nobody", stranger()}, {"ticket-holder", applicant}, {"foreign-owner", foreignOwner(t, a.owner.Authority)},
 		{"deleted-node", worker("deleted")}, {"revoked-admin", user("revoked", "admin")}, {"worker", worker("worker")},
+		{"developer", user("developer", "developer", "--namespace", "shop")},
 		{"viewer", user("viewer", "viewer")}, {"operator", user("operator", "operator")}, {"admin", user("admin", "admin")},
 	}
 	a.Metroctl(t, "node delete --yes --force deleted")

@@ -1802,6 +1802,96 @@ func (x *IssueKubernetesCredentialResponse) GetAuthority() []byte {
 	return nil
 }
 
+type GetControlPlaneRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetControlPlaneRequest) Reset() {
+	*x = GetControlPlaneRequest{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetControlPlaneRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetControlPlaneRequest) ProtoMessage() {}
+
+func (x *GetControlPlaneRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetControlPlaneRequest.ProtoReflect.Descriptor instead.
+func (*GetControlPlaneRequest) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{33}
+}
+
+type GetControlPlaneResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The members of etcd. Each has only its ID, name, roles, seat and status.external_address.
+	Members []*Node `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
+	// The floating address of Kubernetes' API, if it has one.
+	ApiAddress    string `protobuf:"bytes,2,opt,name=api_address,json=apiAddress,proto3" json:"api_address,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetControlPlaneResponse) Reset() {
+	*x = GetControlPlaneResponse{}
+	mi := &file_metropolis_v1_management_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetControlPlaneResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetControlPlaneResponse) ProtoMessage() {}
+
+func (x *GetControlPlaneResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_management_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetControlPlaneResponse.ProtoReflect.Descriptor instead.
+func (*GetControlPlaneResponse) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_management_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *GetControlPlaneResponse) GetMembers() []*Node {
+	if x != nil {
+		return x.Members
+	}
+	return nil
+}
+
+func (x *GetControlPlaneResponse) GetApiAddress() string {
+	if x != nil {
+		return x.ApiAddress
+	}
+	return ""
+}
+
 type GetClusterResponse_Member struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	NodeId  string                 `protobuf:"bytes,1,opt,name=node_id,json=nodeId,proto3" json:"node_id,omitempty"`
@@ -1815,7 +1905,7 @@ type GetClusterResponse_Member struct {
 
 func (x *GetClusterResponse_Member) Reset() {
 	*x = GetClusterResponse_Member{}
-	mi := &file_metropolis_v1_management_proto_msgTypes[33]
+	mi := &file_metropolis_v1_management_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1827,7 +1917,7 @@ func (x *GetClusterResponse_Member) String() string {
 func (*GetClusterResponse_Member) ProtoMessage() {}
 
 func (x *GetClusterResponse_Member) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_management_proto_msgTypes[33]
+	mi := &file_metropolis_v1_management_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1999,7 +2089,12 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"public_key\x18\x01 \x01(\fR\tpublicKey\"c\n" +
 	"!IssueKubernetesCredentialResponse\x12 \n" +
 	"\vcertificate\x18\x01 \x01(\fR\vcertificate\x12\x1c\n" +
-	"\tauthority\x18\x02 \x01(\fR\tauthority2\xb6\x16\n" +
+	"\tauthority\x18\x02 \x01(\fR\tauthority\"\x18\n" +
+	"\x16GetControlPlaneRequest\"i\n" +
+	"\x17GetControlPlaneResponse\x12-\n" +
+	"\amembers\x18\x01 \x03(\v2\x13.metropolis.v1.NodeR\amembers\x12\x1f\n" +
+	"\vapi_address\x18\x02 \x01(\tR\n" +
+	"apiAddress2\x9f\x17\n" +
 	"\n" +
 	"Management\x12X\n" +
 	"\n" +
@@ -2037,7 +2132,8 @@ const file_metropolis_v1_management_proto_rawDesc = "" +
 	"\fCreateTicket\x12\".metropolis.v1.CreateTicketRequest\x1a#.metropolis.v1.CreateTicketResponse\"\x05ҧ\x19\x01\x05\x12^\n" +
 	"\vListTickets\x12!.metropolis.v1.ListTicketsRequest\x1a\".metropolis.v1.ListTicketsResponse\"\bҧ\x19\x01\x05\x90\x02\x01\x12^\n" +
 	"\fRevokeTicket\x12\".metropolis.v1.RevokeTicketRequest\x1a#.metropolis.v1.RevokeTicketResponse\"\x05ҧ\x19\x01\x05\x12\x85\x01\n" +
-	"\x19IssueKubernetesCredential\x12/.metropolis.v1.IssueKubernetesCredentialRequest\x1a0.metropolis.v1.IssueKubernetesCredentialResponse\"\x05ҧ\x19\x01\x04B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
+	"\x19IssueKubernetesCredential\x12/.metropolis.v1.IssueKubernetesCredentialRequest\x1a0.metropolis.v1.IssueKubernetesCredentialResponse\"\x05ҧ\x19\x01\a\x12g\n" +
+	"\x0fGetControlPlane\x12%.metropolis.v1.GetControlPlaneRequest\x1a&.metropolis.v1.GetControlPlaneResponse\"\x05ҧ\x19\x01\aB3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
 var (
 	file_metropolis_v1_management_proto_rawDescOnce sync.Once
@@ -2051,7 +2147,7 @@ func file_metropolis_v1_management_proto_rawDescGZIP() []byte {
 	return file_metropolis_v1_management_proto_rawDescData
 }
 
-var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_metropolis_v1_management_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_metropolis_v1_management_proto_goTypes = []any{
 	(*GetClusterRequest)(nil),                 // 0: metropolis.v1.GetClusterRequest
 	(*GetClusterResponse)(nil),                // 1: metropolis.v1.GetClusterResponse
@@ -2086,142 +2182,147 @@ var file_metropolis_v1_management_proto_goTypes = []any{
 	(*RevokeTicketResponse)(nil),              // 30: metropolis.v1.RevokeTicketResponse
 	(*IssueKubernetesCredentialRequest)(nil),  // 31: metropolis.v1.IssueKubernetesCredentialRequest
 	(*IssueKubernetesCredentialResponse)(nil), // 32: metropolis.v1.IssueKubernetesCredentialResponse
-	(*GetClusterResponse_Member)(nil),         // 33: metropolis.v1.GetClusterResponse.Member
-	nil,                                       // 34: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	(*ClusterSettings)(nil),                   // 35: metropolis.v1.ClusterSettings
-	(*Backends)(nil),                          // 36: metropolis.v1.Backends
-	(WriteBlock)(0),                           // 37: metropolis.v1.WriteBlock
-	(*timestamppb.Timestamp)(nil),             // 38: google.protobuf.Timestamp
-	(*Node)(nil),                              // 39: metropolis.v1.Node
-	(*NodeSelector)(nil),                      // 40: metropolis.v1.NodeSelector
-	(DrainMode)(0),                            // 41: metropolis.v1.DrainMode
-	(*Operation)(nil),                         // 42: metropolis.v1.Operation
-	(*Roles)(nil),                             // 43: metropolis.v1.Roles
-	(*durationpb.Duration)(nil),               // 44: google.protobuf.Duration
-	(*TakeBackupRequest)(nil),                 // 45: metropolis.v1.TakeBackupRequest
-	(*GetUpkeepRequest)(nil),                  // 46: metropolis.v1.GetUpkeepRequest
-	(*RepairEtcdRequest)(nil),                 // 47: metropolis.v1.RepairEtcdRequest
-	(*StartUpdateRequest)(nil),                // 48: metropolis.v1.StartUpdateRequest
-	(*GetUpdateRequest)(nil),                  // 49: metropolis.v1.GetUpdateRequest
-	(*SetUpdateStateRequest)(nil),             // 50: metropolis.v1.SetUpdateStateRequest
-	(*StartOperationRequest)(nil),             // 51: metropolis.v1.StartOperationRequest
-	(*ListOperationsRequest)(nil),             // 52: metropolis.v1.ListOperationsRequest
-	(*SetOperationStateRequest)(nil),          // 53: metropolis.v1.SetOperationStateRequest
-	(*UpdateSharedImagesRequest)(nil),         // 54: metropolis.v1.UpdateSharedImagesRequest
-	(*InviteUserRequest)(nil),                 // 55: metropolis.v1.InviteUserRequest
-	(*ListUsersRequest)(nil),                  // 56: metropolis.v1.ListUsersRequest
-	(*RevokeUserRequest)(nil),                 // 57: metropolis.v1.RevokeUserRequest
-	(*GetEventsRequest)(nil),                  // 58: metropolis.v1.GetEventsRequest
-	(*TakeBackupResponse)(nil),                // 59: metropolis.v1.TakeBackupResponse
-	(*GetUpkeepResponse)(nil),                 // 60: metropolis.v1.GetUpkeepResponse
-	(*RepairEtcdResponse)(nil),                // 61: metropolis.v1.RepairEtcdResponse
-	(*StartUpdateResponse)(nil),               // 62: metropolis.v1.StartUpdateResponse
-	(*GetUpdateResponse)(nil),                 // 63: metropolis.v1.GetUpdateResponse
-	(*SetUpdateStateResponse)(nil),            // 64: metropolis.v1.SetUpdateStateResponse
-	(*StartOperationResponse)(nil),            // 65: metropolis.v1.StartOperationResponse
-	(*ListOperationsResponse)(nil),            // 66: metropolis.v1.ListOperationsResponse
-	(*SetOperationStateResponse)(nil),         // 67: metropolis.v1.SetOperationStateResponse
-	(*UpdateSharedImagesResponse)(nil),        // 68: metropolis.v1.UpdateSharedImagesResponse
-	(*InviteUserResponse)(nil),                // 69: metropolis.v1.InviteUserResponse
-	(*ListUsersResponse)(nil),                 // 70: metropolis.v1.ListUsersResponse
-	(*RevokeUserResponse)(nil),                // 71: metropolis.v1.RevokeUserResponse
-	(*GetEventsResponse)(nil),                 // 72: metropolis.v1.GetEventsResponse
+	(*GetControlPlaneRequest)(nil),            // 33: metropolis.v1.GetControlPlaneRequest
+	(*GetControlPlaneResponse)(nil),           // 34: metropolis.v1.GetControlPlaneResponse
+	(*GetClusterResponse_Member)(nil),         // 35: metropolis.v1.GetClusterResponse.Member
+	nil,                                       // 36: metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	(*ClusterSettings)(nil),                   // 37: metropolis.v1.ClusterSettings
+	(*Backends)(nil),                          // 38: metropolis.v1.Backends
+	(WriteBlock)(0),                           // 39: metropolis.v1.WriteBlock
+	(*timestamppb.Timestamp)(nil),             // 40: google.protobuf.Timestamp
+	(*Node)(nil),                              // 41: metropolis.v1.Node
+	(*NodeSelector)(nil),                      // 42: metropolis.v1.NodeSelector
+	(DrainMode)(0),                            // 43: metropolis.v1.DrainMode
+	(*Operation)(nil),                         // 44: metropolis.v1.Operation
+	(*Roles)(nil),                             // 45: metropolis.v1.Roles
+	(*durationpb.Duration)(nil),               // 46: google.protobuf.Duration
+	(*TakeBackupRequest)(nil),                 // 47: metropolis.v1.TakeBackupRequest
+	(*GetUpkeepRequest)(nil),                  // 48: metropolis.v1.GetUpkeepRequest
+	(*RepairEtcdRequest)(nil),                 // 49: metropolis.v1.RepairEtcdRequest
+	(*StartUpdateRequest)(nil),                // 50: metropolis.v1.StartUpdateRequest
+	(*GetUpdateRequest)(nil),                  // 51: metropolis.v1.GetUpdateRequest
+	(*SetUpdateStateRequest)(nil),             // 52: metropolis.v1.SetUpdateStateRequest
+	(*StartOperationRequest)(nil),             // 53: metropolis.v1.StartOperationRequest
+	(*ListOperationsRequest)(nil),             // 54: metropolis.v1.ListOperationsRequest
+	(*SetOperationStateRequest)(nil),          // 55: metropolis.v1.SetOperationStateRequest
+	(*UpdateSharedImagesRequest)(nil),         // 56: metropolis.v1.UpdateSharedImagesRequest
+	(*InviteUserRequest)(nil),                 // 57: metropolis.v1.InviteUserRequest
+	(*ListUsersRequest)(nil),                  // 58: metropolis.v1.ListUsersRequest
+	(*RevokeUserRequest)(nil),                 // 59: metropolis.v1.RevokeUserRequest
+	(*GetEventsRequest)(nil),                  // 60: metropolis.v1.GetEventsRequest
+	(*TakeBackupResponse)(nil),                // 61: metropolis.v1.TakeBackupResponse
+	(*GetUpkeepResponse)(nil),                 // 62: metropolis.v1.GetUpkeepResponse
+	(*RepairEtcdResponse)(nil),                // 63: metropolis.v1.RepairEtcdResponse
+	(*StartUpdateResponse)(nil),               // 64: metropolis.v1.StartUpdateResponse
+	(*GetUpdateResponse)(nil),                 // 65: metropolis.v1.GetUpdateResponse
+	(*SetUpdateStateResponse)(nil),            // 66: metropolis.v1.SetUpdateStateResponse
+	(*StartOperationResponse)(nil),            // 67: metropolis.v1.StartOperationResponse
+	(*ListOperationsResponse)(nil),            // 68: metropolis.v1.ListOperationsResponse
+	(*SetOperationStateResponse)(nil),         // 69: metropolis.v1.SetOperationStateResponse
+	(*UpdateSharedImagesResponse)(nil),        // 70: metropolis.v1.UpdateSharedImagesResponse
+	(*InviteUserResponse)(nil),                // 71: metropolis.v1.InviteUserResponse
+	(*ListUsersResponse)(nil),                 // 72: metropolis.v1.ListUsersResponse
+	(*RevokeUserResponse)(nil),                // 73: metropolis.v1.RevokeUserResponse
+	(*GetEventsResponse)(nil),                 // 74: metropolis.v1.GetEventsResponse
 }
 var file_metropolis_v1_management_proto_depIdxs = []int32{
-	35, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
-	36, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
-	33, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
+	37, // 0: metropolis.v1.GetClusterResponse.settings:type_name -> metropolis.v1.ClusterSettings
+	38, // 1: metropolis.v1.GetClusterResponse.backends:type_name -> metropolis.v1.Backends
+	35, // 2: metropolis.v1.GetClusterResponse.members:type_name -> metropolis.v1.GetClusterResponse.Member
 	2,  // 3: metropolis.v1.GetClusterResponse.rollout:type_name -> metropolis.v1.Rollout
-	37, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
-	35, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
-	35, // 6: metropolis.v1.PastSettings.settings:type_name -> metropolis.v1.ClusterSettings
-	38, // 7: metropolis.v1.PastSettings.replaced:type_name -> google.protobuf.Timestamp
+	39, // 4: metropolis.v1.GetClusterResponse.write_block:type_name -> metropolis.v1.WriteBlock
+	37, // 5: metropolis.v1.UpdateSettingsRequest.settings:type_name -> metropolis.v1.ClusterSettings
+	37, // 6: metropolis.v1.PastSettings.settings:type_name -> metropolis.v1.ClusterSettings
+	40, // 7: metropolis.v1.PastSettings.replaced:type_name -> google.protobuf.Timestamp
 	5,  // 8: metropolis.v1.GetSettingsHistoryResponse.history:type_name -> metropolis.v1.PastSettings
-	39, // 9: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
-	39, // 10: metropolis.v1.WatchNodesResponse.changed:type_name -> metropolis.v1.Node
-	40, // 11: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
-	41, // 12: metropolis.v1.UpdateNodeRolesRequest.drain:type_name -> metropolis.v1.DrainMode
-	39, // 13: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
-	42, // 14: metropolis.v1.UpdateNodeRolesResponse.operation:type_name -> metropolis.v1.Operation
-	40, // 15: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
-	34, // 16: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
-	39, // 17: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
-	40, // 18: metropolis.v1.UpdateNodeTaintsRequest.node:type_name -> metropolis.v1.NodeSelector
-	39, // 19: metropolis.v1.UpdateNodeTaintsResponse.node:type_name -> metropolis.v1.Node
-	40, // 20: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	39, // 21: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
-	40, // 22: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
-	41, // 23: metropolis.v1.DeleteNodeRequest.drain:type_name -> metropolis.v1.DrainMode
-	42, // 24: metropolis.v1.DeleteNodeResponse.operation:type_name -> metropolis.v1.Operation
-	38, // 25: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
-	43, // 26: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
-	44, // 27: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
-	43, // 28: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
+	41, // 9: metropolis.v1.GetNodesResponse.node:type_name -> metropolis.v1.Node
+	41, // 10: metropolis.v1.WatchNodesResponse.changed:type_name -> metropolis.v1.Node
+	42, // 11: metropolis.v1.UpdateNodeRolesRequest.node:type_name -> metropolis.v1.NodeSelector
+	43, // 12: metropolis.v1.UpdateNodeRolesRequest.drain:type_name -> metropolis.v1.DrainMode
+	41, // 13: metropolis.v1.UpdateNodeRolesResponse.node:type_name -> metropolis.v1.Node
+	44, // 14: metropolis.v1.UpdateNodeRolesResponse.operation:type_name -> metropolis.v1.Operation
+	42, // 15: metropolis.v1.UpdateNodeLabelsRequest.node:type_name -> metropolis.v1.NodeSelector
+	36, // 16: metropolis.v1.UpdateNodeLabelsRequest.set:type_name -> metropolis.v1.UpdateNodeLabelsRequest.SetEntry
+	41, // 17: metropolis.v1.UpdateNodeLabelsResponse.node:type_name -> metropolis.v1.Node
+	42, // 18: metropolis.v1.UpdateNodeTaintsRequest.node:type_name -> metropolis.v1.NodeSelector
+	41, // 19: metropolis.v1.UpdateNodeTaintsResponse.node:type_name -> metropolis.v1.Node
+	42, // 20: metropolis.v1.ApproveNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	41, // 21: metropolis.v1.ApproveNodeResponse.node:type_name -> metropolis.v1.Node
+	42, // 22: metropolis.v1.DeleteNodeRequest.node:type_name -> metropolis.v1.NodeSelector
+	43, // 23: metropolis.v1.DeleteNodeRequest.drain:type_name -> metropolis.v1.DrainMode
+	44, // 24: metropolis.v1.DeleteNodeResponse.operation:type_name -> metropolis.v1.Operation
+	40, // 25: metropolis.v1.Ticket.expires:type_name -> google.protobuf.Timestamp
+	45, // 26: metropolis.v1.Ticket.roles:type_name -> metropolis.v1.Roles
+	46, // 27: metropolis.v1.CreateTicketRequest.lifetime:type_name -> google.protobuf.Duration
+	45, // 28: metropolis.v1.CreateTicketRequest.roles:type_name -> metropolis.v1.Roles
 	24, // 29: metropolis.v1.CreateTicketResponse.ticket:type_name -> metropolis.v1.Ticket
 	24, // 30: metropolis.v1.ListTicketsResponse.tickets:type_name -> metropolis.v1.Ticket
-	0,  // 31: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
-	3,  // 32: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
-	6,  // 33: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
-	8,  // 34: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
-	45, // 35: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
-	46, // 36: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
-	47, // 37: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
-	48, // 38: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
-	49, // 39: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
-	50, // 40: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
-	51, // 41: metropolis.v1.Management.StartOperation:input_type -> metropolis.v1.StartOperationRequest
-	52, // 42: metropolis.v1.Management.ListOperations:input_type -> metropolis.v1.ListOperationsRequest
-	53, // 43: metropolis.v1.Management.SetOperationState:input_type -> metropolis.v1.SetOperationStateRequest
-	10, // 44: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
-	12, // 45: metropolis.v1.Management.WatchNodes:input_type -> metropolis.v1.WatchNodesRequest
-	14, // 46: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
-	16, // 47: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
-	18, // 48: metropolis.v1.Management.UpdateNodeTaints:input_type -> metropolis.v1.UpdateNodeTaintsRequest
-	54, // 49: metropolis.v1.Management.UpdateSharedImages:input_type -> metropolis.v1.UpdateSharedImagesRequest
-	20, // 50: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
-	22, // 51: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
-	55, // 52: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
-	56, // 53: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
-	57, // 54: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
-	58, // 55: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
-	25, // 56: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
-	27, // 57: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
-	29, // 58: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
-	31, // 59: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
-	1,  // 60: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
-	4,  // 61: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
-	7,  // 62: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
-	9,  // 63: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
-	59, // 64: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
-	60, // 65: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
-	61, // 66: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
-	62, // 67: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
-	63, // 68: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
-	64, // 69: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
-	65, // 70: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
-	66, // 71: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
-	67, // 72: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
-	11, // 73: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
-	13, // 74: metropolis.v1.Management.WatchNodes:output_type -> metropolis.v1.WatchNodesResponse
-	15, // 75: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
-	17, // 76: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
-	19, // 77: metropolis.v1.Management.UpdateNodeTaints:output_type -> metropolis.v1.UpdateNodeTaintsResponse
-	68, // 78: metropolis.v1.Management.UpdateSharedImages:output_type -> metropolis.v1.UpdateSharedImagesResponse
-	21, // 79: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
-	23, // 80: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
-	69, // 81: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
-	70, // 82: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
-	71, // 83: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
-	72, // 84: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
-	26, // 85: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
-	28, // 86: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
-	30, // 87: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
-	32, // 88: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
-	60, // [60:89] is the sub-list for method output_type
-	31, // [31:60] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	41, // 31: metropolis.v1.GetControlPlaneResponse.members:type_name -> metropolis.v1.Node
+	0,  // 32: metropolis.v1.Management.GetCluster:input_type -> metropolis.v1.GetClusterRequest
+	3,  // 33: metropolis.v1.Management.UpdateSettings:input_type -> metropolis.v1.UpdateSettingsRequest
+	6,  // 34: metropolis.v1.Management.GetSettingsHistory:input_type -> metropolis.v1.GetSettingsHistoryRequest
+	8,  // 35: metropolis.v1.Management.RestoreSettings:input_type -> metropolis.v1.RestoreSettingsRequest
+	47, // 36: metropolis.v1.Management.TakeBackup:input_type -> metropolis.v1.TakeBackupRequest
+	48, // 37: metropolis.v1.Management.GetUpkeep:input_type -> metropolis.v1.GetUpkeepRequest
+	49, // 38: metropolis.v1.Management.RepairEtcd:input_type -> metropolis.v1.RepairEtcdRequest
+	50, // 39: metropolis.v1.Management.StartUpdate:input_type -> metropolis.v1.StartUpdateRequest
+	51, // 40: metropolis.v1.Management.GetUpdate:input_type -> metropolis.v1.GetUpdateRequest
+	52, // 41: metropolis.v1.Management.SetUpdateState:input_type -> metropolis.v1.SetUpdateStateRequest
+	53, // 42: metropolis.v1.Management.StartOperation:input_type -> metropolis.v1.StartOperationRequest
+	54, // 43: metropolis.v1.Management.ListOperations:input_type -> metropolis.v1.ListOperationsRequest
+	55, // 44: metropolis.v1.Management.SetOperationState:input_type -> metropolis.v1.SetOperationStateRequest
+	10, // 45: metropolis.v1.Management.GetNodes:input_type -> metropolis.v1.GetNodesRequest
+	12, // 46: metropolis.v1.Management.WatchNodes:input_type -> metropolis.v1.WatchNodesRequest
+	14, // 47: metropolis.v1.Management.UpdateNodeRoles:input_type -> metropolis.v1.UpdateNodeRolesRequest
+	16, // 48: metropolis.v1.Management.UpdateNodeLabels:input_type -> metropolis.v1.UpdateNodeLabelsRequest
+	18, // 49: metropolis.v1.Management.UpdateNodeTaints:input_type -> metropolis.v1.UpdateNodeTaintsRequest
+	56, // 50: metropolis.v1.Management.UpdateSharedImages:input_type -> metropolis.v1.UpdateSharedImagesRequest
+	20, // 51: metropolis.v1.Management.ApproveNode:input_type -> metropolis.v1.ApproveNodeRequest
+	22, // 52: metropolis.v1.Management.DeleteNode:input_type -> metropolis.v1.DeleteNodeRequest
+	57, // 53: metropolis.v1.Management.InviteUser:input_type -> metropolis.v1.InviteUserRequest
+	58, // 54: metropolis.v1.Management.ListUsers:input_type -> metropolis.v1.ListUsersRequest
+	59, // 55: metropolis.v1.Management.RevokeUser:input_type -> metropolis.v1.RevokeUserRequest
+	60, // 56: metropolis.v1.Management.GetEvents:input_type -> metropolis.v1.GetEventsRequest
+	25, // 57: metropolis.v1.Management.CreateTicket:input_type -> metropolis.v1.CreateTicketRequest
+	27, // 58: metropolis.v1.Management.ListTickets:input_type -> metropolis.v1.ListTicketsRequest
+	29, // 59: metropolis.v1.Management.RevokeTicket:input_type -> metropolis.v1.RevokeTicketRequest
+	31, // 60: metropolis.v1.Management.IssueKubernetesCredential:input_type -> metropolis.v1.IssueKubernetesCredentialRequest
+	33, // 61: metropolis.v1.Management.GetControlPlane:input_type -> metropolis.v1.GetControlPlaneRequest
+	1,  // 62: metropolis.v1.Management.GetCluster:output_type -> metropolis.v1.GetClusterResponse
+	4,  // 63: metropolis.v1.Management.UpdateSettings:output_type -> metropolis.v1.UpdateSettingsResponse
+	7,  // 64: metropolis.v1.Management.GetSettingsHistory:output_type -> metropolis.v1.GetSettingsHistoryResponse
+	9,  // 65: metropolis.v1.Management.RestoreSettings:output_type -> metropolis.v1.RestoreSettingsResponse
+	61, // 66: metropolis.v1.Management.TakeBackup:output_type -> metropolis.v1.TakeBackupResponse
+	62, // 67: metropolis.v1.Management.GetUpkeep:output_type -> metropolis.v1.GetUpkeepResponse
+	63, // 68: metropolis.v1.Management.RepairEtcd:output_type -> metropolis.v1.RepairEtcdResponse
+	64, // 69: metropolis.v1.Management.StartUpdate:output_type -> metropolis.v1.StartUpdateResponse
+	65, // 70: metropolis.v1.Management.GetUpdate:output_type -> metropolis.v1.GetUpdateResponse
+	66, // 71: metropolis.v1.Management.SetUpdateState:output_type -> metropolis.v1.SetUpdateStateResponse
+	67, // 72: metropolis.v1.Management.StartOperation:output_type -> metropolis.v1.StartOperationResponse
+	68, // 73: metropolis.v1.Management.ListOperations:output_type -> metropolis.v1.ListOperationsResponse
+	69, // 74: metropolis.v1.Management.SetOperationState:output_type -> metropolis.v1.SetOperationStateResponse
+	11, // 75: metropolis.v1.Management.GetNodes:output_type -> metropolis.v1.GetNodesResponse
+	13, // 76: metropolis.v1.Management.WatchNodes:output_type -> metropolis.v1.WatchNodesResponse
+	15, // 77: metropolis.v1.Management.UpdateNodeRoles:output_type -> metropolis.v1.UpdateNodeRolesResponse
+	17, // 78: metropolis.v1.Management.UpdateNodeLabels:output_type -> metropolis.v1.UpdateNodeLabelsResponse
+	19, // 79: metropolis.v1.Management.UpdateNodeTaints:output_type -> metropolis.v1.UpdateNodeTaintsResponse
+	70, // 80: metropolis.v1.Management.UpdateSharedImages:output_type -> metropolis.v1.UpdateSharedImagesResponse
+	21, // 81: metropolis.v1.Management.ApproveNode:output_type -> metropolis.v1.ApproveNodeResponse
+	23, // 82: metropolis.v1.Management.DeleteNode:output_type -> metropolis.v1.DeleteNodeResponse
+	71, // 83: metropolis.v1.Management.InviteUser:output_type -> metropolis.v1.InviteUserResponse
+	72, // 84: metropolis.v1.Management.ListUsers:output_type -> metropolis.v1.ListUsersResponse
+	73, // 85: metropolis.v1.Management.RevokeUser:output_type -> metropolis.v1.RevokeUserResponse
+	74, // 86: metropolis.v1.Management.GetEvents:output_type -> metropolis.v1.GetEventsResponse
+	26, // 87: metropolis.v1.Management.CreateTicket:output_type -> metropolis.v1.CreateTicketResponse
+	28, // 88: metropolis.v1.Management.ListTickets:output_type -> metropolis.v1.ListTicketsResponse
+	30, // 89: metropolis.v1.Management.RevokeTicket:output_type -> metropolis.v1.RevokeTicketResponse
+	32, // 90: metropolis.v1.Management.IssueKubernetesCredential:output_type -> metropolis.v1.IssueKubernetesCredentialResponse
+	34, // 91: metropolis.v1.Management.GetControlPlane:output_type -> metropolis.v1.GetControlPlaneResponse
+	62, // [62:92] is the sub-list for method output_type
+	32, // [32:62] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_management_proto_init() }
@@ -2248,7 +2349,7 @@ func file_metropolis_v1_management_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_management_proto_rawDesc), len(file_metropolis_v1_management_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   35,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

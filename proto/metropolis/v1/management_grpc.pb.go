@@ -48,6 +48,7 @@ const (
 	Management_ListTickets_FullMethodName               = "/metropolis.v1.Management/ListTickets"
 	Management_RevokeTicket_FullMethodName              = "/metropolis.v1.Management/RevokeTicket"
 	Management_IssueKubernetesCredential_FullMethodName = "/metropolis.v1.Management/IssueKubernetesCredential"
+	Management_GetControlPlane_FullMethodName           = "/metropolis.v1.Management/GetControlPlane"
 )
 
 // ManagementClient is the client API for Management service.
@@ -133,6 +134,8 @@ type ManagementClient interface {
 	RevokeTicket(ctx context.Context, in *RevokeTicketRequest, opts ...grpc.CallOption) (*RevokeTicketResponse, error)
 	// IssueKubernetesCredential gives the caller a short-lived Kubernetes client certificate.
 	IssueKubernetesCredential(ctx context.Context, in *IssueKubernetesCredentialRequest, opts ...grpc.CallOption) (*IssueKubernetesCredentialResponse, error)
+	// GetControlPlane says where the curators and apiservers are, to a user who may not list the nodes.
+	GetControlPlane(ctx context.Context, in *GetControlPlaneRequest, opts ...grpc.CallOption) (*GetControlPlaneResponse, error)
 }
 
 type managementClient struct {
@@ -472,6 +475,16 @@ func (c *managementClient) IssueKubernetesCredential(ctx context.Context, in *Is
 	return out, nil
 }
 
+func (c *managementClient) GetControlPlane(ctx context.Context, in *GetControlPlaneRequest, opts ...grpc.CallOption) (*GetControlPlaneResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetControlPlaneResponse)
+	err := c.cc.Invoke(ctx, Management_GetControlPlane_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // ManagementServer is the server API for Management service.
 // All implementations must embed UnimplementedManagementServer
 // for forward compatibility.
@@ -555,6 +568,8 @@ type ManagementServer interface {
 	RevokeTicket(context.Context, *RevokeTicketRequest) (*RevokeTicketResponse, error)
 	// IssueKubernetesCredential gives the caller a short-lived Kubernetes client certificate.
 	IssueKubernetesCredential(context.Context, *IssueKubernetesCredentialRequest) (*IssueKubernetesCredentialResponse, error)
+	// GetControlPlane says where the curators and apiservers are, to a user who may not list the nodes.
+	GetControlPlane(context.Context, *GetControlPlaneRequest) (*GetControlPlaneResponse, error)
 	mustEmbedUnimplementedManagementServer()
 }
 
@@ -651,6 +666,9 @@ func (UnimplementedManagementServer) RevokeTicket(context.Context, *RevokeTicket
 }
 func (UnimplementedManagementServer) IssueKubernetesCredential(context.Context, *IssueKubernetesCredentialRequest) (*IssueKubernetesCredentialResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method IssueKubernetesCredential not implemented")
+}
+func (UnimplementedManagementServer) GetControlPlane(context.Context, *GetControlPlaneRequest) (*GetControlPlaneResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetControlPlane not implemented")
 }
 func (UnimplementedManagementServer) mustEmbedUnimplementedManagementServer() {}
 func (UnimplementedManagementServer) testEmbeddedByValue()                    {}
@@ -1156,6 +1174,24 @@ func _Management_IssueKubernetesCredential_Handler(srv interface{}, ctx context.
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Management_GetControlPlane_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetControlPlaneRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ManagementServer).GetControlPlane(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Management_GetControlPlane_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ManagementServer).GetControlPlane(ctx, req.(*GetControlPlaneRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Management_ServiceDesc is the grpc.ServiceDesc for Management service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -1258,6 +1294,10 @@ var Management_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "IssueKubernetesCredential",
 			Handler:    _Management_IssueKubernetesCredential_Handler,
+		},
+		{
+			MethodName: "GetControlPlane",
+			Handler:    _Management_GetControlPlane_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

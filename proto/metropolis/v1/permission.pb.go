@@ -34,6 +34,8 @@ const (
 	Permission_PERMISSION_NODE Permission = 2
 	// A curator.
 	Permission_PERMISSION_CURATOR Permission = 3
+	// Any user, also a developer.
+	Permission_PERMISSION_USER Permission = 7
 	// A user who may look.
 	Permission_PERMISSION_READ Permission = 4
 	// A user who may also reboot nodes and move the worker role.
@@ -49,6 +51,7 @@ var (
 		1: "PERMISSION_PUBLIC",
 		2: "PERMISSION_NODE",
 		3: "PERMISSION_CURATOR",
+		7: "PERMISSION_USER",
 		4: "PERMISSION_READ",
 		6: "PERMISSION_OPERATE",
 		5: "PERMISSION_ADMIN",
@@ -58,6 +61,7 @@ var (
 		"PERMISSION_PUBLIC":      1,
 		"PERMISSION_NODE":        2,
 		"PERMISSION_CURATOR":     3,
+		"PERMISSION_USER":        7,
 		"PERMISSION_READ":        4,
 		"PERMISSION_OPERATE":     6,
 		"PERMISSION_ADMIN":       5,
@@ -134,13 +138,14 @@ var File_metropolis_v1_permission_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_permission_proto_rawDesc = "" +
 	"\n" +
-	"\x1emetropolis/v1/permission.proto\x12\rmetropolis.v1\x1a google/protobuf/descriptor.proto*\xaf\x01\n" +
+	"\x1emetropolis/v1/permission.proto\x12\rmetropolis.v1\x1a google/protobuf/descriptor.proto*\xc4\x01\n" +
 	"\n" +
 	"Permission\x12\x1a\n" +
 	"\x16PERMISSION_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11PERMISSION_PUBLIC\x10\x01\x12\x13\n" +
 	"\x0fPERMISSION_NODE\x10\x02\x12\x16\n" +
 	"\x12PERMISSION_CURATOR\x10\x03\x12\x13\n" +
+	"\x0fPERMISSION_USER\x10\a\x12\x13\n" +
 	"\x0fPERMISSION_READ\x10\x04\x12\x16\n" +
 	"\x12PERMISSION_OPERATE\x10\x06\x12\x14\n" +
 	"\x10PERMISSION_ADMIN\x10\x05:[\n" +

@@ -23,7 +23,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// UserRole is what a user may do. Each role may do all that the one before it may.
+// UserRole is what a user may do. From the viewer on, each may do all that the one before it may.
 type UserRole int32
 
 const (
@@ -34,21 +34,26 @@ const (
 	UserRole_USER_ROLE_OPERATOR UserRole = 2
 	// Holds PERMISSION_ADMIN.
 	UserRole_USER_ROLE_ADMIN UserRole = 3
+	// Holds PERMISSION_USER, and is an operator in some of Kubernetes' namespaces. A release that does
+	// not know it would take a number above the admin's for more rights, and takes this for none.
+	UserRole_USER_ROLE_DEVELOPER UserRole = -1
 )
 
 // Enum value maps for UserRole.
 var (
 	UserRole_name = map[int32]string{
-		0: "USER_ROLE_UNSPECIFIED",
-		1: "USER_ROLE_VIEWER",
-		2: "USER_ROLE_OPERATOR",
-		3: "USER_ROLE_ADMIN",
+		0:  "USER_ROLE_UNSPECIFIED",
+		1:  "USER_ROLE_VIEWER",
+		2:  "USER_ROLE_OPERATOR",
+		3:  "USER_ROLE_ADMIN",
+		-1: "USER_ROLE_DEVELOPER",
 	}
 	UserRole_value = map[string]int32{
 		"USER_ROLE_UNSPECIFIED": 0,
 		"USER_ROLE_VIEWER":      1,
 		"USER_ROLE_OPERATOR":    2,
 		"USER_ROLE_ADMIN":       3,
+		"USER_ROLE_DEVELOPER":   -1,
 	}
 )
 
@@ -86,7 +91,9 @@ type User struct {
 	Name string   `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Role UserRole `protobuf:"varint,2,opt,name=role,proto3,enum=metropolis.v1.UserRole" json:"role,omitempty"`
 	// 32 hex digits of the key's hash.
-	KeyId         string `protobuf:"bytes,3,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
+	KeyId string `protobuf:"bytes,3,opt,name=key_id,json=keyId,proto3" json:"key_id,omitempty"`
+	// A developer's, sorted.
+	Namespaces    []string `protobuf:"bytes,4,rep,name=namespaces,proto3" json:"namespaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -142,12 +149,21 @@ func (x *User) GetKeyId() string {
 	return ""
 }
 
+func (x *User) GetNamespaces() []string {
+	if x != nil {
+		return x.Namespaces
+	}
+	return nil
+}
+
 // Invitation describes the right to become a user, once. It does not hold the secret.
 type Invitation struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	Role          UserRole               `protobuf:"varint,2,opt,name=role,proto3,enum=metropolis.v1.UserRole" json:"role,omitempty"`
-	Expires       *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expires,proto3" json:"expires,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Role    UserRole               `protobuf:"varint,2,opt,name=role,proto3,enum=metropolis.v1.UserRole" json:"role,omitempty"`
+	Expires *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=expires,proto3" json:"expires,omitempty"`
+	// A developer's, sorted.
+	Namespaces    []string `protobuf:"bytes,4,rep,name=namespaces,proto3" json:"namespaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -203,13 +219,22 @@ func (x *Invitation) GetExpires() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *Invitation) GetNamespaces() []string {
+	if x != nil {
+		return x.Namespaces
+	}
+	return nil
+}
+
 type InviteUserRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Up to 63 lower-case letters, digits and inner marks of ".-_@".
 	Name string   `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Role UserRole `protobuf:"varint,2,opt,name=role,proto3,enum=metropolis.v1.UserRole" json:"role,omitempty"`
 	// 24 hours if absent.
-	Lifetime      *durationpb.Duration `protobuf:"bytes,3,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	Lifetime *durationpb.Duration `protobuf:"bytes,3,opt,name=lifetime,proto3" json:"lifetime,omitempty"`
+	// From 1 to 32 for a developer, and none for any other role.
+	Namespaces    []string `protobuf:"bytes,4,rep,name=namespaces,proto3" json:"namespaces,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -261,6 +286,13 @@ func (x *InviteUserRequest) GetRole() UserRole {
 func (x *InviteUserRequest) GetLifetime() *durationpb.Duration {
 	if x != nil {
 		return x.Lifetime
+	}
+	return nil
+}
+
+func (x *InviteUserRequest) GetNamespaces() []string {
+	if x != nil {
+		return x.Namespaces
 	}
 	return nil
 }
@@ -783,20 +815,29 @@ var File_metropolis_v1_users_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_users_proto_rawDesc = "" +
 	"\n" +
-	"\x19metropolis/v1/users.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1emetropolis/v1/permission.proto\"^\n" +
+	"\x19metropolis/v1/users.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1bmetropolis/v1/cluster.proto\x1a\x1emetropolis/v1/permission.proto\"~\n" +
 	"\x04User\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x17.metropolis.v1.UserRoleR\x04role\x12\x15\n" +
-	"\x06key_id\x18\x03 \x01(\tR\x05keyId\"\x83\x01\n" +
+	"\x06key_id\x18\x03 \x01(\tR\x05keyId\x12\x1e\n" +
+	"\n" +
+	"namespaces\x18\x04 \x03(\tR\n" +
+	"namespaces\"\xa3\x01\n" +
 	"\n" +
 	"Invitation\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x17.metropolis.v1.UserRoleR\x04role\x124\n" +
-	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"\x97\x01\n" +
+	"\aexpires\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x12\x1e\n" +
+	"\n" +
+	"namespaces\x18\x04 \x03(\tR\n" +
+	"namespaces\"\xbd\x01\n" +
 	"\x11InviteUserRequest\x12\x18\n" +
 	"\x04name\x18\x01 \x01(\tB\x04ا\x19\x01R\x04name\x12+\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x17.metropolis.v1.UserRoleR\x04role\x12;\n" +
-	"\blifetime\x18\x03 \x01(\v2\x19.google.protobuf.DurationB\x04ا\x19\x01R\blifetime\"c\n" +
+	"\blifetime\x18\x03 \x01(\v2\x19.google.protobuf.DurationB\x04ا\x19\x01R\blifetime\x12$\n" +
+	"\n" +
+	"namespaces\x18\x04 \x03(\tB\x04ا\x19\x01R\n" +
+	"namespaces\"c\n" +
 	"\x12InviteUserResponse\x129\n" +
 	"\n" +
 	"invitation\x18\x01 \x01(\v2\x19.metropolis.v1.InvitationR\n" +
@@ -823,12 +864,13 @@ const file_metropolis_v1_users_proto_rawDesc = "" +
 	"\x0fFindUserRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"(\n" +
 	"\x10FindUserResponse\x12\x14\n" +
-	"\x05found\x18\x01 \x01(\bR\x05found*h\n" +
+	"\x05found\x18\x01 \x01(\bR\x05found*\x8a\x01\n" +
 	"\bUserRole\x12\x19\n" +
 	"\x15USER_ROLE_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10USER_ROLE_VIEWER\x10\x01\x12\x16\n" +
 	"\x12USER_ROLE_OPERATOR\x10\x02\x12\x13\n" +
-	"\x0fUSER_ROLE_ADMIN\x10\x03B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
+	"\x0fUSER_ROLE_ADMIN\x10\x03\x12 \n" +
+	"\x13USER_ROLE_DEVELOPER\x10\xff\xff\xff\xff\xff\xff\xff\xff\xff\x01B3Z1metropolis.local/proto/metropolis/v1;metropolisv1b\x06proto3"
 
 var (
 	file_metropolis_v1_users_proto_rawDescOnce sync.Once

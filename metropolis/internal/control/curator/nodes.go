@@ -64,6 +64,17 @@ func (s *server) DeleteNode(ctx context.Context, request *pb.DeleteNodeRequest) 
 	return &pb.DeleteNodeResponse{Operation: op}, err
 }
 
+func (s *server) GetControlPlane(context.Context, *pb.GetControlPlaneRequest) (*pb.GetControlPlaneResponse, error) {
+	response := &pb.GetControlPlaneResponse{ApiAddress: store.Read(s.store, s.describeSettings).GetSettings().GetApi().GetAddress()}
+	for _, member := range s.store.CurrentBackends().GetMembers() {
+		node := s.store.Node(member.GetNodeId())
+		response.Members = append(response.Members, &pb.Node{
+			Id: member.GetNodeId(), Name: member.GetName(), Roles: node.GetRoles(), Seat: node.GetSeat(), Status: &pb.NodeStatus{ExternalAddress: member.GetAddress()},
+		})
+	}
+	return response, nil
+}
+
 func (s *server) GetCluster(ctx context.Context, _ *pb.GetClusterRequest) (*pb.GetClusterResponse, error) {
 	ctx, cancel := context.WithTimeout(ctx, store.EtcdTimeout)
 	defer cancel()

@@ -33,11 +33,9 @@ func (s *server) InviteUser(ctx context.Context, request *pb.InviteUserRequest) 
 	if request.GetLifetime() != nil {
 		lifetime = request.GetLifetime().AsDuration()
 	}
-	switch err := access.CheckName(name); {
+	switch err := cmp.Or(access.CheckName(name), access.CheckRole(role, request.GetNamespaces())); {
 	case err != nil:
 		return nil, status.Error(codes.InvalidArgument, err.Error())
-	case role < pb.UserRole_USER_ROLE_VIEWER || role > pb.UserRole_USER_ROLE_ADMIN:
-		return nil, status.Error(codes.InvalidArgument, "a user's role must be admin, operator or viewer")
 	case lifetime <= 0:
 		return nil, status.Errorf(codes.InvalidArgument, "an invitation's lifetime must be positive, not %v", lifetime)
 	}
@@ -45,6 +43,7 @@ func (s *server) InviteUser(ctx context.Context, request *pb.InviteUserRequest) 
 	secret := []byte(rand.Text())
 	secretHash := sha256.Sum256(secret)
 	invitation := &pb.Invitation{Name: name, Role: role, Expires: timestamppb.New(time.Now().Add(lifetime))}
+	invitation.Namespaces = slices.Compact(slices.Sorted(slices.Values(request.GetNamespaces())))
 	content := s.ticketText(secret)
 	content.ClusterName = s.callersSettings(ctx).GetName()
 	text, err := ticket.FormatInvitation(content)
@@ -54,6 +53,11 @@ func (s *server) InviteUser(ctx context.Context, request *pb.InviteUserRequest) 
 	return &pb.InviteUserResponse{Invitation: invitation, Text: text}, s.store.Edit(ctx, func(r *store.Records, b *store.Batch) error {
 		if err := checkNameFree(r, name); err != nil {
 			return err
+		}
+		if role == pb.UserRole_USER_ROLE_DEVELOPER {
+			if err := checkMembersKnow(r, "developers"); err != nil {
+				return err
+			}
 		}
 		for other, old := range r.Invitations {
 			if other != name && hasExpired(old.GetInvitation()) && b.Len() < maxSwept {
@@ -98,7 +102,7 @@ func (s *server) AcceptInvitation(ctx context.Context, request *pb.AcceptInvitat
 		if user != nil {
 			return status.Errorf(codes.AlreadyExists, "this key is %s's: accept the invitation with a new one", user.GetName())
 		}
-		user = &storedv1.User{Name: invitation.GetName(), Role: invitation.GetRole(), InvitationHash: secretHash[:]}
+		user = &storedv1.User{Name: invitation.GetName(), Role: invitation.GetRole(), Namespaces: invitation.GetNamespaces(), InvitationHash: secretHash[:]}
 		b.DeleteInvitation(user.GetName())
 		b.PutUser(id, user)
 		return checkNameFree(r, user.GetName())

@@ -21,9 +21,10 @@ import (
 )
 
 const (
-	viewer   = pb.UserRole_USER_ROLE_VIEWER
-	operator = pb.UserRole_USER_ROLE_OPERATOR
-	admin    = pb.UserRole_USER_ROLE_ADMIN
+	viewer    = pb.UserRole_USER_ROLE_VIEWER
+	operator  = pb.UserRole_USER_ROLE_OPERATOR
+	admin     = pb.UserRole_USER_ROLE_ADMIN
+	developer = pb.UserRole_USER_ROLE_DEVELOPER
 )
 
 func (c *cluster) invite(by *identity.Credentials, request *pb.InviteUserRequest) client.Invitation {
@@ -56,7 +57,7 @@ func (c *cluster) look(who *identity.Credentials) error {
 
 func TestWhatEachRoleMayCall(t *testing.T) {
 	c := newCluster(t)
-	reads := []string{"GetCluster", "GetEvents", "GetNodes", "GetSettingsHistory", "GetUpdate", "GetUpkeep", "IssueKubernetesCredential", "ListOperations", "WatchNodes"}
+	reads := []string{"GetCluster", "GetControlPlane", "GetEvents", "GetNodes", "GetSettingsHistory", "GetUpdate", "GetUpkeep", "IssueKubernetesCredential", "ListOperations", "WatchNodes"}
 	olga := c.addUser("olga", operator)
 	for who, want := range map[*identity.Credentials][]string{c.addUser("vic", viewer): reads, olga: append(slices.Clone(reads), "SetOperationState", "StartOperation", "UpdateNodeRoles")} {
 		var got []string
@@ -79,6 +80,25 @@ func TestWhatEachRoleMayCall(t *testing.T) {
 		refused(t, change(words), codes.PermissionDenied, "olga has the role operator, and this needs the role admin")
 	}
 	n.wantRoles("kw")
+}
+
+func TestADeveloperKeepsTheirNamespaces(t *testing.T) {
+	c := newCluster(t)
+	request := &pb.InviteUserRequest{Name: "dana", Role: developer, Namespaces: []string{"till", "shop", "till"}}
+	check(t, c.first.report(&pb.NodeStatus{}))
+	refused(t, errorOf(c.manage().InviteUser(c.ctx, request)), codes.FailedPrecondition, "from before developers")
+	check(t, c.first.report(&pb.NodeStatus{KnowsOperations: true}))
+	dana, err := c.accept(c.invite(c.owner, request), newMachine())
+	check(t, err)
+	refused(t, c.look(dana), codes.PermissionDenied, "dana has the role developer")
+	users := must(c.manage().ListUsers(c.ctx, &pb.ListUsersRequest{})).GetUsers()
+	if got := users[0].GetNamespaces(); !slices.Equal(got, []string{"shop", "till"}) {
+		t.Errorf("the namespaces are %q", got)
+	}
+	members := must(pb.NewManagementClient(c.as(dana)).GetControlPlane(c.ctx, &pb.GetControlPlaneRequest{})).GetMembers()
+	if len(members) != 1 || members[0].GetSeat() == nil || members[0].GetPublicKey() != nil {
+		t.Errorf("the control plane is %v", members)
+	}
 }
 
 func TestAnInvitationWorksForOneKey(t *testing.T) {

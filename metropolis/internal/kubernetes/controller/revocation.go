@@ -29,7 +29,8 @@ func (r Revoker) CloseRefused(ctx context.Context) error {
 	return connections.CloseRefused(ctx, connections.Socket, func(groups []string) bool {
 		// The components beside this apiserver stop with it, and must first release their leases.
 		local := slices.Contains(groups, identity.ControllerGroupPrefix+r.nodeID)
-		return r.users.Get().CheckKubernetes(groups) != nil || !local && r.roster.latest.Get().authorize(groups).Denied
+		_, refusal := r.users.Get().InKubernetes(groups)
+		return refusal != nil || !local && r.roster.latest.Get().authorize(groups).Denied
 	})
 }
 

@@ -32,17 +32,23 @@ func userObjects() []runtime.ApplyConfiguration {
 
 // checkUser says why a request is denied for the sake of the user who made it, if a user did.
 func (a *authorizer) checkUser(ctx context.Context, review authorizationv1.SubjectAccessReviewSpec) error {
-	if err := a.users.Get().CheckKubernetes(review.Groups); err != nil || !slices.Contains(review.Groups, identity.OperatorsGroup) {
+	user, err := a.users.Get().InKubernetes(review.Groups)
+	if err != nil || !slices.Contains(review.Groups, identity.OperatorsGroup) {
 		return err
+	}
+	if user.GetRole() == pb.UserRole_USER_ROLE_DEVELOPER {
+		if err := confine.Within(user.GetNamespaces(), review.ResourceAttributes); err != nil {
+			return err
+		}
 	}
 	return a.confiner.Authorize(ctx, review.ResourceAttributes)
 }
 
-// confineOperators runs the confiner only while there is an operator, since it caches every pod.
+// confineOperators runs the confiner only while there is an operator or a developer, since it caches every pod.
 func (a *authorizer) confineOperators(agent *agent) supervisor.Service {
 	anyOperator := func(users access.Users) (struct{}, bool) {
 		for _, user := range users {
-			if user.GetRole() == pb.UserRole_USER_ROLE_OPERATOR {
+			if group, _ := identity.UserGroups(user); group == identity.OperatorsGroup {
 				return struct{}{}, true
 			}
 		}

@@ -24,20 +24,43 @@ func TestRolesHoldPermissions(t *testing.T) {
 		"v": {Name: "v", Role: pb.UserRole_USER_ROLE_VIEWER},
 		"o": {Name: "o", Role: pb.UserRole_USER_ROLE_OPERATOR},
 		"a": {Name: "a", Role: pb.UserRole_USER_ROLE_ADMIN},
+		"d": {Name: "d", Role: pb.UserRole_USER_ROLE_DEVELOPER},
 		"n": {Name: "n"},
 		"r": {Name: "renamed", Role: pb.UserRole_USER_ROLE_ADMIN},
 	}
 	for need, want := range map[pb.Permission]string{
-		pb.Permission_PERMISSION_READ: "voa", pb.Permission_PERMISSION_OPERATE: "oa", pb.Permission_PERMISSION_ADMIN: "a", 99: "a",
+		pb.Permission_PERMISSION_USER: "voad", pb.Permission_PERMISSION_READ: "voa", pb.Permission_PERMISSION_OPERATE: "oa", pb.Permission_PERMISSION_ADMIN: "a", 99: "a",
 	} {
 		got := ""
-		for _, name := range []string{"v", "o", "a", "n", "r", "unknown"} {
+		for _, name := range []string{"v", "o", "a", "d", "n", "r", "unknown"} {
 			if users.Check(identity.Caller{Kind: identity.User, ID: name, Name: name}, need) == nil {
 				got += name
 			}
 		}
 		if got != want {
 			t.Errorf("%v is held by %q, want %q", need, got, want)
+		}
+	}
+}
+
+func TestOnlyADeveloperHasNamespaces(t *testing.T) {
+	const developer = pb.UserRole_USER_ROLE_DEVELOPER
+	for _, c := range []struct {
+		role             pb.UserRole
+		namespaces, want string
+	}{
+		{developer, "shop a-1", "<nil>"},
+		{pb.UserRole_USER_ROLE_ADMIN, "", "<nil>"},
+		{pb.UserRole_USER_ROLE_OPERATOR, "shop", "counts in every namespace"},
+		{developer, "", "at least one"},
+		{developer, "shop Till", `"Till" cannot be a namespace`},
+		{developer, "*", `"*" cannot be a namespace`},
+		{developer, strings.Repeat("a ", maxNamespaces+1), "can have 32"},
+		{0, "", "must be"},
+		{4, "", "must be"},
+	} {
+		if err := CheckRole(c.role, strings.Fields(c.namespaces)); !strings.Contains(fmt.Sprint(err), c.want) {
+			t.Errorf("%v in %q: got %v, want %s", c.role, c.namespaces, err, c.want)
 		}
 	}
 }

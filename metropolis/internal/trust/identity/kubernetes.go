@@ -6,7 +6,7 @@ import pb "metropolis.local/proto/metropolis/v1"
 const (
 	// AdminsGroup holds the cluster's administrators. Unlike system:masters, it can be refused.
 	AdminsGroup = "metropolis:admins"
-	// OperatorsGroup holds the users whose role is operator.
+	// OperatorsGroup holds the users whose role is operator or developer.
 	OperatorsGroup = "metropolis:operators"
 	// ViewersGroup holds the users whose role is viewer.
 	ViewersGroup = "metropolis:viewers"
@@ -37,9 +37,10 @@ const (
 // is theirs alone.
 func UserGroups(user *pb.User) (role, own string) {
 	return map[pb.UserRole]string{
-		pb.UserRole_USER_ROLE_VIEWER:   ViewersGroup,
-		pb.UserRole_USER_ROLE_OPERATOR: OperatorsGroup,
-		pb.UserRole_USER_ROLE_ADMIN:    AdminsGroup,
+		pb.UserRole_USER_ROLE_VIEWER:    ViewersGroup,
+		pb.UserRole_USER_ROLE_DEVELOPER: OperatorsGroup,
+		pb.UserRole_USER_ROLE_OPERATOR:  OperatorsGroup,
+		pb.UserRole_USER_ROLE_ADMIN:     AdminsGroup,
 	}[user.GetRole()], UserGroupPrefix + user.GetKeyId() + ":" + user.GetName()
 }
 

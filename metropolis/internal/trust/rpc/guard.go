@@ -98,7 +98,7 @@ func canHold(kind identity.Kind, permission pb.Permission) bool {
 		return kind == identity.Node || kind == identity.Curator
 	case pb.Permission_PERMISSION_CURATOR:
 		return kind == identity.Curator
-	case pb.Permission_PERMISSION_READ, pb.Permission_PERMISSION_OPERATE, pb.Permission_PERMISSION_ADMIN:
+	case pb.Permission_PERMISSION_USER, pb.Permission_PERMISSION_READ, pb.Permission_PERMISSION_OPERATE, pb.Permission_PERMISSION_ADMIN:
 		return kind == identity.User
 	default:
 		return false

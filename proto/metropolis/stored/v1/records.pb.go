@@ -285,7 +285,8 @@ type User struct {
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Role  v1.UserRole            `protobuf:"varint,2,opt,name=role,proto3,enum=metropolis.v1.UserRole" json:"role,omitempty"`
 	// SHA-256 of the secret of the invitation that this key accepted, if there was one.
-	InvitationHash []byte `protobuf:"bytes,3,opt,name=invitation_hash,json=invitationHash,proto3" json:"invitation_hash,omitempty"`
+	InvitationHash []byte   `protobuf:"bytes,3,opt,name=invitation_hash,json=invitationHash,proto3" json:"invitation_hash,omitempty"`
+	Namespaces     []string `protobuf:"bytes,4,rep,name=namespaces,proto3" json:"namespaces,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -337,6 +338,13 @@ func (x *User) GetRole() v1.UserRole {
 func (x *User) GetInvitationHash() []byte {
 	if x != nil {
 		return x.InvitationHash
+	}
+	return nil
+}
+
+func (x *User) GetNamespaces() []string {
+	if x != nil {
+		return x.Namespaces
 	}
 	return nil
 }
@@ -672,11 +680,14 @@ const file_metropolis_stored_v1_records_proto_rawDesc = "" +
 	"\x06Ticket\x12-\n" +
 	"\x06ticket\x18\x01 \x01(\v2\x15.metropolis.v1.TicketR\x06ticket\x12\x1f\n" +
 	"\vsecret_hash\x18\x02 \x01(\fR\n" +
-	"secretHash\"p\n" +
+	"secretHash\"\x90\x01\n" +
 	"\x04User\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
 	"\x04role\x18\x02 \x01(\x0e2\x17.metropolis.v1.UserRoleR\x04role\x12'\n" +
-	"\x0finvitation_hash\x18\x03 \x01(\fR\x0einvitationHash\"\x1f\n" +
+	"\x0finvitation_hash\x18\x03 \x01(\fR\x0einvitationHash\x12\x1e\n" +
+	"\n" +
+	"namespaces\x18\x04 \x03(\tR\n" +
+	"namespaces\"\x1f\n" +
 	"\tTombstone\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"?\n" +
 	"\tAuthority\x12 \n" +

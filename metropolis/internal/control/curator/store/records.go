@@ -196,7 +196,7 @@ func (r *Records) AdmittedUsers() access.Users {
 
 // DescribeUser returns a user as the API shows them.
 func DescribeUser(id string, user *storedv1.User) *pb.User {
-	return &pb.User{Name: user.GetName(), Role: user.GetRole(), KeyId: id}
+	return &pb.User{Name: user.GetName(), Role: user.GetRole(), Namespaces: user.GetNamespaces(), KeyId: id}
 }
 
 // EnrolledIDs returns the enrolled nodes, sorted.
