@@ -47,7 +47,7 @@ up: deps build ## Start a local cluster with a demo pod; ARGS= goes to metroctl 
 
 test: test-unit test-cluster ## Run the unit tests, and those of whole clusters
 
-test-unit: deps ## Run the unit tests; RACE=light adds the race detector where that is cheap
+test-unit: deps out/tools/rsyslog ## Run the unit tests; RACE=light adds the race detector where that is cheap
 	build/unit-tests
 
 test-cluster: deps build cluster-tools ## Run the tests that start whole clusters; ARGS= goes to go test
@@ -160,6 +160,9 @@ conformance-tools: out/programs/pause
 
 out/tools/promtool: build/prometheus-tools
 	build/prometheus-tools
+
+out/tools/rsyslog:
+	build/unpack-debian $@.new rsyslog rsyslog-gnutls libestr0 libfastjson4 && mv $@.new $@
 
 # The tools have modules of their own, to keep their dependencies out of the product's.
 out/tools/buf: build/tools/buf/go.mod

@@ -34,6 +34,9 @@ const (
 	maxGapsShown = 20
 )
 
+// supportLogLines bounds what each node adds to the archive, which is made in memory.
+const supportLogLines = 50_000
+
 func newSupportCommand(env *environment) *cobra.Command {
 	return &cobra.Command{
 		Use: "support FILE [NODE...]", Short: "Collect the cluster's health, state and logs in one archive, without secrets", Args: arguments(1, unlimited),
@@ -175,7 +178,7 @@ func (s *session) collectNode(ctx context.Context, bundle *support.Bundle, n *he
 		}
 		parameters, err := node.GetConfig(ctx, &pb.GetConfigRequest{})
 		add("parameters.yaml", []byte(parameters.GetConfig()), err)
-		data, err := gather(ctx, node.GetLogs, &pb.GetLogsRequest{}, func(r *pb.GetLogsResponse) string { return formatLogEntry(r.GetEntry()) + "\n" })
+		data, err := gather(ctx, node.GetLogs, &pb.GetLogsRequest{Tail: new(uint32(supportLogLines))}, func(r *pb.GetLogsResponse) string { return formatLogEntry(r.GetEntry()) + "\n" })
 		add("log.txt", data, err)
 		data, err = gather(ctx, node.GetLogs, &pb.GetLogsRequest{Previous: true}, func(r *pb.GetLogsResponse) string { return r.GetEntry().GetMessage() + "\n" })
 		add("previous.txt", data, err)

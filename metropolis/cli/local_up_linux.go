@@ -101,6 +101,10 @@ func (u *localUp) open(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	if u.settings.GetLogs() != nil {
+		u.notef("Leaving out logs, since a rehearsal's do not belong with production's. `metroctl cluster config set` adds them.")
+		u.settings.Logs = nil
+	}
 	name := cmp.Or(u.name, u.contextName)
 	if u.settings.GetName() == config.Default().GetName() {
 		u.settings.Name = cmp.Or(name, defaultLocalName)

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"math"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -17,12 +19,17 @@ func newLogsCommand(env *environment) *cobra.Command {
 	request := &pb.GetLogsRequest{}
 	var tail int64
 	var severity string
+	var since time.Duration
 	cmd := &cobra.Command{
 		Use:               "logs NODE [PATH]",
 		Short:             "Print a node's logs, or those at and beneath a path in `metroctl debug tree`",
+		Long:              "PATH may be any last part that only one path has, such as kubelet or audit. The logs reach back past reboots.",
 		Args:              arguments(1, 2),
 		ValidArgsFunction: byPosition(env.completeNodes, nil),
-		PreRunE: func(_ *cobra.Command, args []string) (err error) {
+		PreRunE: func(cmd *cobra.Command, args []string) (err error) {
+			if cmd.Flags().Changed("since") {
+				request.Since = durationpb.New(since)
+			}
 			if tail >= 0 {
 				request.Tail = new(uint32(min(tail, math.MaxUint32)))
 			}
@@ -45,6 +52,7 @@ func newLogsCommand(env *environment) *cobra.Command {
 	}
 	cmd.Flags().BoolVarP(&request.Follow, "follow", "f", false, "go on printing new entries")
 	cmd.Flags().BoolVar(&request.Previous, "previous", false, "print the last output of the node process that crashed")
+	cmd.Flags().DurationVar(&since, "since", 0, "print no entry that is older than this, such as 10m or 48h")
 	cmd.Flags().Int64Var(&tail, "tail", -1, "how many past entries to print, or -1 for all")
 	cmd.Flags().StringVar(&severity, "severity", "debug", "the least severity to print: debug, info, warning or error")
 	completeFlag(cmd, "severity", completeWords("debug", "info", "warning", "error"))

@@ -24,7 +24,7 @@ func (n *node) applicantMgmt(ctx context.Context, id string) error {
 	server := &mgmt.Server{
 		Credentials:    n.enrolment.Applicant.Get().Credentials,
 		Tree:           n.tree,
-		Logs:           n.logs,
+		Logs:           n.journal,
 		Machine:        n.machine,
 		ParametersFile: storage.ParametersFile,
 

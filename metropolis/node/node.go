@@ -2,6 +2,7 @@
 //
 //	init             PID 1: mounts, reaps, restarts the node process
 //	└─ node          a path in this tree is also a log path
+//	   ├─ journal       keeps the log on disk
 //	   ├─ console       the log and a summary, on serial and screen
 //	   ├─ machine       links, DHCP, the clock and the power button
 //	   ├─ power         stops the roles before a reboot, power-off or reset
@@ -13,6 +14,7 @@
 //	   ├─ mgmt          status, logs and debugging; needs no quorum
 //	   ├─ gauge         times a member's etcd and its disk, for cluster health
 //	   ├─ metrics       for Prometheus; needs no quorum either
+//	   ├─ shipping      sends the log to collectors
 //	   ├─ status        heartbeats and status reports
 //	   ├─ operation     takes the node down when its turn in an operation comes
 //	   ├─ peers         the cluster's nodes, saved for the next start
@@ -43,6 +45,7 @@ import (
 	"metropolis.local/metropolis/internal/system/pid1"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/node/internal/enrol"
+	"metropolis.local/metropolis/node/internal/journal"
 	"metropolis.local/metropolis/node/internal/mgmt"
 	"metropolis.local/metropolis/node/internal/rebuild"
 	"metropolis.local/metropolis/node/internal/roleserver"
@@ -69,7 +72,7 @@ func runNode() int {
 	if err != nil {
 		return pid1.FailBoot(fmt.Errorf("read the node's parameters: %w", err))
 	}
-	n := &node{logs: logs, tree: supervisor.New(logs), machine: &machine.Machine{Parameters: parameters}}
+	n := &node{logs: logs, journal: journal.New(logs, journal.Dir), tree: supervisor.New(logs), machine: &machine.Machine{Parameters: parameters}}
 	n.enrolment = &enrol.Enrolment{Parameters: parameters, Address: &n.machine.Address, Name: &n.machine.Name}
 	n.etcdMonitor.Endpoint = consensus.Endpoint
 	if err := n.run(n.afterHalting(told)); err != nil {
@@ -80,6 +83,7 @@ func runNode() int {
 
 type node struct {
 	logs        *logtree.Tree
+	journal     *journal.Journal
 	tree        *supervisor.Tree
 	machine     *machine.Machine
 	enrolment   *enrol.Enrolment
@@ -101,6 +105,7 @@ type node struct {
 }
 
 func (n *node) boot(ctx context.Context) error {
+	supervisor.Start(ctx, "journal", n.journal.Run)
 	supervisor.Start(ctx, "console", n.console)
 	supervisor.Start(ctx, "machine", machine.Persist(n.machine.Run))
 	supervisor.Start(ctx, "power", n.power)
@@ -137,6 +142,7 @@ func (n *node) boot(ctx context.Context) error {
 	management := supervisor.Start(ctx, "mgmt", n.mgmt)
 	supervisor.Start(ctx, "gauge", supervisor.While(&n.uplink.Assignment, memberID, func(ctx context.Context, _ uint64) error { return n.etcdMonitor.Run(ctx) }))
 	metrics := supervisor.Start(ctx, "metrics", n.metrics)
+	supervisor.Start(ctx, "shipping", n.shipping)
 	supervisor.Start(ctx, "status", n.reporter.Run)
 	supervisor.Start(ctx, "operation", supervisor.While(&n.uplink.Assignment, n.orderedDown, n.obey))
 	if err := supervisor.Start(ctx, "peers", n.uplink.UntilDeleted(n.peers.Run)).Ready(ctx); err != nil {
@@ -173,7 +179,7 @@ func (n *node) mgmt(ctx context.Context) error {
 	server := &mgmt.Server{
 		Credentials: n.credentials,
 		Tree:        n.tree,
-		Logs:        n.logs,
+		Logs:        n.journal,
 		Curator:     n.uplink.Curator,
 		Machine:     n.machine,
 		Authorize:   n.uplink.Authorize,

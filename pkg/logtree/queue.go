@@ -6,21 +6,14 @@ const (
 	recordBytes   = 80        // what a record costs beside its message
 )
 
-// A record is an entry and its place in the order of all writes, which its
-// time cannot give because clocks step.
-type record struct {
-	Entry
-	serial uint64
-}
-
 // A queue holds the newest records that fit in a budget of memory.
 type queue struct {
-	records []record
+	records []Entry
 	bytes   int
 }
 
 // push adds r and returns how many old records made way for it.
-func (q *queue) push(r record, budget int) (dropped int) {
+func (q *queue) push(r Entry, budget int) (dropped int) {
 	q.records = append(q.records, r)
 	q.bytes += recordBytes + len(r.Message)
 	for ; q.bytes > budget; dropped++ {
@@ -29,9 +22,9 @@ func (q *queue) push(r record, budget int) (dropped int) {
 	return dropped
 }
 
-func (q *queue) pop() record {
+func (q *queue) pop() Entry {
 	r := q.records[0]
-	q.records[0] = record{} // frees the message now; append frees the slot later
+	q.records[0] = Entry{} // frees the message now; append frees the slot later
 	q.records = q.records[1:]
 	q.bytes -= recordBytes + len(r.Message)
 	return r

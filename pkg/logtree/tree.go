@@ -23,6 +23,8 @@ import (
 
 // Entry is one log line.
 type Entry struct {
+	// Serial counts the writes from 1, since clocks step. It is 0 in a warning of missed lines.
+	Serial  uint64
 	Time    time.Time
 	Path    string
 	Level   zapcore.Level
@@ -33,8 +35,17 @@ type Entry struct {
 type Query struct {
 	Path     string        // this path and all beneath it
 	MinLevel zapcore.Level // the zero value is Info
+	Text     string        // is in the message, in any letter case
+	Since    time.Time     // no past entry is from before this
 	Tail     int           // how many past entries: all if negative, none if zero
 	Follow   bool          // go on with new entries
+}
+
+// Selects reports whether a past entry is one for q, if Tail reaches it.
+func (q Query) Selects(e Entry) bool { return q.matches(e) && !e.Time.Before(q.Since) }
+
+func (q Query) matches(e Entry) bool {
+	return e.Level >= q.MinLevel && q.covers(e.Path) && (q.Text == "" || strings.Contains(strings.ToLower(e.Message), strings.ToLower(q.Text)))
 }
 
 func (q Query) covers(path string) bool {
@@ -81,16 +92,16 @@ func (t *Tree) write(e Entry) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.written++
-	r := record{Entry: e, serial: t.written}
+	e.Serial = t.written
 	if t.backlogs[e.Path] == nil {
 		t.backlogs[e.Path] = &queue{}
 	}
-	t.backlogs[e.Path].push(r, backlogBytes)
+	t.backlogs[e.Path].push(e, backlogBytes)
 	for f := range t.followers {
-		if e.Level < f.query.MinLevel || !f.query.covers(e.Path) {
+		if !f.query.matches(e) {
 			continue
 		}
-		f.missed += f.unread.push(r, followerBytes)
+		f.missed += f.unread.push(e, followerBytes)
 		select {
 		case f.wake <- struct{}{}:
 		default:
@@ -104,24 +115,47 @@ func (t *Tree) write(e Entry) {
 // The sequence ends with ctx.
 func (t *Tree) Read(ctx context.Context, q Query) iter.Seq[Entry] {
 	return func(yield func(Entry) bool) {
-		f := &follower{query: q, wake: make(chan struct{}, 1)}
-		past := t.subscribe(f)
-		defer t.unsubscribe(f)
-
-		slices.SortFunc(past, func(a, b record) int { return cmp.Compare(a.serial, b.serial) })
-		if q.Tail >= 0 {
-			past = past[max(0, len(past)-q.Tail):]
-		}
-		for _, r := range past {
-			if ctx.Err() != nil || !yield(r.Entry) {
+		s := t.Subscribe(q)
+		defer s.Close()
+		for _, e := range s.Past {
+			if ctx.Err() != nil || !yield(e) {
 				return
 			}
 		}
-		for q.Follow && ctx.Err() == nil {
-			e, ok := t.next(f)
+		s.Later(ctx)(yield)
+	}
+}
+
+// A Subscription is a Read in two parts, for a caller that has more of the past.
+type Subscription struct {
+	Past []Entry
+	// Written is the serial after which Later begins.
+	Written uint64
+
+	tree     *Tree
+	follower *follower
+}
+
+// Subscribe holds the new entries for a query that follows, from now until Close.
+func (t *Tree) Subscribe(q Query) *Subscription {
+	s := &Subscription{tree: t, follower: &follower{query: q, wake: make(chan struct{}, 1)}}
+	s.Past, s.Written = t.subscribe(s.follower)
+	s.Past = slices.DeleteFunc(s.Past, func(e Entry) bool { return !q.Selects(e) })
+	slices.SortFunc(s.Past, func(a, b Entry) int { return cmp.Compare(a.Serial, b.Serial) })
+	if q.Tail >= 0 {
+		s.Past = s.Past[max(0, len(s.Past)-q.Tail):]
+	}
+	return s
+}
+
+// Later yields the new entries until ctx ends, or none if the query does not follow.
+func (s *Subscription) Later(ctx context.Context) iter.Seq[Entry] {
+	return func(yield func(Entry) bool) {
+		for s.follower.query.Follow && ctx.Err() == nil {
+			e, ok := s.tree.next(s.follower)
 			if !ok {
 				select {
-				case <-f.wake:
+				case <-s.follower.wake:
 				case <-ctx.Done():
 				}
 			} else if !yield(e) {
@@ -131,32 +165,28 @@ func (t *Tree) Read(ctx context.Context, q Query) iter.Seq[Entry] {
 	}
 }
 
-// subscribe returns the past records that f's query selects, unsorted, and
+// Close frees what is held for s.
+func (s *Subscription) Close() {
+	s.tree.mu.Lock()
+	defer s.tree.mu.Unlock()
+	delete(s.tree.followers, s.follower)
+}
+
+// subscribe returns the past entries at the path of f's query, unsorted, and
 // queues the later ones for f if it follows.
-func (t *Tree) subscribe(f *follower) []record {
+func (t *Tree) subscribe(f *follower) (past []Entry, written uint64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if f.query.Follow {
 		t.followers[f] = struct{}{}
 	}
-	var past []record
 	for path, backlog := range t.backlogs {
 		if !f.query.covers(path) {
 			continue
 		}
-		for _, r := range backlog.records {
-			if r.Level >= f.query.MinLevel {
-				past = append(past, r)
-			}
-		}
+		past = append(past, backlog.records...)
 	}
-	return past
-}
-
-func (t *Tree) unsubscribe(f *follower) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	delete(t.followers, f)
+	return past, t.written
 }
 
 func (t *Tree) next(f *follower) (Entry, bool) {
@@ -166,7 +196,7 @@ func (t *Tree) next(f *follower) (Entry, bool) {
 		return Entry{}, false
 	}
 	if f.missed == 0 {
-		return f.unread.pop().Entry, true
+		return f.unread.pop(), true
 	}
 	gap := Entry{
 		Time:    f.unread.records[0].Time,

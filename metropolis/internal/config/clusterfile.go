@@ -34,6 +34,11 @@ var clusterFile = []setting{
 		{key: "keep", format: count{"snapshots", maxSnapshots}, initial: "24",
 			meaning: fmt.Sprintf("How many each member keeps, if it has room, up to %d. With `0` it takes none, and erases those it has.", maxSnapshots)},
 	}},
+	{key: "logs", within: []setting{
+		{key: "syslog", meaning: "Where each node [ships its log](../monitoring.md#shipping-logs) by syslog, such as `tls://logs.example.com:6514`."},
+		{key: "otlp", meaning: "Where it does so by OTLP over HTTP, such as `https://logs.example.com:4318`."},
+		{key: "ca", format: certificates{}, meaning: "The text of PEM certificates to trust for these, beside the public ones."},
+	}},
 	{key: "updates", within: []setting{
 		{key: "keys", meaning: fmt.Sprintf("Up to %d public keys that may [sign updates](../update.md#keys), beside that of the cluster's first image.", maxUpdateKeys)},
 	}},

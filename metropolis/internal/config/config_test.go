@@ -114,6 +114,10 @@ func TestAliasOfAValue(t *testing.T) {
 
 func TestMistakes(t *testing.T) {
 	for _, c := range []struct{ file, want string }{
+		{"logs:\n  syslog: udp://a.test:514", `2: logs.syslog: "udp://a.test:514" is not an address such as tls://`},
+		{"logs:\n  syslog: tls://a.test", `2: logs.syslog: "tls://a.test" is not an address such as tls://`},
+		{"logs:\n  otlp: https://u:secret@a.test", "2: logs.otlp: it must not hold a login"},
+		{"logs:\n  ca: ca.pem", "2: logs.ca: it holds no certificate"},
 		{"netwrok:\n  domain: a", `1: unknown key "netwrok"; did you mean "network"?`},
 		{"# c\r\n\r\nnetwork:\r\n  podCidr: x", `4: unknown key "network.podCidr"; did you mean "podCIDR"?`},
 		{"api:\n  name: [a]", `2: unknown key "api.name"; did you mean "names"?`},

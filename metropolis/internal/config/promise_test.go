@@ -3,6 +3,7 @@ package config
 import (
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -24,7 +25,8 @@ func promised(t *testing.T, name string) []byte {
 
 func TestTheClusterFileMeansWhatWasPromised(t *testing.T) {
 	for file, meaning := range map[string]string{
-		string(promised(t, "cluster.yaml")): "cluster.json", string(promised(t, "dns.yaml")): "dns.json", "name: metropolis": "defaults.json",
+		string(promised(t, "cluster.yaml")): "cluster.json", string(promised(t, "dns.yaml")): "dns.json",
+		string(promised(t, "logs.yaml")): "logs.json", "name: metropolis": "defaults.json",
 	} {
 		want := &pb.ClusterSettings{}
 		if err := protojson.Unmarshal(promised(t, meaning), want); err != nil {
@@ -36,7 +38,7 @@ func TestTheClusterFileMeansWhatWasPromised(t *testing.T) {
 
 func TestEveryKeyIsPromised(t *testing.T) {
 	var file any
-	err := yaml.Unmarshal(append(promised(t, "cluster.yaml"), promised(t, "dns.yaml")...), &file)
+	err := yaml.Unmarshal(slices.Concat(promised(t, "cluster.yaml"), promised(t, "dns.yaml"), promised(t, "logs.yaml")), &file)
 	rows := regexp.MustCompile("(?m)^\\| `([^`]+)` \\|").FindAllStringSubmatch(Reference(), -1)
 	if err != nil || len(rows) == 0 {
 		t.Fatalf("the reference has %d keys: %v", len(rows), err)

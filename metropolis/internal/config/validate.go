@@ -59,6 +59,7 @@ func Validate(s *pb.ClusterSettings) error {
 		at("certificates.lifetime", checkBetween(s.GetCertificates().GetLifetime().AsDuration(), minLifetime, maxLifetime, formatDuration)),
 		CheckQuota(s.GetEtcd().GetQuotaBytes()),
 		checkSnapshots(s.GetSnapshots()),
+		checkLogs(s.GetLogs()),
 		at("updates.keys", checkUpdateKeys(s.GetUpdates().GetKeys())),
 		checkWorkloads(s, pods, services),
 	)

@@ -95,8 +95,6 @@ func checkRegistries(registries []*pb.ClusterSettings_Registry) error {
 			return at(key, errors.New("it needs a host, such as registry.example.com:5000"))
 		case seen[r.GetHost()]:
 			return at(key+".host", fmt.Errorf("%s is listed twice", r.GetHost()))
-		case r.GetCa() != "" && !x509.NewCertPool().AppendCertsFromPEM([]byte(r.GetCa())):
-			return at(key+".ca", errors.New("it holds no certificate; give the text of a PEM file, not its name"))
 		}
 		seen[r.GetHost()] = true
 		badHost := checkHost(r.GetHost())
@@ -106,10 +104,17 @@ func checkRegistries(registries []*pb.ClusterSettings_Registry) error {
 				return at(key, errors.New(`"*" takes only mirrors; give a login or a CA in an entry for the mirror's own host`))
 			}
 		}
-		err := cmp.Or(at(key+".host", badHost), checkEach(key+".mirrors", r.GetMirrors(), checkURL), checkLogin(key, r.GetLogin()))
+		err := cmp.Or(at(key+".host", badHost), at(key+".ca", checkCA(r.GetCa())), checkEach(key+".mirrors", r.GetMirrors(), checkURL), checkLogin(key, r.GetLogin()))
 		if err != nil {
 			return err
 		}
+	}
+	return nil
+}
+
+func checkCA(text string) error {
+	if text != "" && !x509.NewCertPool().AppendCertsFromPEM([]byte(text)) {
+		return errors.New("it holds no certificate; give the text of a PEM file, not its name")
 	}
 	return nil
 }

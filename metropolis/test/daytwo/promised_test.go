@@ -48,7 +48,8 @@ func TestTheManualShowsOnlyPromisedNames(t *testing.T) {
 	} {
 		names := []string{"node_exporter"} // It is a program.
 		for _, line := range promised(t, c.list) {
-			names = append(names, strings.Fields(line)[0])
+			name := strings.Fields(line)[0]
+			names = append(names, name, name[strings.LastIndex(name, ".")+1:])
 		}
 		shown := 0
 		for _, file := range c.files {

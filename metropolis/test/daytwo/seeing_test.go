@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"metropolis.local/metropolis/test/internal/cluster"
@@ -47,6 +48,13 @@ func testSeeing(t *testing.T, c *cluster.Cluster) {
 		dashboard.Await(t, `2 of 2 healthy`, `node-1 +HEALTHY +cm,kc,kw .*% .*[MG]i .*%`, `node-2 +HEALTHY +\d+ healthy`)
 		prometheus.Await(t, `count(up{instance="node-1"} == 1) == 8 and count(up{instance="node-2"} == 1) == 1`)
 	})
+	collector := startCollector(t, c)
+	step(t, "both nodes ship their logs", func(t *testing.T) {
+		c.Metroctl(t, "cluster config set", cluster.File(t, "cluster.yaml", strings.Replace(c.Metroctl(t, "cluster config get"), `otlp: ""`, "otlp: "+collector.URL, 1)))
+		c.Kubectl(t, "create configmap before-the-crash")
+		collector.await(t, "node-2", "backend added")
+		collector.await(t, "node-1", "name=before-the-crash")
+	})
 	step(t, "every promised service path exists", func(t *testing.T) {
 		for _, path := range promised(t, "services.txt") {
 			c.AwaitService(t, "node-1", path, "be listed", func(*pb.ServiceStatus) bool { return true })
@@ -72,6 +80,9 @@ func testSeeing(t *testing.T, c *cluster.Cluster) {
 		dashboard.Press(t, "Home")
 		dashboard.Await(t, `Logs of node-2`, `backend added`, `\A(.*\n){23} q quit`)
 		dashboard.Resize(t, 140, 60)
+		dashboard.Press(t, "/", "SHIPPING", "Enter")
+		dashboard.Await(t, `with "SHIPPING"`, `shipping the log`)
+		dashboard.Press(t, "/", "Escape")
 	})
 	step(t, "both work without a quorum", func(t *testing.T) {
 		c.Metroctl(t, "local kill node-1")
@@ -80,6 +91,10 @@ func testSeeing(t *testing.T, c *cluster.Cluster) {
 		c.Metroctl(t, "local start node-1")
 		dashboard.Await(t, `2 of 2 healthy`)
 	})
+	step(t, "the logs have outlasted the crash", func(t *testing.T) {
+		contains(t, c.Metroctl(t, "node logs node-1 audit --since 1h"), "name=before-the-crash")
+		contains(t, c.Metroctl(t, "node logs node-1 kubelet --tail 1"), "roleserver.worker.kubelet")
+	})
 	step(t, "a revoked user sees no more", func(t *testing.T) {
 		c.Metroctl(t, "user revoke --yes prometheus")
 		dashboard.Await(t, `refused: `)
@@ -87,4 +102,5 @@ func testSeeing(t *testing.T, c *cluster.Cluster) {
 		dashboard.Press(t, "q")
 		dashboard.Await(t, `exit status 0`)
 	})
+	c.Metroctl(t, "cluster config undo --yes")
 }

@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -55,6 +56,7 @@ func (s machines) reboot(t *testing.T) {
 	s.Kubectl(t, "apply --filename", cluster.File(t, "slow.yaml", fmt.Sprintf(slowPod, node.Name, cluster.DemoImage)))
 	s.Kubectl(t, "wait --for condition=Ready --timeout 2m pod/slow")
 
+	began := time.Now()
 	contains(t, s.Metroctl(t, "node reboot", node.Name), "has rebooted")
 	finished, err := os.ReadFile(node.Disk("/var/slow/finished"))
 	must(t, err)
@@ -64,7 +66,7 @@ func (s machines) reboot(t *testing.T) {
 	// A member that is named as successor starts its election at once.
 	var logs string
 	for _, name := range without([]string{"node-1", "node-2", "node-3"}, node.Name) {
-		logs += s.Metroctl(t, "node logs", name, "roleserver.consensus.etcd")
+		logs += logsSince(t, s.Cluster, began, name+" roleserver.consensus.etcd")
 	}
 	contains(t, logs, "received MsgTimeoutNow")
 	s.Kubectl(t, "wait --for jsonpath={.status.containerStatuses[0].restartCount}=1 --timeout 2m pod/slow")

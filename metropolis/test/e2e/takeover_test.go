@@ -111,16 +111,27 @@ func checkReleased(t *testing.T, leases watch.Interface, from string, components
 	}
 }
 
+// logsSince returns the messages of `node logs` from after a moment, which --since can only come near.
+func logsSince(t *testing.T, c *cluster.Cluster, since time.Time, words string) (messages string) {
+	t.Helper()
+	for line := range strings.Lines(c.Metroctl(t, "node logs -o json "+words)) {
+		var entry pb.LogEntry
+		must(t, protojson.Unmarshal([]byte(line), &entry))
+		if entry.GetTime().AsTime().After(since) {
+			messages += entry.GetMessage() + "\n"
+		}
+	}
+	return messages
+}
+
 // checkRemoved checks that the worker left a backend because it was told to, and not for failed probes.
 func (b *balancers) checkRemoved(t *testing.T, backend string, since time.Time) {
 	var said string
 	cluster.Eventually(t, "the apiproxy to remove "+backend, func() error {
 		said = ""
-		for line := range strings.Lines(b.Metroctl(t, "node logs node-4 roleserver.worker.apiproxy -o json")) {
-			var entry pb.LogEntry
-			must(t, protojson.Unmarshal([]byte(line), &entry))
-			if entry.GetTime().AsTime().After(since) && strings.Contains(entry.GetMessage(), backend) {
-				said += entry.GetMessage() + "\n"
+		for line := range strings.Lines(logsSince(t, b.Cluster, since, "node-4 apiproxy")) {
+			if strings.Contains(line, backend) {
+				said += line
 			}
 		}
 		return cluster.Contains(said, "backend removed")

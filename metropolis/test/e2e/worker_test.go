@@ -5,6 +5,7 @@ import (
 	"os"
 	"strings"
 	"testing"
+	"time"
 
 	"metropolis.local/metropolis/internal/ports"
 	"metropolis.local/metropolis/internal/storage"
@@ -55,10 +56,11 @@ func (w worker) spoilAddressBook(t *testing.T) {
 			record := w.Record(t, "node-2")
 			w.Metroctl(t, "local kill node-2")
 			must(t, spoilt.spoil())
+			began := time.Now()
 			w.Metroctl(t, "local start node-2")
 			w.AwaitReturn(t, record)
-			contains(t, w.Metroctl(t, "node logs node-2 --severity warning"), spoilt.complaint)
-			contains(t, w.Metroctl(t, "node logs node-2 curatorproxy"), "seed "+first)
+			contains(t, logsSince(t, w.Cluster, began, "node-2 --severity warning"), spoilt.complaint)
+			contains(t, logsSince(t, w.Cluster, began, "node-2 curatorproxy"), "seed "+first)
 
 			var book storedv1.AddressBook
 			must(t, storage.Load(path, &book))

@@ -121,8 +121,9 @@ type ClusterSettings struct {
 	Updates      *ClusterSettings_Updates      `protobuf:"bytes,12,opt,name=updates,proto3" json:"updates,omitempty"`
 	// The minor version, like "1.37", that controllers behave as. It is not in the cluster file: an
 	// update raises it once every controller can follow.
-	KubernetesMinor string               `protobuf:"bytes,13,opt,name=kubernetes_minor,json=kubernetesMinor,proto3" json:"kubernetes_minor,omitempty"`
-	Dns             *ClusterSettings_DNS `protobuf:"bytes,14,opt,name=dns,proto3" json:"dns,omitempty"`
+	KubernetesMinor string                `protobuf:"bytes,13,opt,name=kubernetes_minor,json=kubernetesMinor,proto3" json:"kubernetes_minor,omitempty"`
+	Dns             *ClusterSettings_DNS  `protobuf:"bytes,14,opt,name=dns,proto3" json:"dns,omitempty"`
+	Logs            *ClusterSettings_Logs `protobuf:"bytes,15,opt,name=logs,proto3" json:"logs,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
@@ -251,6 +252,13 @@ func (x *ClusterSettings) GetKubernetesMinor() string {
 func (x *ClusterSettings) GetDns() *ClusterSettings_DNS {
 	if x != nil {
 		return x.Dns
+	}
+	return nil
+}
+
+func (x *ClusterSettings) GetLogs() *ClusterSettings_Logs {
+	if x != nil {
+		return x.Logs
 	}
 	return nil
 }
@@ -1274,6 +1282,70 @@ func (x *ClusterSettings_Updates) GetKeys() []string {
 	return nil
 }
 
+// Logs says where each node sends its log.
+type ClusterSettings_Logs struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// tls://HOST:PORT.
+	Syslog string `protobuf:"bytes,1,opt,name=syslog,proto3" json:"syslog,omitempty"`
+	// The URL of an endpoint for OTLP over HTTP.
+	Otlp string `protobuf:"bytes,2,opt,name=otlp,proto3" json:"otlp,omitempty"`
+	// Certificates in PEM, trusted for these beside the public ones.
+	Ca            string `protobuf:"bytes,3,opt,name=ca,proto3" json:"ca,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ClusterSettings_Logs) Reset() {
+	*x = ClusterSettings_Logs{}
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ClusterSettings_Logs) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ClusterSettings_Logs) ProtoMessage() {}
+
+func (x *ClusterSettings_Logs) ProtoReflect() protoreflect.Message {
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ClusterSettings_Logs.ProtoReflect.Descriptor instead.
+func (*ClusterSettings_Logs) Descriptor() ([]byte, []int) {
+	return file_metropolis_v1_cluster_proto_rawDescGZIP(), []int{0, 13}
+}
+
+func (x *ClusterSettings_Logs) GetSyslog() string {
+	if x != nil {
+		return x.Syslog
+	}
+	return ""
+}
+
+func (x *ClusterSettings_Logs) GetOtlp() string {
+	if x != nil {
+		return x.Otlp
+	}
+	return ""
+}
+
+func (x *ClusterSettings_Logs) GetCa() string {
+	if x != nil {
+		return x.Ca
+	}
+	return ""
+}
+
 // Forward sends the names in a domain to servers of its own.
 type ClusterSettings_DNS_Forward struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1287,7 +1359,7 @@ type ClusterSettings_DNS_Forward struct {
 
 func (x *ClusterSettings_DNS_Forward) Reset() {
 	*x = ClusterSettings_DNS_Forward{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[18]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1299,7 +1371,7 @@ func (x *ClusterSettings_DNS_Forward) String() string {
 func (*ClusterSettings_DNS_Forward) ProtoMessage() {}
 
 func (x *ClusterSettings_DNS_Forward) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[18]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1339,7 +1411,7 @@ type ClusterSettings_DNS_Host struct {
 
 func (x *ClusterSettings_DNS_Host) Reset() {
 	*x = ClusterSettings_DNS_Host{}
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[19]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1351,7 +1423,7 @@ func (x *ClusterSettings_DNS_Host) String() string {
 func (*ClusterSettings_DNS_Host) ProtoMessage() {}
 
 func (x *ClusterSettings_DNS_Host) ProtoReflect() protoreflect.Message {
-	mi := &file_metropolis_v1_cluster_proto_msgTypes[19]
+	mi := &file_metropolis_v1_cluster_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1385,7 +1457,7 @@ var File_metropolis_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xd1\x12\n" +
+	"\x1bmetropolis/v1/cluster.proto\x12\rmetropolis.v1\x1a\x1egoogle/protobuf/duration.proto\"\xce\x13\n" +
 	"\x0fClusterSettings\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12@\n" +
 	"\anetwork\x18\x02 \x01(\v2&.metropolis.v1.ClusterSettings.NetworkR\anetwork\x124\n" +
@@ -1404,7 +1476,8 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\tsnapshots\x18\v \x01(\v2(.metropolis.v1.ClusterSettings.SnapshotsR\tsnapshots\x12@\n" +
 	"\aupdates\x18\f \x01(\v2&.metropolis.v1.ClusterSettings.UpdatesR\aupdates\x12)\n" +
 	"\x10kubernetes_minor\x18\r \x01(\tR\x0fkubernetesMinor\x124\n" +
-	"\x03dns\x18\x0e \x01(\v2\".metropolis.v1.ClusterSettings.DNSR\x03dns\x1a_\n" +
+	"\x03dns\x18\x0e \x01(\v2\".metropolis.v1.ClusterSettings.DNSR\x03dns\x127\n" +
+	"\x04logs\x18\x0f \x01(\v2#.metropolis.v1.ClusterSettings.LogsR\x04logs\x1a_\n" +
 	"\aNetwork\x12\x19\n" +
 	"\bpod_cidr\x18\x01 \x01(\tR\apodCidr\x12!\n" +
 	"\fservice_cidr\x18\x02 \x01(\tR\vserviceCidr\x12\x16\n" +
@@ -1460,7 +1533,11 @@ const file_metropolis_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"kube_proxy\x18\x05 \x03(\tR\tkubeProxy\x1a\x1d\n" +
 	"\aUpdates\x12\x12\n" +
-	"\x04keys\x18\x01 \x03(\tR\x04keys\"c\n" +
+	"\x04keys\x18\x01 \x03(\tR\x04keys\x1aB\n" +
+	"\x04Logs\x12\x16\n" +
+	"\x06syslog\x18\x01 \x01(\tR\x06syslog\x12\x12\n" +
+	"\x04otlp\x18\x02 \x01(\tR\x04otlp\x12\x0e\n" +
+	"\x02ca\x18\x03 \x01(\tR\x02ca\"c\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12%\n" +
@@ -1506,7 +1583,7 @@ func file_metropolis_v1_cluster_proto_rawDescGZIP() []byte {
 }
 
 var file_metropolis_v1_cluster_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_metropolis_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(KubernetesIdentity)(0),              // 0: metropolis.v1.KubernetesIdentity
 	(*ClusterSettings)(nil),              // 1: metropolis.v1.ClusterSettings
@@ -1527,9 +1604,10 @@ var file_metropolis_v1_cluster_proto_goTypes = []any{
 	(*ClusterSettings_Proxy)(nil),        // 16: metropolis.v1.ClusterSettings.Proxy
 	(*ClusterSettings_ExtraArgs)(nil),    // 17: metropolis.v1.ClusterSettings.ExtraArgs
 	(*ClusterSettings_Updates)(nil),      // 18: metropolis.v1.ClusterSettings.Updates
-	(*ClusterSettings_DNS_Forward)(nil),  // 19: metropolis.v1.ClusterSettings.DNS.Forward
-	(*ClusterSettings_DNS_Host)(nil),     // 20: metropolis.v1.ClusterSettings.DNS.Host
-	(*durationpb.Duration)(nil),          // 21: google.protobuf.Duration
+	(*ClusterSettings_Logs)(nil),         // 19: metropolis.v1.ClusterSettings.Logs
+	(*ClusterSettings_DNS_Forward)(nil),  // 20: metropolis.v1.ClusterSettings.DNS.Forward
+	(*ClusterSettings_DNS_Host)(nil),     // 21: metropolis.v1.ClusterSettings.DNS.Host
+	(*durationpb.Duration)(nil),          // 22: google.protobuf.Duration
 }
 var file_metropolis_v1_cluster_proto_depIdxs = []int32{
 	6,  // 0: metropolis.v1.ClusterSettings.network:type_name -> metropolis.v1.ClusterSettings.Network
@@ -1544,19 +1622,20 @@ var file_metropolis_v1_cluster_proto_depIdxs = []int32{
 	10, // 9: metropolis.v1.ClusterSettings.snapshots:type_name -> metropolis.v1.ClusterSettings.Snapshots
 	18, // 10: metropolis.v1.ClusterSettings.updates:type_name -> metropolis.v1.ClusterSettings.Updates
 	12, // 11: metropolis.v1.ClusterSettings.dns:type_name -> metropolis.v1.ClusterSettings.DNS
-	2,  // 12: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
-	4,  // 13: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
-	21, // 14: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
-	21, // 15: metropolis.v1.ClusterSettings.Snapshots.interval:type_name -> google.protobuf.Duration
-	19, // 16: metropolis.v1.ClusterSettings.DNS.forward:type_name -> metropolis.v1.ClusterSettings.DNS.Forward
-	20, // 17: metropolis.v1.ClusterSettings.DNS.hosts:type_name -> metropolis.v1.ClusterSettings.DNS.Host
-	14, // 18: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
-	14, // 19: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	19, // 12: metropolis.v1.ClusterSettings.logs:type_name -> metropolis.v1.ClusterSettings.Logs
+	2,  // 13: metropolis.v1.Backends.position:type_name -> metropolis.v1.Position
+	4,  // 14: metropolis.v1.Backends.members:type_name -> metropolis.v1.Backend
+	22, // 15: metropolis.v1.ClusterSettings.Certificates.lifetime:type_name -> google.protobuf.Duration
+	22, // 16: metropolis.v1.ClusterSettings.Snapshots.interval:type_name -> google.protobuf.Duration
+	20, // 17: metropolis.v1.ClusterSettings.DNS.forward:type_name -> metropolis.v1.ClusterSettings.DNS.Forward
+	21, // 18: metropolis.v1.ClusterSettings.DNS.hosts:type_name -> metropolis.v1.ClusterSettings.DNS.Host
+	14, // 19: metropolis.v1.ClusterSettings.Registry.login:type_name -> metropolis.v1.ClusterSettings.Login
+	14, // 20: metropolis.v1.ClusterSettings.Proxy.login:type_name -> metropolis.v1.ClusterSettings.Login
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_cluster_proto_init() }
@@ -1570,7 +1649,7 @@ func file_metropolis_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_metropolis_v1_cluster_proto_rawDesc), len(file_metropolis_v1_cluster_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   20,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

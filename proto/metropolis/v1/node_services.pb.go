@@ -666,7 +666,7 @@ func (x *ProbeNodeResponse) GetLife() Life {
 
 type GetLogsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A dot-separated path in the supervisor tree. What lies beneath it is included.
+	// A dot-separated path in the supervisor tree, or a last part that only one has. What lies beneath it is included.
 	Path        string   `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
 	MinSeverity Severity `protobuf:"varint,2,opt,name=min_severity,json=minSeverity,proto3,enum=metropolis.v1.Severity" json:"min_severity,omitempty"`
 	// How many past entries to send. All that are kept, if absent.
@@ -674,7 +674,11 @@ type GetLogsRequest struct {
 	Follow bool    `protobuf:"varint,4,opt,name=follow,proto3" json:"follow,omitempty"`
 	// Send instead the last output of the node process that crashed most recently
 	// in this boot. Of the other fields, only tail may be set.
-	Previous      bool `protobuf:"varint,5,opt,name=previous,proto3" json:"previous,omitempty"`
+	Previous bool `protobuf:"varint,5,opt,name=previous,proto3" json:"previous,omitempty"`
+	// Send no past entry that is older than this, by the node's clock.
+	Since *durationpb.Duration `protobuf:"bytes,6,opt,name=since,proto3" json:"since,omitempty"`
+	// Send only entries whose message holds this, in any letter case. At most 200 bytes.
+	Text          string `protobuf:"bytes,7,opt,name=text,proto3" json:"text,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -742,6 +746,20 @@ func (x *GetLogsRequest) GetPrevious() bool {
 		return x.Previous
 	}
 	return false
+}
+
+func (x *GetLogsRequest) GetSince() *durationpb.Duration {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *GetLogsRequest) GetText() string {
+	if x != nil {
+		return x.Text
+	}
+	return ""
 }
 
 type LogEntry struct {
@@ -1980,13 +1998,15 @@ const file_metropolis_v1_node_services_proto_rawDesc = "" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\"<\n" +
 	"\x11ProbeNodeResponse\x12'\n" +
-	"\x04life\x18\x01 \x01(\x0e2\x13.metropolis.v1.LifeR\x04life\"\xb6\x01\n" +
+	"\x04life\x18\x01 \x01(\x0e2\x13.metropolis.v1.LifeR\x04life\"\xfb\x01\n" +
 	"\x0eGetLogsRequest\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x12:\n" +
 	"\fmin_severity\x18\x02 \x01(\x0e2\x17.metropolis.v1.SeverityR\vminSeverity\x12\x17\n" +
 	"\x04tail\x18\x03 \x01(\rH\x00R\x04tail\x88\x01\x01\x12\x16\n" +
 	"\x06follow\x18\x04 \x01(\bR\x06follow\x12\x1a\n" +
-	"\bprevious\x18\x05 \x01(\bR\bpreviousB\a\n" +
+	"\bprevious\x18\x05 \x01(\bR\bprevious\x12/\n" +
+	"\x05since\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05since\x12\x12\n" +
+	"\x04text\x18\a \x01(\tR\x04textB\a\n" +
 	"\x05_tail\"\x9d\x01\n" +
 	"\bLogEntry\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x12\n" +
@@ -2167,8 +2187,8 @@ var file_metropolis_v1_node_services_proto_goTypes = []any{
 	(*Backends)(nil),                // 42: metropolis.v1.Backends
 	(*Vitals)(nil),                  // 43: metropolis.v1.Vitals
 	(Reach)(0),                      // 44: metropolis.v1.Reach
-	(*timestamppb.Timestamp)(nil),   // 45: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),     // 46: google.protobuf.Duration
+	(*durationpb.Duration)(nil),     // 45: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),   // 46: google.protobuf.Timestamp
 	(*GetUsageRequest)(nil),         // 47: metropolis.v1.GetUsageRequest
 	(*ListSnapshotsRequest)(nil),    // 48: metropolis.v1.ListSnapshotsRequest
 	(*FetchSnapshotRequest)(nil),    // 49: metropolis.v1.FetchSnapshotRequest
@@ -2200,78 +2220,79 @@ var file_metropolis_v1_node_services_proto_depIdxs = []int32{
 	44, // 6: metropolis.v1.ProbePodNetworkResponse.reaches:type_name -> metropolis.v1.Reach
 	0,  // 7: metropolis.v1.ProbeNodeResponse.life:type_name -> metropolis.v1.Life
 	1,  // 8: metropolis.v1.GetLogsRequest.min_severity:type_name -> metropolis.v1.Severity
-	45, // 9: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
-	1,  // 10: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
-	14, // 11: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
-	39, // 12: metropolis.v1.LoadImageResponse.digests:type_name -> metropolis.v1.LoadImageResponse.DigestsEntry
-	40, // 13: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
-	42, // 14: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
-	42, // 15: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
-	46, // 16: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
-	2,  // 17: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
-	45, // 18: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
-	45, // 19: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
-	29, // 20: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
-	46, // 21: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
-	3,  // 22: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
-	7,  // 23: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
-	9,  // 24: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
-	11, // 25: metropolis.v1.NodeManagement.ProbeNode:input_type -> metropolis.v1.ProbeNodeRequest
-	47, // 26: metropolis.v1.NodeManagement.GetUsage:input_type -> metropolis.v1.GetUsageRequest
-	13, // 27: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
-	48, // 28: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
-	49, // 29: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
-	50, // 30: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
-	5,  // 31: metropolis.v1.NodeManagement.FindNode:input_type -> metropolis.v1.FindNodeRequest
-	16, // 32: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
-	51, // 33: metropolis.v1.NodeManagement.ExportImage:input_type -> metropolis.v1.ExportImageRequest
-	52, // 34: metropolis.v1.NodeManagement.ListImages:input_type -> metropolis.v1.ListImagesRequest
-	53, // 35: metropolis.v1.NodeManagement.RemoveImages:input_type -> metropolis.v1.RemoveImagesRequest
-	54, // 36: metropolis.v1.NodeManagement.ListVolumes:input_type -> metropolis.v1.ListVolumesRequest
-	55, // 37: metropolis.v1.NodeManagement.EraseVolume:input_type -> metropolis.v1.EraseVolumeRequest
-	18, // 38: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
-	20, // 39: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
-	22, // 40: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
-	24, // 41: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
-	26, // 42: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
-	56, // 43: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
-	28, // 44: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
-	31, // 45: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
-	33, // 46: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
-	35, // 47: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
-	37, // 48: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
-	4,  // 49: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
-	8,  // 50: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
-	10, // 51: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
-	12, // 52: metropolis.v1.NodeManagement.ProbeNode:output_type -> metropolis.v1.ProbeNodeResponse
-	57, // 53: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
-	15, // 54: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
-	58, // 55: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
-	59, // 56: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
-	60, // 57: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
-	6,  // 58: metropolis.v1.NodeManagement.FindNode:output_type -> metropolis.v1.FindNodeResponse
-	17, // 59: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
-	61, // 60: metropolis.v1.NodeManagement.ExportImage:output_type -> metropolis.v1.ExportImageResponse
-	62, // 61: metropolis.v1.NodeManagement.ListImages:output_type -> metropolis.v1.ListImagesResponse
-	63, // 62: metropolis.v1.NodeManagement.RemoveImages:output_type -> metropolis.v1.RemoveImagesResponse
-	64, // 63: metropolis.v1.NodeManagement.ListVolumes:output_type -> metropolis.v1.ListVolumesResponse
-	65, // 64: metropolis.v1.NodeManagement.EraseVolume:output_type -> metropolis.v1.EraseVolumeResponse
-	19, // 65: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
-	21, // 66: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
-	23, // 67: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
-	25, // 68: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
-	27, // 69: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
-	66, // 70: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
-	30, // 71: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
-	32, // 72: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
-	34, // 73: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
-	36, // 74: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
-	38, // 75: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
-	49, // [49:76] is the sub-list for method output_type
-	22, // [22:49] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	45, // 9: metropolis.v1.GetLogsRequest.since:type_name -> google.protobuf.Duration
+	46, // 10: metropolis.v1.LogEntry.time:type_name -> google.protobuf.Timestamp
+	1,  // 11: metropolis.v1.LogEntry.severity:type_name -> metropolis.v1.Severity
+	14, // 12: metropolis.v1.GetLogsResponse.entry:type_name -> metropolis.v1.LogEntry
+	39, // 13: metropolis.v1.LoadImageResponse.digests:type_name -> metropolis.v1.LoadImageResponse.DigestsEntry
+	40, // 14: metropolis.v1.UpdateAddressesRequest.addresses:type_name -> metropolis.v1.UpdateAddressesRequest.AddressesEntry
+	42, // 15: metropolis.v1.UpdateAddressesRequest.backends:type_name -> metropolis.v1.Backends
+	42, // 16: metropolis.v1.UpdateAddressesResponse.backends:type_name -> metropolis.v1.Backends
+	45, // 17: metropolis.v1.TryConfigRequest.revert_after:type_name -> google.protobuf.Duration
+	2,  // 18: metropolis.v1.ShutdownRequest.action:type_name -> metropolis.v1.ShutdownAction
+	46, // 19: metropolis.v1.ServiceStatus.since:type_name -> google.protobuf.Timestamp
+	46, // 20: metropolis.v1.ServiceStatus.failures:type_name -> google.protobuf.Timestamp
+	29, // 21: metropolis.v1.GetTreeResponse.services:type_name -> metropolis.v1.ServiceStatus
+	45, // 22: metropolis.v1.GetProfileRequest.duration:type_name -> google.protobuf.Duration
+	3,  // 23: metropolis.v1.NodeManagement.GetStatus:input_type -> metropolis.v1.GetStatusRequest
+	7,  // 24: metropolis.v1.NodeManagement.GetVitals:input_type -> metropolis.v1.GetVitalsRequest
+	9,  // 25: metropolis.v1.NodeManagement.ProbePodNetwork:input_type -> metropolis.v1.ProbePodNetworkRequest
+	11, // 26: metropolis.v1.NodeManagement.ProbeNode:input_type -> metropolis.v1.ProbeNodeRequest
+	47, // 27: metropolis.v1.NodeManagement.GetUsage:input_type -> metropolis.v1.GetUsageRequest
+	13, // 28: metropolis.v1.NodeManagement.GetLogs:input_type -> metropolis.v1.GetLogsRequest
+	48, // 29: metropolis.v1.NodeManagement.ListSnapshots:input_type -> metropolis.v1.ListSnapshotsRequest
+	49, // 30: metropolis.v1.NodeManagement.FetchSnapshot:input_type -> metropolis.v1.FetchSnapshotRequest
+	50, // 31: metropolis.v1.NodeManagement.FindUser:input_type -> metropolis.v1.FindUserRequest
+	5,  // 32: metropolis.v1.NodeManagement.FindNode:input_type -> metropolis.v1.FindNodeRequest
+	16, // 33: metropolis.v1.NodeManagement.LoadImage:input_type -> metropolis.v1.LoadImageRequest
+	51, // 34: metropolis.v1.NodeManagement.ExportImage:input_type -> metropolis.v1.ExportImageRequest
+	52, // 35: metropolis.v1.NodeManagement.ListImages:input_type -> metropolis.v1.ListImagesRequest
+	53, // 36: metropolis.v1.NodeManagement.RemoveImages:input_type -> metropolis.v1.RemoveImagesRequest
+	54, // 37: metropolis.v1.NodeManagement.ListVolumes:input_type -> metropolis.v1.ListVolumesRequest
+	55, // 38: metropolis.v1.NodeManagement.EraseVolume:input_type -> metropolis.v1.EraseVolumeRequest
+	18, // 39: metropolis.v1.NodeManagement.UpdateAddresses:input_type -> metropolis.v1.UpdateAddressesRequest
+	20, // 40: metropolis.v1.NodeManagement.GetConfig:input_type -> metropolis.v1.GetConfigRequest
+	22, // 41: metropolis.v1.NodeManagement.TryConfig:input_type -> metropolis.v1.TryConfigRequest
+	24, // 42: metropolis.v1.NodeManagement.KeepConfig:input_type -> metropolis.v1.KeepConfigRequest
+	26, // 43: metropolis.v1.NodeManagement.Shutdown:input_type -> metropolis.v1.ShutdownRequest
+	56, // 44: metropolis.v1.NodeManagement.Rollback:input_type -> metropolis.v1.RollbackRequest
+	28, // 45: metropolis.v1.NodeDebug.GetTree:input_type -> metropolis.v1.GetTreeRequest
+	31, // 46: metropolis.v1.NodeDebug.GetKubeconfig:input_type -> metropolis.v1.GetKubeconfigRequest
+	33, // 47: metropolis.v1.NodeDebug.GetProfile:input_type -> metropolis.v1.GetProfileRequest
+	35, // 48: metropolis.v1.NodeDebug.GetKernelLog:input_type -> metropolis.v1.GetKernelLogRequest
+	37, // 49: metropolis.v1.NodeDebug.Trace:input_type -> metropolis.v1.TraceRequest
+	4,  // 50: metropolis.v1.NodeManagement.GetStatus:output_type -> metropolis.v1.GetStatusResponse
+	8,  // 51: metropolis.v1.NodeManagement.GetVitals:output_type -> metropolis.v1.GetVitalsResponse
+	10, // 52: metropolis.v1.NodeManagement.ProbePodNetwork:output_type -> metropolis.v1.ProbePodNetworkResponse
+	12, // 53: metropolis.v1.NodeManagement.ProbeNode:output_type -> metropolis.v1.ProbeNodeResponse
+	57, // 54: metropolis.v1.NodeManagement.GetUsage:output_type -> metropolis.v1.GetUsageResponse
+	15, // 55: metropolis.v1.NodeManagement.GetLogs:output_type -> metropolis.v1.GetLogsResponse
+	58, // 56: metropolis.v1.NodeManagement.ListSnapshots:output_type -> metropolis.v1.ListSnapshotsResponse
+	59, // 57: metropolis.v1.NodeManagement.FetchSnapshot:output_type -> metropolis.v1.FetchSnapshotResponse
+	60, // 58: metropolis.v1.NodeManagement.FindUser:output_type -> metropolis.v1.FindUserResponse
+	6,  // 59: metropolis.v1.NodeManagement.FindNode:output_type -> metropolis.v1.FindNodeResponse
+	17, // 60: metropolis.v1.NodeManagement.LoadImage:output_type -> metropolis.v1.LoadImageResponse
+	61, // 61: metropolis.v1.NodeManagement.ExportImage:output_type -> metropolis.v1.ExportImageResponse
+	62, // 62: metropolis.v1.NodeManagement.ListImages:output_type -> metropolis.v1.ListImagesResponse
+	63, // 63: metropolis.v1.NodeManagement.RemoveImages:output_type -> metropolis.v1.RemoveImagesResponse
+	64, // 64: metropolis.v1.NodeManagement.ListVolumes:output_type -> metropolis.v1.ListVolumesResponse
+	65, // 65: metropolis.v1.NodeManagement.EraseVolume:output_type -> metropolis.v1.EraseVolumeResponse
+	19, // 66: metropolis.v1.NodeManagement.UpdateAddresses:output_type -> metropolis.v1.UpdateAddressesResponse
+	21, // 67: metropolis.v1.NodeManagement.GetConfig:output_type -> metropolis.v1.GetConfigResponse
+	23, // 68: metropolis.v1.NodeManagement.TryConfig:output_type -> metropolis.v1.TryConfigResponse
+	25, // 69: metropolis.v1.NodeManagement.KeepConfig:output_type -> metropolis.v1.KeepConfigResponse
+	27, // 70: metropolis.v1.NodeManagement.Shutdown:output_type -> metropolis.v1.ShutdownResponse
+	66, // 71: metropolis.v1.NodeManagement.Rollback:output_type -> metropolis.v1.RollbackResponse
+	30, // 72: metropolis.v1.NodeDebug.GetTree:output_type -> metropolis.v1.GetTreeResponse
+	32, // 73: metropolis.v1.NodeDebug.GetKubeconfig:output_type -> metropolis.v1.GetKubeconfigResponse
+	34, // 74: metropolis.v1.NodeDebug.GetProfile:output_type -> metropolis.v1.GetProfileResponse
+	36, // 75: metropolis.v1.NodeDebug.GetKernelLog:output_type -> metropolis.v1.GetKernelLogResponse
+	38, // 76: metropolis.v1.NodeDebug.Trace:output_type -> metropolis.v1.TraceResponse
+	50, // [50:77] is the sub-list for method output_type
+	23, // [23:50] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_metropolis_v1_node_services_proto_init() }

@@ -164,6 +164,23 @@ func TestWhatWasLastHeardStays(t *testing.T) {
 	m.shows(t, `-kw +no answer *\n`, "No answer for .*: no route", "etcd +backoff ×3")
 }
 
+func TestSearchTakesEveryKeyAsText(t *testing.T) {
+	m := newTestModel(t, 1)
+	for _, key := range "/qs1" {
+		m.Update(tea.KeyPressMsg{Code: key, Text: string(key)})
+	}
+	m.Update(tea.KeyPressMsg{Code: tea.KeyBackspace})
+	m.Update(tea.PasteMsg{Content: "\x1b[2J"})
+	m.shows(t, `/qs\\x1b\[2J +enter searches`)
+	m.Update(tea.KeyPressMsg{Code: tea.KeyEnter})
+	asked := m.logs.subject
+	m.keys("/")
+	m.Update(tea.KeyPressMsg{Code: tea.KeyEscape})
+	if asked.text != `qs\x1b[2J` || m.logs.text != "" {
+		t.Errorf("it asked for %q, and then for %q", asked.text, m.logs.text)
+	}
+}
+
 func TestLogsScrollAndResume(t *testing.T) {
 	m := newTestModel(t, 1)
 	s := &stream{entries: make(chan *pb.LogEntry, 2*keptEntries)}

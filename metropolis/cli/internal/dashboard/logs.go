@@ -14,8 +14,8 @@ const keptEntries = 1000
 
 // subject is what a stream of logs is about.
 type subject struct {
-	node, address, path string
-	severity            pb.Severity
+	node, address, path, text string
+	severity                  pb.Severity
 }
 
 // logs is the tail of one subject's log. Its poll is the stream, which is opened anew in the round
@@ -35,7 +35,7 @@ func (m *model) followLogs() tea.Cmd {
 	if len(m.Nodes) > 0 {
 		node = m.Nodes[m.node.index]
 	}
-	if want := (subject{node.GetId(), node.GetStatus().GetExternalAddress(), m.service.key, m.severity}); want != m.logs.subject {
+	if want := (subject{node.GetId(), node.GetStatus().GetExternalAddress(), m.service.key, m.search.text, m.severity}); want != m.logs.subject {
 		if m.logs.stop != nil {
 			m.logs.stop()
 		}
@@ -48,7 +48,7 @@ func (m *model) followLogs() tea.Cmd {
 	ctx, stop := context.WithCancel(m.ctx)
 	l.stop = stop
 	s := &stream{entries: make(chan *pb.LogEntry, keptEntries)}
-	request := &pb.GetLogsRequest{Path: l.path, MinSeverity: l.severity, Tail: new(uint32(keptEntries)), Follow: true}
+	request := &pb.GetLogsRequest{Path: l.path, Text: l.text, MinSeverity: l.severity, Tail: new(uint32(keptEntries)), Follow: true}
 	go func() {
 		defer stop()
 		defer close(s.entries)

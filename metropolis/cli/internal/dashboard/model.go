@@ -42,6 +42,7 @@ type model struct {
 
 	node, service cursor
 	severity      pb.Severity
+	search        search
 }
 
 // An answer is the outcome of a call, as the change that it makes to the model.
@@ -61,7 +62,13 @@ func (m *model) Update(msg tea.Msg) (tea.Model, tea.Cmd) {
 	case tea.WindowSizeMsg:
 		m.width, m.height = msg.Width, msg.Height
 	case tea.KeyPressMsg:
-		next = m.press(msg.String())
+		if m.search.open && msg.String() != "ctrl+c" {
+			m.search.press(msg)
+		} else {
+			next = m.press(msg.String())
+		}
+	case tea.PasteMsg:
+		m.search.insert(msg.Content)
 	case nextRound:
 		m.round++
 		next = tea.Tick(interval, func(time.Time) tea.Msg { return nextRound{} })
@@ -112,6 +119,8 @@ func (m *model) press(key string) tea.Cmd {
 		m.logs.column = max(0, m.logs.column-m.width/4)
 	case "right", "l":
 		m.logs.column += m.width / 4
+	case "/":
+		m.search.open = true
 	case "s":
 		m.severity = m.severity%pb.Severity_SEVERITY_ERROR + 1
 	}

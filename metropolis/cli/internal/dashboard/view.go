@@ -34,7 +34,7 @@ func (m *model) servicesWidth() int {
 }
 
 func (m *model) View() tea.View {
-	lines := slices.Concat([]cells{m.summary()}, m.nodeTable(), m.lowerPanes(), []cells{keyHelp()})
+	lines := slices.Concat([]cells{m.summary()}, m.nodeTable(), m.lowerPanes(), []cells{m.keyHelp()})
 	var screen []string
 	for _, line := range window(lines, 0, m.height) {
 		screen = append(screen, string(line.fit(m.width)))
@@ -71,8 +71,11 @@ func (m *model) summary() cells {
 		faint.of("   failures tolerated ") + plain.of(fmt.Sprint(m.cluster.GetFailuresTolerated()))
 }
 
-func keyHelp() (line cells) {
-	for _, key := range [][2]string{{"q", "quit"}, {"tab", "next pane"}, {"↑↓", "move"}, {"←→", "pan logs"}, {"s", "severity"}} {
+func (m *model) keyHelp() (line cells) {
+	if m.search.open {
+		return " " + accent.of("/") + plain.of(string(m.search.draft)) + faint.of("   enter searches, esc shows all")
+	}
+	for _, key := range [][2]string{{"q", "quit"}, {"tab", "next pane"}, {"↑↓", "move"}, {"←→", "pan logs"}, {"s", "severity"}, {"/", "search"}} {
 		line += " " + accent.of(key[0]) + " " + faint.of(key[1]) + "  "
 	}
 	return line
@@ -105,6 +108,9 @@ func (m *model) lowerPanes() []cells {
 		name = m.Nodes[m.node.index].GetName()
 	}
 	heading := "Logs of " + cmp.Or(m.logs.path, name) + ", from " + strings.ToLower(severityName(m.severity))
+	if m.search.text != "" {
+		heading += fmt.Sprintf(", with %q", m.search.text)
+	}
 	if m.logs.back > 0 {
 		heading += fmt.Sprintf(" (%d newer)", m.logs.back)
 	}

@@ -17,8 +17,8 @@ import (
 // previousLogs sends the file in which init keeps a crashed node process's
 // output. That is plain text, so every line gets the time of the crash.
 func (m *management) previousLogs(req *pb.GetLogsRequest, stream pb.NodeManagement_GetLogsServer) error {
-	if req.GetPath() != "" || req.GetFollow() || req.GetMinSeverity() > pb.Severity_SEVERITY_DEBUG {
-		return status.Error(codes.InvalidArgument, "the previous output is plain text that has ended: it has no path or severity, and cannot be followed")
+	if req.GetPath() != "" || req.GetFollow() || req.GetSince() != nil || req.GetText() != "" || req.GetMinSeverity() > pb.Severity_SEVERITY_DEBUG {
+		return status.Error(codes.InvalidArgument, "the previous output is plain text that has ended: it has no path, times or severity, and cannot be followed or searched")
 	}
 	info, err := os.Stat(m.node.PreviousOutputFile)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -1,7 +1,7 @@
 // Package mgmt serves NodeManagement and NodeDebug, the calls that ask one node
 // about itself.
 //
-// Answers come from the node's own memory and kernel, so they need no quorum.
+// Answers come from the node's own memory, disk and kernel, so they need no quorum.
 // Only GetKubeconfig asks the curator, and a change is told to one if one answers.
 // A trace has a tracefs instance to itself, which goes when the call ends.
 package mgmt
@@ -16,8 +16,8 @@ import (
 	"metropolis.local/metropolis/internal/trust/access"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/rpc"
+	"metropolis.local/metropolis/node/internal/journal"
 	"metropolis.local/pkg/event"
-	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
 )
@@ -27,7 +27,7 @@ import (
 type Server struct {
 	Credentials *identity.Credentials
 	Tree        *supervisor.Tree
-	Logs        *logtree.Tree
+	Logs        *journal.Journal
 	Curator     pb.CuratorClient
 	Authorize   rpc.Authorizer
 	Machine     *machine.Machine

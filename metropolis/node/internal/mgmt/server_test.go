@@ -10,17 +10,20 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"go.uber.org/goleak"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	"metropolis.local/metropolis/internal/system/machine"
 	"metropolis.local/metropolis/internal/trust/identity"
 	"metropolis.local/metropolis/internal/trust/pki"
 	"metropolis.local/metropolis/internal/trust/rpc"
+	"metropolis.local/metropolis/node/internal/journal"
 	"metropolis.local/pkg/logtree"
 	"metropolis.local/pkg/supervisor"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -70,6 +73,7 @@ func allowAll(context.Context, identity.Caller, pb.Permission) error { return ni
 // A fixture is a Server on loopback. Set it up, then call start.
 type fixture struct {
 	Server
+	logs     *logtree.Tree
 	kernel   kernel
 	cluster  *pki.Cluster
 	listener net.Listener
@@ -81,8 +85,8 @@ type fixture struct {
 
 func newFixture() *fixture {
 	f := &fixture{cluster: must(pki.OpenCluster(must(pki.NewCluster())))}
-	f.Credentials, f.Authorize, f.Logs = f.certify(f.cluster.IssueNode), allowAll, logtree.New()
-	f.Tree, f.Machine = supervisor.New(f.Logs), &machine.Machine{}
+	f.Credentials, f.Authorize, f.logs = f.certify(f.cluster.IssueNode), allowAll, logtree.New()
+	f.Tree, f.Logs, f.Machine = supervisor.New(f.logs), journal.New(f.logs, ""), &machine.Machine{}
 	return f
 }
 
@@ -157,16 +161,20 @@ func TestUpdateAddressesIsToldItsCaller(t *testing.T) {
 
 func TestLogs(t *testing.T) {
 	f := newFixture().start(t)
-	f.Logs.Logger("a").Debug("one")
-	f.Logs.Logger("a.b").Warn("two\xff")
-	f.Logs.Logger("c").DPanic("three")
+	f.logs.Logger("a").Debug("one")
+	f.logs.Logger("a.b").Warn("two\xff")
+	f.logs.Logger("c").DPanic("three")
 	one, two, three := "a SEVERITY_DEBUG one", `a.b SEVERITY_WARNING two\xff`, "c SEVERITY_ERROR three"
 	for req, want := range map[*pb.GetLogsRequest][]string{
-		{}:                      {one, two, three},
-		{Path: "a"}:             {one, two},
-		{Tail: proto.Uint32(1)}: {three},
-		{Tail: proto.Uint32(0)}: nil,
-		{Path: "mgmt"}:          nil,
+		{}:                                 {one, two, three},
+		{Text: "THR"}:                      {three},
+		{Path: "b"}:                        {two},
+		{Since: durationpb.New(time.Hour)}: {one, two, three},
+		{Since: durationpb.New(1)}:         nil,
+		{Path: "a"}:                        {one, two},
+		{Tail: proto.Uint32(1)}:            {three},
+		{Tail: proto.Uint32(0)}:            nil,
+		{Path: "mgmt"}:                     nil,
 		{MinSeverity: pb.Severity_SEVERITY_WARNING}: {two, three},
 	} {
 		var got []string
@@ -182,13 +190,16 @@ func TestLogs(t *testing.T) {
 	wantError(t, err, codes.NotFound, `"kublet"`)
 	_, err = drain(f.management.GetLogs(t.Context(), &pb.GetLogsRequest{MinSeverity: 99}))
 	wantError(t, err, codes.InvalidArgument, "99")
+	f.logs.Logger("c.b.deeper").Info("four")
+	_, err = drain(f.management.GetLogs(t.Context(), &pb.GetLogsRequest{Path: "b", Follow: true}))
+	wantError(t, err, codes.InvalidArgument, "any of a.b, c.b")
 }
 
 func TestFollowLogs(t *testing.T) {
 	f := newFixture().start(t)
 	stream := must(f.management.GetLogs(t.Context(), &pb.GetLogsRequest{Path: "later", Follow: true}))
 	for _, message := range []string{"one", "two"} {
-		f.Logs.Logger("later").Info(message)
+		f.logs.Logger("later").Info(message)
 		if got, err := stream.Recv(); got.GetEntry().GetMessage() != message {
 			t.Fatalf("got %v, %v", got, err)
 		}

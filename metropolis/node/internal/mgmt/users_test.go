@@ -56,7 +56,7 @@ func TestOperatorMayOnlyRebootAndNoCuratorIsNeeded(t *testing.T) {
 
 func TestRevocationEndsStreams(t *testing.T) {
 	f, olga, _ := startWithOperator(t)
-	f.Logs.Logger("test").Info("hello")
+	f.logs.Logger("test").Info("hello")
 	stream := must(olga.GetLogs(t.Context(), &pb.GetLogsRequest{Path: "test", Follow: true}))
 	must(stream.Recv())
 	f.Users.Set(access.Users{})
