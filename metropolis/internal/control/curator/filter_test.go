@@ -15,6 +15,7 @@ func TestFilters(t *testing.T) {
 	check(t, worker.report(&pb.NodeStatus{ExternalAddress: "10.1.0.2"}))
 	check(t, worker.label("rack", "a"))
 	check(t, worker.heartbeat())
+	c.keepHearing(worker)
 	_, secret := c.ticket(&pb.CreateTicketRequest{})
 	check(t, c.newNode("new").register(secret))
 
