@@ -55,7 +55,8 @@ func (s *singleNode) removeWorker(t *testing.T) {
 	s.Metroctl(t, "node remove role kw node-1")
 	cluster.Eventually(t, "the worker's goroutines to end", func() error {
 		profile := s.goroutines(t)
-		for _, part := range []string{"kubernetes/worker", "dynamicClientCert", "builtin/dns"} {
+		// The package dns also has a half that the controller runs.
+		for _, part := range []string{"kubernetes/worker", "dynamicClientCert", "builtin/dns.serve", "builtin/dns.redirectService", "coredns"} {
 			if strings.Contains(profile, part) {
 				return fmt.Errorf("one is in %s", part)
 			}
