@@ -109,7 +109,7 @@ func (d *driver) round(ctx context.Context, active []*pb.Operation) error {
 			p := &pass{r: r, b: b, o: o, op: proto.CloneOf(seen)}
 			p.advance(func(turn *pb.Turn) findings {
 				work := d.steps[stepID{turn.GetAttempt(), turn.GetStep()}]
-				return findings{age: time.Since(work.began), obstacle: work.obstacle, warnings: work.warnings}
+				return findings{age: time.Since(work.began), obstacle: work.obstacle, warnings: work.warnings, dead: work.drain.Dead}
 			})
 			if next = p.op; differs(r, seen, next) {
 				put(r, b, next)

@@ -78,6 +78,8 @@ type findings struct {
 	// obstacle is what keeps the step's work in Kubernetes from being done, or is empty if it is.
 	obstacle string
 	warnings []string
+	// dead is set if the work took the node for dead. An obstacle from before that may be none any more.
+	dead bool
 }
 
 // A pass decides one operation's next record. It is pure, but for the random name of a new turn.
@@ -179,7 +181,7 @@ func (p *pass) beforeActing(kind procedure, node *pb.Node, turn *pb.Turn, found 
 		return drainStep, h
 	}
 	forced := p.op.GetDrain() == pb.DrainMode_DRAIN_MODE_FORCE && found.age >= forcedDrainTimeout
-	if found.obstacle != "" && !forced && !p.o.Dead(node.GetId()) {
+	if found.obstacle != "" && !forced && (!found.dead || !p.o.Dead(node.GetId())) {
 		return drainStep, waitFor(found.obstacle)
 	}
 	if node.GetSeat() != nil && len(p.op.GetTurns()) > 1 {

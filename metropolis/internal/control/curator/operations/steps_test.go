@@ -84,9 +84,20 @@ func TestADrainGoesOnOnlyIfForcedOrTheNodeIsDead(t *testing.T) {
 		f := newFleet(1, 1)
 		id := f.start(pb.OperationKind_OPERATION_KIND_DELETE, "w0")
 		f.advance(id, findings{}).Drain, f.down["w0"] = c.mode, c.dead
-		if op := f.advance(id, findings{age: c.age, obstacle: "a budget"}); !strings.HasSuffix(op.GetState().String(), c.want) {
+		if op := f.advance(id, findings{age: c.age, obstacle: "a budget", dead: c.dead}); !strings.HasSuffix(op.GetState().String(), c.want) {
 			t.Errorf("%s: want %s, got %v", name, c.want, op)
 		}
+	}
+}
+
+func TestANodeThatDiesInMidRoundIsDrainedAsADeadOne(t *testing.T) {
+	f := newFleet(1, 1)
+	id := f.start(pb.OperationKind_OPERATION_KIND_DELETE, "w0")
+	f.advance(id, findings{})
+	f.down["w0"] = true
+	f.advance(id, findings{obstacle: "a pod is stopping"})
+	if op := f.advance(id, findings{dead: true}); op.GetState() != done || len(op.GetWarnings()) > 0 {
+		t.Errorf("got %v", op)
 	}
 }
 
