@@ -152,6 +152,10 @@ func (w worker) keepTaints(t *testing.T) {
 	taints := func() string { return w.Kubectl(t, "get node node-2 -o jsonpath={.spec.taints}") }
 	w.Metroctl(t, "node taint node-2 dedicated=db:NoSchedule")
 	contains(t, taints(), `"value":"db"`)
+	const asKubelet = "annotate node node-2 --overwrite --as system:node:node-2 --as-group system:nodes "
+	w.Kubectl(t, asKubelet+"example.com/own=yes")
+	_, err := w.TryKubectl(asKubelet + "metropolis.local/taints=an-admins")
+	contains(t, fmt.Sprint(err), "a kubelet may not change")
 	w.Kubectl(t, "run unwelcome --image", cluster.DemoImage, "--overrides",
 		`{"spec": {"terminationGracePeriodSeconds": 1, "nodeSelector": {"kubernetes.io/hostname": "node-2"}}}`)
 

@@ -519,8 +519,10 @@ type RosterEntry struct {
 	// It is a worker of a release that holds load balancers' addresses by Lease.
 	NeedsLeases bool `protobuf:"varint,7,opt,name=needs_leases,json=needsLeases,proto3" json:"needs_leases,omitempty"`
 	// No operation has a use for a cordon on it.
-	MayUncordon   bool     `protobuf:"varint,8,opt,name=may_uncordon,json=mayUncordon,proto3" json:"may_uncordon,omitempty"`
-	Taints        []string `protobuf:"bytes,9,rep,name=taints,proto3" json:"taints,omitempty"`
+	MayUncordon bool     `protobuf:"varint,8,opt,name=may_uncordon,json=mayUncordon,proto3" json:"may_uncordon,omitempty"`
+	Taints      []string `protobuf:"bytes,9,rep,name=taints,proto3" json:"taints,omitempty"`
+	// False from a curator whose release leaves the taints out.
+	ListsTaints   bool `protobuf:"varint,10,opt,name=lists_taints,json=listsTaints,proto3" json:"lists_taints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -616,6 +618,13 @@ func (x *RosterEntry) GetTaints() []string {
 		return x.Taints
 	}
 	return nil
+}
+
+func (x *RosterEntry) GetListsTaints() bool {
+	if x != nil {
+		return x.ListsTaints
+	}
+	return false
 }
 
 type WatchRosterRequest struct {
@@ -1283,7 +1292,7 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\x12WatchPeersResponse\x123\n" +
 	"\bposition\x18\x01 \x01(\v2\x17.metropolis.v1.PositionR\bposition\x12-\n" +
 	"\achanged\x18\x02 \x03(\v2\x13.metropolis.v1.PeerR\achanged\x12\x18\n" +
-	"\aremoved\x18\x03 \x03(\tR\aremoved\"\xf4\x02\n" +
+	"\aremoved\x18\x03 \x03(\tR\aremoved\"\x97\x03\n" +
 	"\vRosterEntry\x12\x17\n" +
 	"\anode_id\x18\x01 \x01(\tR\x06nodeId\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12*\n" +
@@ -1293,7 +1302,9 @@ const file_metropolis_v1_curator_proto_rawDesc = "" +
 	"\aaddress\x18\x06 \x01(\tR\aaddress\x12!\n" +
 	"\fneeds_leases\x18\a \x01(\bR\vneedsLeases\x12!\n" +
 	"\fmay_uncordon\x18\b \x01(\bR\vmayUncordon\x12\x16\n" +
-	"\x06taints\x18\t \x03(\tR\x06taints\x1a9\n" +
+	"\x06taints\x18\t \x03(\tR\x06taints\x12!\n" +
+	"\flists_taints\x18\n" +
+	" \x01(\bR\vlistsTaints\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x14\n" +

@@ -44,15 +44,22 @@ func boundNamespaces(object any) (namespaces []string) {
 	return namespaces
 }
 
-// strongAccounts describes each binding that lets a service account of a namespace do what an
-// operator may not. That includes making a pod, since its writes do not go through Admit.
-func (s *survey) strongAccounts(namespace string) (reasons []string) {
-	anywhere := slices.Concat(viewerRules(), s.rulesOf("", rbacv1.RoleRef{Kind: "ClusterRole", Name: ViewRole}))
+func (s *survey) bindingsOfAccounts(namespace string) (bindings []*rbacv1.RoleBinding) {
 	for _, object := range slices.Concat(
 		indexed(s.roleBindings, namespace), indexed(s.roleBindings, noNamespace),
 		indexed(s.clusterRoleBindings, namespace), indexed(s.clusterRoleBindings, noNamespace),
 	) {
-		b, allowed := binding(object), anywhere
+		bindings = append(bindings, binding(object))
+	}
+	return bindings
+}
+
+// strongAccounts describes each binding that lets a service account of a namespace do what an
+// operator may not. That includes making a pod, since its writes do not go through Admit.
+func (s *survey) strongAccounts(namespace string) (reasons []string) {
+	anywhere := slices.Concat(viewerRules(), s.rulesOf("", rbacv1.RoleRef{Kind: "ClusterRole", Name: ViewRole}))
+	for _, b := range s.bindingsOfAccounts(namespace) {
+		allowed := anywhere
 		if b.Namespace == namespace {
 			allowed = slices.Concat(anywhere, harmlessRules())
 		}

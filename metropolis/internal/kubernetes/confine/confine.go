@@ -6,7 +6,7 @@
 // RBAC lets operators run workloads in every namespace, and can say no more. Authorize takes back
 // each namespace that holds something stronger than an operator: there, a shell, a Secret or the
 // script in a ConfigMap would lead to it. Admit keeps them from making such a thing themselves.
-// A developer is an operator whose requests must first pass Within.
+// A developer is an operator whom AuthorizeDeveloper also keeps within some namespaces.
 package confine
 
 import (

@@ -1,6 +1,7 @@
 package confine
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -8,8 +9,25 @@ import (
 	authorizationv1 "k8s.io/api/authorization/v1"
 )
 
-// Within says why a developer, who is an operator in these namespaces alone, may not make a request.
-func Within(namespaces []string, r *authorizationv1.ResourceAttributes) error {
+// AuthorizeDeveloper is Authorize for someone who is an operator in these namespaces alone.
+func (c *Confiner) AuthorizeDeveloper(ctx context.Context, namespaces []string, r *authorizationv1.ResourceAttributes) error {
+	if err := within(namespaces, r); err != nil || r == nil || r.Namespace == "" || isPlainRead(r) {
+		return err
+	}
+	s, err := c.await(ctx)
+	if err != nil {
+		return err
+	}
+	// An operator may read everywhere, and so may an open namespace's service accounts.
+	for _, b := range s.bindingsOfAccounts(r.Namespace) {
+		if !slices.Contains(namespaces, b.Namespace) && len(s.rulesOf(b.Namespace, b.RoleRef)) > 0 {
+			return fmt.Errorf("namespace %s is closed to this developer, since the binding %s gives a service account in it rights elsewhere", r.Namespace, b.Name)
+		}
+	}
+	return c.Authorize(ctx, r)
+}
+
+func within(namespaces []string, r *authorizationv1.ResourceAttributes) error {
 	own := strings.Join(namespaces, ", ")
 	switch {
 	// Discovery has no attributes. Whoever is known may ask who they are, and what they may do.

@@ -4,6 +4,7 @@ import (
 	"net/http/httptest"
 	"strings"
 	"testing"
+	"testing/synctest"
 
 	authorizationv1 "k8s.io/api/authorization/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -42,8 +43,27 @@ func TestADeveloperStaysWithin(t *testing.T) {
 		if info.IsResourceRequest {
 			r = &authorizationv1.ResourceAttributes{Verb: info.Verb, Group: info.APIGroup, Resource: info.Resource, Subresource: info.Subresource, Namespace: info.Namespace}
 		}
-		if err := Within([]string{"shop", "till"}, r); (err == nil) != want {
+		if err := within([]string{"shop", "till"}, r); (err == nil) != want {
 			t.Errorf("%s: got %v", line, err)
 		}
+	}
+}
+
+func TestAnAccountThatReadsElsewhereClosesItsNamespaceToDevelopers(t *testing.T) {
+	const views = " subjects: [{kind: ServiceAccount, namespace: shop, name: a}], roleRef: {kind: ClusterRole, name: view}"
+	for object, cause := range map[string]string{
+		rbacV1 + "RoleBinding shop/b" + views:    "",
+		rbacV1 + "RoleBinding till/b" + views:    "",
+		rbacV1 + "RoleBinding other/b" + views:   "rights elsewhere",
+		rbacV1 + "ClusterRoleBinding /b" + views: "rights elsewhere",
+		"v1 Pod shop/p spec: {hostPID: true}":    "has privileges",
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			w, _ := watch(t, object)
+			for verb, want := range map[string]string{"list": "", "create": cause} {
+				r := &authorizationv1.ResourceAttributes{Verb: verb, Resource: "pods", Namespace: "shop"}
+				expect(t, verb+" with "+object, w.AuthorizeDeveloper(t.Context(), []string{"shop", "till"}, r), want)
+			}
+		})
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"path/filepath"
+	"slices"
 
 	admissionv1 "k8s.io/api/admission/v1"
 	registrationv1 "k8s.io/api/admissionregistration/v1"
@@ -13,14 +14,19 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	webhookv1 "k8s.io/apiserver/pkg/admission/plugin/webhook/config/apis/webhookadmission/v1"
 	apiserverv1 "k8s.io/apiserver/pkg/apis/apiserver/v1"
+	"k8s.io/apiserver/pkg/authentication/user"
 
+	"metropolis.local/metropolis/internal/kubernetes/taints"
 	"metropolis.local/metropolis/internal/storage"
 	"metropolis.local/metropolis/internal/trust/identity"
 )
 
 const admitPath = "/admit"
 
-// admit is the apiserver's webhook for what operators write.
+// errNotTheKubelets keeps a kubelet from listing an admin's taint or label as the cluster's, which would then remove it.
+var errNotTheKubelets = errors.New("a kubelet may not change which labels and taints are the cluster's")
+
+// admit is the apiserver's webhook for what operators write, and for the one write that kubelets may not make.
 func (a *authorizer) admit(w http.ResponseWriter, r *http.Request) {
 	var review admissionv1.AdmissionReview
 	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, 2*maxReviewSize)).Decode(&review); err != nil || review.Request == nil {
@@ -28,7 +34,11 @@ func (a *authorizer) admit(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	response := &admissionv1.AdmissionResponse{UID: review.Request.UID, Allowed: true}
-	if err := a.confiner.Admit(r.Context(), review.Request); err != nil {
+	err := errNotTheKubelets
+	if !slices.Contains(review.Request.UserInfo.Groups, user.NodesGroup) {
+		err = a.confiner.Admit(r.Context(), review.Request)
+	}
+	if err != nil {
 		response.Allowed = false
 		response.Result = &metav1.Status{Code: http.StatusForbidden, Reason: metav1.StatusReasonForbidden, Message: err.Error()}
 	}
@@ -58,25 +68,36 @@ func (a *authorizer) writeAdmissionConfig() error {
 }
 
 func (a *authorizer) webhook() *registrationv1.ValidatingWebhookConfiguration {
-	return &registrationv1.ValidatingWebhookConfiguration{
-		TypeMeta:   metav1.TypeMeta{APIVersion: registrationv1.SchemeGroupVersion.String(), Kind: "ValidatingWebhookConfiguration"},
-		ObjectMeta: metav1.ObjectMeta{Name: "metropolis.static.k8s.io"}, // Kubernetes demands this suffix.
-		Webhooks: []registrationv1.ValidatingWebhook{{
-			Name: "operators.metropolis.local",
+	hook := func(name, condition string, rule registrationv1.RuleWithOperations) registrationv1.ValidatingWebhook {
+		return registrationv1.ValidatingWebhook{
+			Name: name + ".metropolis.local",
 			ClientConfig: registrationv1.WebhookClientConfig{
 				URL: new("https://" + a.address + admitPath), CABundle: identity.CertificatePEM(a.certificate.Leaf.Raw),
 			},
-			Rules: []registrationv1.RuleWithOperations{{
-				Operations: []registrationv1.OperationType{registrationv1.Create, registrationv1.Update},
-				// The groups in which confine's rules need it. Writes to any other cost nothing.
-				Rule: registrationv1.Rule{APIGroups: []string{"", "apps", "batch"}, APIVersions: []string{"*"}, Resources: []string{"*/*"}},
-			}},
-			MatchConditions: []registrationv1.MatchCondition{{
-				Name: "operators", Expression: fmt.Sprintf("has(request.userInfo.groups) && %q in request.userInfo.groups", identity.OperatorsGroup),
-			}},
+			Rules:                   []registrationv1.RuleWithOperations{rule},
+			MatchConditions:         []registrationv1.MatchCondition{{Name: name, Expression: condition}},
 			FailurePolicy:           new(registrationv1.Fail),
 			SideEffects:             new(registrationv1.SideEffectClassNone),
 			AdmissionReviewVersions: []string{"v1"},
-		}},
+		}
+	}
+	inGroup := func(group string) string {
+		return fmt.Sprintf("has(request.userInfo.groups) && %q in request.userInfo.groups", group)
+	}
+	changesOwned := fmt.Sprintf("[%q, %q].exists(k, object.metadata.?annotations[?k] != oldObject.metadata.?annotations[?k])", ownedLabelsKey, taints.Annotation)
+	return &registrationv1.ValidatingWebhookConfiguration{
+		TypeMeta:   metav1.TypeMeta{APIVersion: registrationv1.SchemeGroupVersion.String(), Kind: "ValidatingWebhookConfiguration"},
+		ObjectMeta: metav1.ObjectMeta{Name: "metropolis.static.k8s.io"}, // Kubernetes demands this suffix.
+		Webhooks: []registrationv1.ValidatingWebhook{
+			hook("operators", inGroup(identity.OperatorsGroup), registrationv1.RuleWithOperations{
+				Operations: []registrationv1.OperationType{registrationv1.Create, registrationv1.Update},
+				// The groups in which confine's rules need it. Writes to any other cost nothing.
+				Rule: registrationv1.Rule{APIGroups: []string{"", "apps", "batch"}, APIVersions: []string{"*"}, Resources: []string{"*/*"}},
+			}),
+			hook("kubelets", inGroup(user.NodesGroup)+" && "+changesOwned, registrationv1.RuleWithOperations{
+				Operations: []registrationv1.OperationType{registrationv1.Update},
+				Rule:       registrationv1.Rule{APIGroups: []string{""}, APIVersions: []string{"*"}, Resources: []string{"nodes", "nodes/status"}},
+			}),
+		},
 	}
 }

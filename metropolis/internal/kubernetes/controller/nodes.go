@@ -156,10 +156,10 @@ func patchFor(node *corev1.Node, entry *pb.RosterEntry) map[string]any {
 	if node.Spec.PodCIDR == "" && entry.GetPodCidr() != "" { // once set, it cannot change
 		spec["podCIDR"], spec["podCIDRs"] = entry.GetPodCidr(), []string{entry.GetPodCidr()}
 	}
-	if merged := taints.Merge(node, entry.GetTaints()); !slices.Equal(merged, node.Spec.Taints) {
+	if merged := taints.Merge(node, entry.GetTaints()); entry.GetListsTaints() && !slices.Equal(merged, node.Spec.Taints) {
 		spec["taints"] = merged
 	}
-	if kept := taints.Annotate(entry.GetTaints()); kept != node.Annotations[taints.Annotation] {
+	if kept := taints.Annotate(entry.GetTaints()); entry.GetListsTaints() && kept != node.Annotations[taints.Annotation] {
 		annotations[taints.Annotation] = kept
 	}
 	// This mends what an operation could not: it was dropped, its leader was deposed, or it powered the node off.

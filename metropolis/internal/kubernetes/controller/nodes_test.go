@@ -114,6 +114,12 @@ func TestNodeKeepsItsTaints(t *testing.T) {
 		if diff := cmp.Diff(want, t.get("node-a").Spec.Taints); diff != "" {
 			t.Errorf("taints after an edit by hand (-want +got):\n%s", diff)
 		}
+		fromBefore := entry("a", "w")
+		fromBefore.ListsTaints = false
+		t.setRoster(fromBefore)
+		if diff := cmp.Diff(want, t.get("node-a").Spec.Taints); diff != "" {
+			t.Errorf("taints by the word of an older curator (-want +got):\n%s", diff)
+		}
 		t.setRoster(entry("a", "w"))
 		if diff := cmp.Diff(want[:1], t.get("node-a").Spec.Taints); diff != "" {
 			t.Errorf("taints once the cluster keeps none (-want +got):\n%s", diff)

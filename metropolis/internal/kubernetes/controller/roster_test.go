@@ -57,7 +57,7 @@ func (w *fakeWatch) Recv() (*pb.WatchRosterResponse, error) {
 
 // entry describes a node with the roles m (member), c (controller) and w (worker).
 func entry(id, roles string) *pb.RosterEntry {
-	e := &pb.RosterEntry{NodeId: id, Name: "node-" + id, PodCidr: "10.192.1.0/24", Roles: &pb.Roles{}}
+	e := &pb.RosterEntry{NodeId: id, Name: "node-" + id, PodCidr: "10.192.1.0/24", Roles: &pb.Roles{}, ListsTaints: true}
 	for _, role := range roles {
 		switch role {
 		case 'm':

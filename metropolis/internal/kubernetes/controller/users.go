@@ -37,9 +37,7 @@ func (a *authorizer) checkUser(ctx context.Context, review authorizationv1.Subje
 		return err
 	}
 	if user.GetRole() == pb.UserRole_USER_ROLE_DEVELOPER {
-		if err := confine.Within(user.GetNamespaces(), review.ResourceAttributes); err != nil {
-			return err
-		}
+		return a.confiner.AuthorizeDeveloper(ctx, user.GetNamespaces(), review.ResourceAttributes)
 	}
 	return a.confiner.Authorize(ctx, review.ResourceAttributes)
 }

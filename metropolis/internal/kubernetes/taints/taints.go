@@ -14,8 +14,8 @@ import (
 const (
 	// Annotation lists the taints that the cluster has put on a Node. It leaves the others alone.
 	Annotation = "metropolis.local/taints"
-	// PendingKey is that of a taint with which a kubelet registers. It keeps pods away until the real ones are there.
-	PendingKey = "metropolis.local/awaits-taints"
+	// pendingKey is that of a taint with which a kubelet registers. It keeps pods away until the real ones are there.
+	pendingKey = "metropolis.local/awaits-taints"
 
 	maxPerNode = 32
 )
@@ -63,9 +63,22 @@ func Edit(current, set, remove []string) ([]string, error) {
 // Annotate returns the value of Annotation for a Node that has these.
 func Annotate(kept []string) string { return strings.Join(kept, ",") }
 
+// RegistrationFlag has a kubelet register with the pending taint, beside any in the flags before it. The real
+// taints would be out of date if they changed before it registers.
+func RegistrationFlag(before []string) string {
+	const name = "--register-with-taints="
+	flag := name
+	for _, other := range before {
+		if strings.HasPrefix(other, name) && other != name {
+			flag = other + ","
+		}
+	}
+	return flag + pendingKey + ":" + string(corev1.TaintEffectNoSchedule)
+}
+
 // Merge returns the taints that node should have, if the cluster keeps these for it.
 func Merge(node *corev1.Node, kept []string) []corev1.Taint {
-	ours := []corev1.Taint{{Key: PendingKey}}
+	ours := []corev1.Taint{{Key: pendingKey}}
 	for _, text := range slices.Concat(strings.Split(node.Annotations[Annotation], ","), kept) {
 		ours = append(ours, split(text))
 	}

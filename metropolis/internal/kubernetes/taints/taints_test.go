@@ -37,12 +37,20 @@ func TestEdit(t *testing.T) {
 	}
 }
 
+func TestRegistrationKeepsTheUsersTaints(t *testing.T) {
+	for before, want := range map[string]string{"--v=2": "", "--register-with-taints=a:NoExecute --v=2": "a:NoExecute,"} {
+		if got := RegistrationFlag(strings.Fields(before)); got != "--register-with-taints="+want+"metropolis.local/awaits-taints:NoSchedule" {
+			t.Errorf("after %q: got %q", before, got)
+		}
+	}
+}
+
 // Whatever came before, a Node ends with the kept taints and those of others, and then needs no more writes.
 func TestMergeSettles(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	pick := func(from ...string) string { return from[random.IntN(len(from))] }
 	theirs := corev1.Taint{Key: "a", Effect: corev1.TaintEffectPreferNoSchedule, TimeAdded: &metav1.Time{}}
-	node := &corev1.Node{Spec: corev1.NodeSpec{Taints: []corev1.Taint{theirs, {Key: PendingKey, Effect: corev1.TaintEffectNoSchedule}}}}
+	node := &corev1.Node{Spec: corev1.NodeSpec{Taints: []corev1.Taint{theirs, {Key: pendingKey, Effect: corev1.TaintEffectNoSchedule}}}}
 	var kept []string
 	for range 500 {
 		var err error

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	kubeletv1 "k8s.io/kubelet/config/v1beta1"
 
@@ -37,10 +36,6 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 	if !pid1.Current().OwnsKernel() {
 		shareHost(c)
 	}
-	// The real taints would be out of date if they changed before the kubelet registers.
-	if w.Tainted() {
-		c.RegisterWithTaints = []corev1.Taint{{Key: taints.PendingKey, Effect: corev1.TaintEffectNoSchedule}}
-	}
 	if err := writeJSON(kubeletConfigFile, c); err != nil {
 		return err
 	}
@@ -56,6 +51,9 @@ func (s *session) runKubelet(ctx context.Context, w *Worker) error {
 		return err
 	}
 	p.Args = append(p.Args, extra...)
+	if w.Tainted() {
+		p.Args = append(p.Args, taints.RegistrationFlag(extra))
+	}
 	p.Env = append(p.Env, logind.Env(logindSocket))
 	p.Parse, p.Ready = supervisor.ParseKlog, httpProbe(ports.KubeletHealth, "/healthz")
 	bus, err := logind.Listen(logindSocket)

@@ -63,15 +63,20 @@ func (j *Journal) Run(ctx context.Context) error {
 	metrics.Offer(ctx, func(_ context.Context, page metrics.Page) {
 		page.Counter("metropolis_log_lines_lost_total", "Log lines that the disk was too full or too slow for.", float64(j.lost.Load()))
 	})
-	written := make(chan error, 1)
-	go func() { written <- j.write(ctx) }()
+	return UnlessDiskHangs(ctx, j.write)
+}
+
+// UnlessDiskHangs runs a service that uses the disk, and leaves it behind if it has not stopped soon after ctx.
+func UnlessDiskHangs(ctx context.Context, run supervisor.Service) error {
+	stopped := make(chan error, 1)
+	go func() { stopped <- run(ctx) }()
 	select {
-	case err := <-written:
+	case err := <-stopped:
 		return err
 	case <-ctx.Done():
 	}
 	select {
-	case err := <-written:
+	case err := <-stopped:
 		return err
 	case <-time.After(patience):
 		return ctx.Err()

@@ -27,7 +27,7 @@ func (j *Journal) LastEarlierSerial(ctx context.Context) (uint64, error) {
 func (j *Journal) After(ctx context.Context, serial uint64) iter.Seq[logtree.Entry] {
 	return func(yield func(logtree.Entry) bool) {
 		for ctx.Err() == nil {
-			s := search{Query: logtree.Query{MinLevel: zapcore.DebugLevel, Tail: -1, Follow: true}, from: serial + 1, stopAtGap: true}
+			s := search{Query: logtree.Query{MinLevel: zapcore.DebugLevel, Tail: -1, Follow: true}, from: serial + 1, lossless: true}
 			for e := range j.read(ctx, s) {
 				if e.Serial > serial {
 					if serial = e.Serial; !yield(e) {
@@ -59,7 +59,7 @@ func (j *Journal) read(ctx context.Context, s search) iter.Seq[logtree.Entry] {
 		for e := range memory.Later(ctx) {
 			if e.Serial != 0 {
 				e.Serial += base
-			} else if s.stopAtGap {
+			} else if s.lossless {
 				return
 			}
 			if !yield(e) {
@@ -71,7 +71,7 @@ func (j *Journal) read(ctx context.Context, s search) iter.Seq[logtree.Entry] {
 
 // past returns what s selects of the disk and of recent, which is what the tree still has.
 func (j *Journal) past(ctx context.Context, s search, recent []logtree.Entry) iter.Seq[logtree.Entry] {
-	if j.diskHangs() {
+	if j.diskHangs() && !s.lossless {
 		return slices.Values(slices.Insert(recent, 0, warning(s.Query, "the disk hangs")))
 	}
 	if s.Tail > 0 {
@@ -92,8 +92,8 @@ func (j *Journal) past(ctx context.Context, s search, recent []logtree.Entry) it
 type search struct {
 	logtree.Query
 	from, to uint64
-	// stopAtGap ends a follower that has missed lines, which otherwise gets a warning.
-	stopAtGap bool
+	// lossless waits for a disk that hangs, and ends a follower that has missed lines. Others get a warning.
+	lossless bool
 }
 
 func (s search) load(shelf *shelf, first uint64) ([]logtree.Entry, error) {

@@ -25,8 +25,9 @@ func (m *management) GetLogs(req *pb.GetLogsRequest, stream pb.NodeManagement_Ge
 	}
 	ctx := stream.Context()
 	path, err := m.findPath(ctx, req.GetPath())
-	// A follower may be waiting for a service that has yet to start.
-	if err != nil && (!req.GetFollow() || status.Code(err) != codes.NotFound) {
+	// A follower may be waiting for a service that has yet to start, and whose path is not known.
+	waits := req.GetFollow() && status.Code(err) == codes.NotFound
+	if err != nil && !waits {
 		return err
 	}
 	query := logtree.Query{Path: path, Text: req.GetText(), Tail: -1, Follow: req.GetFollow()}
@@ -46,6 +47,9 @@ func (m *management) GetLogs(req *pb.GetLogsRequest, stream pb.NodeManagement_Ge
 		return status.Errorf(codes.InvalidArgument, "there is no severity %d", req.GetMinSeverity())
 	}
 	for e := range m.node.Logs.Read(ctx, query) {
+		if waits && through(e.Path, req.GetPath()) == "" && e.Serial != 0 {
+			continue
+		}
 		entry := &pb.LogEntry{Time: timestamppb.New(e.Time), Path: e.Path, Severity: severityOf(e.Level), Message: e.Message}
 		if err := stream.Send(&pb.GetLogsResponse{Entry: entry}); err != nil {
 			return err
@@ -54,17 +58,17 @@ func (m *management) GetLogs(req *pb.GetLogsRequest, stream pb.NodeManagement_Ge
 	return status.FromContextError(ctx.Err()).Err()
 }
 
-// findPath returns the path that is name, or else the only one that ends in it. With an error, it returns name.
+// findPath returns the path that is name, or else the only one that ends in it.
 // The logs are searched only if no service is meant, since that reads all of them.
 func (m *management) findPath(ctx context.Context, name string) (string, error) {
-	found := map[string]bool{}
-	consider := func(path string) {
-		if i := strings.Index("."+path+".", "."+name+"."); i >= 0 {
-			found[path[:i+len(name)]] = true
-		}
-	}
 	if name == "" {
 		return "", nil
+	}
+	found := map[string]bool{}
+	consider := func(path string) {
+		if meant := through(path, name); meant != "" {
+			found[meant] = true
+		}
 	}
 	for _, service := range m.node.Tree.Snapshot() {
 		consider(service.Path)
@@ -80,9 +84,17 @@ func (m *management) findPath(ctx context.Context, name string) (string, error) 
 	case len(paths) == 1:
 		return paths[0], nil
 	case len(paths) > 1:
-		return name, status.Errorf(codes.InvalidArgument, "%q could mean any of %s", name, strings.Join(paths, ", "))
+		return "", status.Errorf(codes.InvalidArgument, "%q could mean any of %s", name, strings.Join(paths, ", "))
 	}
-	return name, status.Errorf(codes.NotFound, "this node has no service or log at %.200q", name)
+	return "", status.Errorf(codes.NotFound, "this node has no service or log at %.200q", name)
+}
+
+// through returns a path as far as the end of name, or nothing if name is no part of it.
+func through(path, name string) string {
+	if i := strings.Index("."+path+".", "."+name+"."); i >= 0 {
+		return path[:i+len(name)]
+	}
+	return ""
 }
 
 func levelOf(severity pb.Severity) (zapcore.Level, bool) {

@@ -199,7 +199,8 @@ func TestFollowLogs(t *testing.T) {
 	f := newFixture().start(t)
 	stream := must(f.management.GetLogs(t.Context(), &pb.GetLogsRequest{Path: "later", Follow: true}))
 	for _, message := range []string{"one", "two"} {
-		f.logs.Logger("later").Info(message)
+		f.logs.Logger("other").Info("not wanted")
+		f.logs.Logger("some.later").Info(message)
 		if got, err := stream.Recv(); got.GetEntry().GetMessage() != message {
 			t.Fatalf("got %v, %v", got, err)
 		}

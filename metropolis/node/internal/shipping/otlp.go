@@ -22,6 +22,7 @@ import (
 
 const (
 	otlpPath      = "/v1/logs"
+	protobuf      = "application/x-protobuf"
 	maxReplyBytes = 64 << 10
 )
 
@@ -58,7 +59,7 @@ func (o *otlp) send(ctx context.Context, batch []logtree.Entry) (uint64, error) 
 	if err != nil {
 		return 0, err
 	}
-	request.Header.Set("Content-Type", "application/x-protobuf")
+	request.Header.Set("Content-Type", protobuf)
 	// A Client would follow redirects, to hosts that the settings do not name.
 	response, err := o.transport.RoundTrip(request)
 	if err != nil {
@@ -74,16 +75,19 @@ func (o *otlp) send(ctx context.Context, batch []logtree.Entry) (uint64, error) 
 		}
 		second, err := o.send(ctx, batch[len(batch)/2:])
 		return first + second, err
-	// The lines themselves are at fault, such as for their age. Any other refusal can be mended.
-	case code == http.StatusBadRequest, code == http.StatusRequestEntityTooLarge:
+	// The lines themselves are at fault, such as for their age. Any other refusal can be mended, as can a 400
+	// from a server that does not speak OTLP.
+	case code == http.StatusBadRequest && response.Header.Get("Content-Type") == protobuf, code == http.StatusRequestEntityTooLarge:
 		return uint64(len(batch)), nil
 	case code/100 != 2:
 		return 0, fmt.Errorf("%s says %s", o.url, response.Status)
 	}
 	var outcome collectorv1.ExportLogsServiceResponse
 	_ = proto.Unmarshal(reply, &outcome) // Some collectors reply in JSON, or with nothing.
-	return uint64(max(0, outcome.GetPartialSuccess().GetRejectedLogRecords())), err
+	return uint64(min(max(0, outcome.GetPartialSuccess().GetRejectedLogRecords()), int64(len(batch)))), err
 }
+
+func (*otlp) unconfirmed() bool { return false }
 
 func (*otlp) confirm(context.Context) error { return nil }
 

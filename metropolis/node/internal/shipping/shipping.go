@@ -52,6 +52,8 @@ type Route struct {
 type collector interface {
 	// send returns how many of the lines were refused for good.
 	send(context.Context, []logtree.Entry) (refused uint64, err error)
+	// unconfirmed reports whether any line that was sent may yet be lost.
+	unconfirmed() bool
 	// confirm returns nil if the collector has all that was sent.
 	confirm(context.Context) error
 	close()
@@ -63,12 +65,19 @@ type Shipper struct {
 	// File is where it notes how far it has got.
 	File string
 
+	mu      sync.Mutex        // is held by a run, which a disk that hangs can make outlast its service
 	shipped *storedv1.Shipped // nil until the first Run of this process
 	lost    atomic.Uint64
 }
 
 // Run is the service that ships, and fails when the collector does.
 func (s *Shipper) Run(ctx context.Context, route Route) error {
+	return journal.UnlessDiskHangs(ctx, func(ctx context.Context) error { return s.ship(ctx, route) })
+}
+
+func (s *Shipper) ship(ctx context.Context, route Route) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	to, err := connect(route)
 	if err != nil {
 		return err
@@ -151,9 +160,22 @@ func (s *Shipper) round(ctx context.Context, to collector, lines <-chan logtree.
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(stopTimeout, cancel) })()
 
+	first, lostBefore := s.shipped.GetSerial(), s.lost.Load()
+	defer func() {
+		if s.shipped.GetSerial() != first {
+			s.save()
+		}
+		if lost := s.lost.Load() - lostBefore; lost > 0 {
+			supervisor.Log(ctx).Warn("the shipped log has a gap", zap.Uint64("lines", lost))
+		}
+	}()
+	last, taken := first, uint64(0)
+	// Of the serials up to last, those that the collector has not taken are lost.
+	settle := func() {
+		s.lost.Add(last - s.shipped.GetSerial() - taken)
+		s.shipped.Serial, taken = last, 0
+	}
 	var due <-chan time.Time
-	var lost uint64
-	last := s.shipped.GetSerial()
 	for sent := 0; sent < confirmLines; {
 		batch := nextBatch(ctx, lines, due)
 		if len(batch) == 0 {
@@ -167,18 +189,15 @@ func (s *Shipper) round(ctx context.Context, to collector, lines <-chan logtree.
 		if sent == 0 {
 			due = time.After(confirmAfter)
 		}
-		end := batch[len(batch)-1].Serial
-		lost += refused + end - last - uint64(len(batch))
-		sent, last = sent+len(batch), end
+		sent, last, taken = sent+len(batch), batch[len(batch)-1].Serial, taken+uint64(len(batch))-refused
+		if !to.unconfirmed() {
+			settle()
+		}
 	}
 	if err := to.confirm(calls); err != nil {
 		return err
 	}
-	s.shipped.Serial = last
-	s.save()
-	if s.lost.Add(lost); lost > 0 {
-		supervisor.Log(ctx).Warn("the shipped log has a gap", zap.Uint64("lines", lost))
-	}
+	settle()
 	return nil
 }
 

@@ -205,6 +205,29 @@ func TestAStrangerGetsNothing(t *testing.T) {
 	}
 }
 
+func TestALimitOnTheRateRepeatsNoLine(t *testing.T) {
+	t.Parallel()
+	var requests atomic.Int32
+	bodies := make(chan string, 100)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if body, _ := io.ReadAll(r.Body); requests.Add(1)%2 == 0 {
+			w.WriteHeader(http.StatusTooManyRequests)
+		} else {
+			bodies <- string(body)
+		}
+	}))
+	defer server.Close()
+	p := start(t, t.TempDir(), Route{URL: server.URL})
+	defer p.stop()
+	for range 3 * batchLines {
+		p.Logger("a").Info("<line>")
+	}
+	p.Logger("a").Info("<end>")
+	if got := strings.Count(strings.Join(until(t, bodies, "<end>"), ""), "<line>"); got != 3*batchLines {
+		t.Errorf("%d lines arrived", got)
+	}
+}
+
 func TestOTLPWaitsOutRefusalsAndCountsLosses(t *testing.T) {
 	t.Parallel()
 	var away atomic.Bool
@@ -216,7 +239,7 @@ func TestOTLPWaitsOutRefusalsAndCountsLosses(t *testing.T) {
 		case r.URL.Path != "/otlp/v1/logs" || proto.Unmarshal(body, &request) != nil:
 			t.Errorf("a bad request for %s", r.URL)
 		case away.Load():
-			w.WriteHeader(http.StatusUnauthorized)
+			http.Error(w, "this is no collector", http.StatusBadRequest)
 		case len(body) > 2000:
 			w.WriteHeader(http.StatusRequestEntityTooLarge)
 		default:
@@ -232,7 +255,7 @@ func TestOTLPWaitsOutRefusalsAndCountsLosses(t *testing.T) {
 	away.Store(true)
 	p := start(t, t.TempDir(), Route{URL: server.URL + "/otlp", CA: string(identity.CertificatePEM(server.Certificate().Raw)), Node: "node-1"})
 	defer p.stop()
-	p.awaitOwn(t, "401 Unauthorized")
+	p.awaitOwn(t, "400 Bad Request")
 	var want []string
 	p.Logger("a").Info(strings.Repeat("too large ", 300))
 	for i := range 2 * confirmLines {

@@ -19,13 +19,17 @@ import (
 // which someone's text could then forge.
 const maxFrame = 8000
 
+// A proxy whose collector is away takes a connection and closes it. One that has lasted this long is past that.
+const provenAge = 500 * time.Millisecond
+
 // syslog speaks RFC 5425. That has no acknowledgement, but a receiver that is told of a connection's
 // end closes its own side once it has read all before.
 type syslog struct {
 	address, host string
 	config        *tls.Config
 
-	conn *tls.Conn
+	conn    *tls.Conn
+	dialled time.Time
 	// ended gets the outcome of reading from conn, on which nothing is ever sent.
 	ended chan error
 }
@@ -43,7 +47,7 @@ func (s *syslog) send(ctx context.Context, batch []logtree.Entry) (uint64, error
 			_, err := io.Copy(io.Discard, conn)
 			ended <- err
 		}()
-		s.conn, s.ended = conn.(*tls.Conn), ended
+		s.conn, s.dialled, s.ended = conn.(*tls.Conn), time.Now(), ended
 	}
 	var frames []byte
 	for _, e := range batch {
@@ -55,11 +59,14 @@ func (s *syslog) send(ctx context.Context, batch []logtree.Entry) (uint64, error
 	return 0, err
 }
 
+func (s *syslog) unconfirmed() bool { return s.conn != nil }
+
 func (s *syslog) confirm(ctx context.Context) error {
 	if s.conn == nil {
 		return nil
 	}
 	defer s.close()
+	time.Sleep(provenAge - time.Since(s.dialled))
 	if len(s.ended) > 0 {
 		return errors.New("the collector has closed the connection")
 	}

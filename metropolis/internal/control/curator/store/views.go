@@ -179,6 +179,7 @@ func rosterEntryOf(r *Records, node *pb.Node) *pb.RosterEntry {
 	return &pb.RosterEntry{
 		NodeId: node.GetId(), Name: node.GetName(), Roles: roles, Labels: node.GetLabels(), Taints: node.GetTaints(), PodCidr: node.GetPodCidr(),
 		Address:     report.GetExternalAddress(),
+		ListsTaints: true,
 		MayUncordon: !r.NeedsCordon(node.GetId()),
 		NeedsLeases: report.GetVersion() != "" && announcingOf(node, report) == pb.Announcing_ANNOUNCING_UNSPECIFIED,
 	}
