@@ -119,7 +119,7 @@ func (s *suite) runShard(t *testing.T, shard string, names []string, procs int, 
 	t.Logf("running %d tests, %d at a time; follow %s", len(names), procs, log.Name())
 	cmd := s.command("ginkgo", "--no-color", "--silence-skips", "-v", fmt.Sprint("--procs=", procs),
 		"--timeout="+left.String(), "--grace-period=5s", "--focus="+exactly(names), filepath.Join(s.tools, "e2e.test"), "--",
-		"--provider=skeleton", s.driverFlag, "--kubeconfig="+s.kubeconfig, "--disable-log-dump",
+		"--provider=skeleton", "--num-nodes=2", s.driverFlag, "--kubeconfig="+s.kubeconfig, "--disable-log-dump",
 		"--report-dir="+s.results, "--report-prefix="+shard+"-")
 	cmd.Stdout, cmd.Stderr = log, log
 	failure := cmd.Run()
