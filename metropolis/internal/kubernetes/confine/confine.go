@@ -61,7 +61,7 @@ func (c *Confiner) Authorize(ctx context.Context, r *authorizationv1.ResourceAtt
 	case r == nil, isPlainRead(r):
 		return nil
 	// A drain must be able to move any pod.
-	case r.Group == "" && r.Resource == "pods" && r.Subresource == "eviction":
+	case isEviction(r):
 		return nil
 	case r.Namespace == "" && isSecrets(r):
 		return errors.New("an operator may read Secrets in one namespace at a time")
@@ -80,6 +80,10 @@ func (c *Confiner) Authorize(ctx context.Context, r *authorizationv1.ResourceAtt
 func isPlainRead(r *authorizationv1.ResourceAttributes) bool {
 	return slices.Contains([]string{"get", "list", "watch"}, r.Verb) && !isSecrets(r) &&
 		slices.Contains([]string{"", "status", "scale", "log"}, r.Subresource)
+}
+
+func isEviction(r *authorizationv1.ResourceAttributes) bool {
+	return r.Group == "" && r.Resource == "pods" && r.Subresource == "eviction"
 }
 
 func isSecrets(r *authorizationv1.ResourceAttributes) bool {

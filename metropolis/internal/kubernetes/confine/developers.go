@@ -11,7 +11,10 @@ import (
 
 // AuthorizeDeveloper is Authorize for someone who is an operator in these namespaces alone.
 func (c *Confiner) AuthorizeDeveloper(ctx context.Context, namespaces []string, r *authorizationv1.ResourceAttributes) error {
-	if err := within(namespaces, r); err != nil || r == nil || r.Namespace == "" || isPlainRead(r) {
+	if err := within(namespaces, r); err != nil {
+		return err
+	}
+	if err := c.Authorize(ctx, r); err != nil || r == nil || r.Namespace == "" || isPlainRead(r) || isEviction(r) {
 		return err
 	}
 	s, err := c.await(ctx)
@@ -24,7 +27,7 @@ func (c *Confiner) AuthorizeDeveloper(ctx context.Context, namespaces []string, 
 			return fmt.Errorf("namespace %s is closed to this developer, since the binding %s gives a service account in it rights elsewhere", r.Namespace, b.Name)
 		}
 	}
-	return c.Authorize(ctx, r)
+	return nil
 }
 
 func within(namespaces []string, r *authorizationv1.ResourceAttributes) error {
