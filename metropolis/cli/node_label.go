@@ -2,12 +2,11 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 
 	"github.com/spf13/cobra"
-	"k8s.io/client-go/kubernetes"
+	corev1 "k8s.io/api/core/v1"
 
 	"metropolis.local/metropolis/client"
 	pb "metropolis.local/proto/metropolis/v1"
@@ -26,19 +25,17 @@ func newLabelCommand(env *environment) *cobra.Command {
 			return err
 		},
 		RunE: env.withSession(changeTimeout, func(ctx context.Context, s *session, args []string) error {
-			results, err := s.selectNodes(ctx, args[:1])
-			if err != nil {
-				return err
-			}
-			for o := range results.pending() {
-				request.Node = selector(o.node)
-				reply, err := client.Call(ctx, s.api, s.api.UpdateNodeLabels, request)
-				if err == nil && !noWait && holds(o.node, kubernetesWorker) && !dead(o.node) {
-					err = s.awaitLabels(ctx, o.node, request)
-				}
-				o.node, o.err = reply.GetNode(), err
-			}
-			return env.report(results, "is labelled")
+			return s.changeNode(ctx, args[0], noWait, nodeChange{
+				what: "labels", done: "is labelled",
+				store: func(ctx context.Context, node *pb.NodeSelector) (*pb.Node, error) {
+					request.Node = node
+					reply, err := client.Call(ctx, s.api, s.api.UpdateNodeLabels, request)
+					return reply.GetNode(), err
+				},
+				shown: func(_ context.Context, before, _ *pb.Node, object *corev1.Node) error {
+					return showsLabels(object, before, request)
+				},
+			})
 		}),
 	}
 	addNoWaitFlag(cmd, &noWait)
@@ -69,29 +66,18 @@ func parseLabels(args []string) (*pb.UpdateNodeLabelsRequest, error) {
 	return request, nil
 }
 
-// awaitLabels waits for a change to reach a worker's Node, if a controller exists to carry it.
-func (s *session) awaitLabels(ctx context.Context, node *pb.Node, change *pb.UpdateNodeLabelsRequest) error {
-	err := s.awaitKubernetes(ctx, "the labels to reach Kubernetes", func(ctx context.Context, kube kubernetes.Interface) error {
-		object, err := kubernetesNode(ctx, kube, node.GetName())
-		if err != nil {
-			return err
+func showsLabels(object *corev1.Node, before *pb.Node, change *pb.UpdateNodeLabelsRequest) error {
+	for key, want := range change.GetSet() {
+		if got, ok := object.Labels[key]; !ok || got != want {
+			return notYetf("the Node lacks %s=%s", key, want)
 		}
-		for key, want := range change.GetSet() {
-			if got, ok := object.Labels[key]; !ok || got != want {
-				return notYetf("the Node lacks %s=%s", key, want)
-			}
-		}
-		for _, key := range change.GetRemove() {
-			// The cluster removes only those labels that it set.
-			_, ours := node.GetLabels()[key]
-			if _, remains := object.Labels[key]; ours && remains {
-				return notYetf("the Node still has %s", key)
-			}
-		}
-		return nil
-	})
-	if errors.Is(err, errNoController) {
-		return nil
 	}
-	return err
+	for _, key := range change.GetRemove() {
+		// The cluster removes only those labels that it set.
+		_, ours := before.GetLabels()[key]
+		if _, remains := object.Labels[key]; ours && remains {
+			return notYetf("the Node still has %s", key)
+		}
+	}
+	return nil
 }

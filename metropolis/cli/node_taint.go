@@ -1,13 +1,11 @@
 package cli
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"strings"
 
 	"github.com/spf13/cobra"
-	"k8s.io/client-go/kubernetes"
+	corev1 "k8s.io/api/core/v1"
 
 	"metropolis.local/metropolis/client"
 	"metropolis.local/metropolis/internal/kubernetes/taints"
@@ -36,46 +34,30 @@ func newTaintCommand(env *environment) *cobra.Command {
 			return err
 		},
 		RunE: env.withSession(changeTimeout, func(ctx context.Context, s *session, args []string) error {
-			results, err := s.selectNodes(ctx, args[:1])
-			if err != nil {
-				return err
-			}
-			for o := range results.pending() {
-				request.Node = selector(o.node)
-				reply, err := client.Call(ctx, s.api, s.api.UpdateNodeTaints, request)
-				if err == nil && !noWait && holds(o.node, kubernetesWorker) && !dead(o.node) {
-					err = s.awaitTaints(ctx, reply.GetNode())
-				}
-				o.node, o.err = reply.GetNode(), err
-			}
-			return env.report(results, "has its taints")
+			return s.changeNode(ctx, args[0], noWait, nodeChange{
+				what: "taints", done: "has its taints",
+				store: func(ctx context.Context, node *pb.NodeSelector) (*pb.Node, error) {
+					request.Node = node
+					reply, err := client.Call(ctx, s.api, s.api.UpdateNodeTaints, request)
+					return reply.GetNode(), err
+				},
+				shown: s.showsTaints,
+			})
 		}),
 	}
 	addNoWaitFlag(cmd, &noWait)
 	return cmd
 }
 
-// awaitTaints waits for a worker's Node to have the taints of its record, if a controller exists to carry them.
-func (s *session) awaitTaints(ctx context.Context, node *pb.Node) error {
-	err := s.awaitKubernetes(ctx, "the taints to reach Kubernetes", func(ctx context.Context, kube kubernetes.Interface) error {
-		object, err := kubernetesNode(ctx, kube, node.GetName())
-		if err != nil {
-			return err
-		}
-		got := object.Annotations[taints.Annotation]
-		if got == taints.Annotate(node.GetTaints()) {
-			return nil
-		}
-		// Someone else may have changed them since.
-		nodes, err := s.api.Nodes(ctx, "")
-		if err != nil {
-			return err
-		}
-		node = cmp.Or(nodeByID(nodes, node.GetId()), node)
-		return notYetf("the Node has %q", got)
-	})
-	if errors.Is(err, errNoController) {
+func (s *session) showsTaints(ctx context.Context, _, after *pb.Node, object *corev1.Node) error {
+	got := object.Annotations[taints.Annotation]
+	if got == taints.Annotate(after.GetTaints()) {
 		return nil
 	}
-	return err
+	// Someone else may have changed them since.
+	nodes, err := s.api.Nodes(ctx, "")
+	if now := nodeByID(nodes, after.GetId()); err != nil || now != nil && got == taints.Annotate(now.GetTaints()) {
+		return err
+	}
+	return notYetf("the Node has %q", got)
 }
