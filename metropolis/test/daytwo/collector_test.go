@@ -30,11 +30,9 @@ func startCollector(t *testing.T, c *cluster.Cluster) *collector {
 		col.requests = append(col.requests, body)
 	}))
 	must(t, col.Listener.Close())
-	route, err := net.Dial("udp", net.JoinHostPort(c.Node(t, "node-1").Address.String(), "9")) // sends nothing
+	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: c.BridgeAddress(t)})
 	must(t, err)
-	defer route.Close()
-	col.Listener, err = net.ListenTCP("tcp", &net.TCPAddr{IP: route.LocalAddr().(*net.UDPAddr).IP})
-	must(t, err)
+	col.Listener = listener
 	col.Start()
 	t.Cleanup(col.Close)
 	return col

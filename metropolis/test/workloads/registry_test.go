@@ -58,10 +58,7 @@ type privateRegistry struct {
 }
 
 func startRegistry(t *testing.T, c *cluster.Cluster) *privateRegistry {
-	route, err := net.Dial("udp", net.JoinHostPort(c.Node(t, "node-1").Address.String(), "9")) // sends nothing
-	cluster.Must(t, err)
-	defer route.Close()
-	r := &privateRegistry{ip: route.LocalAddr().(*net.UDPAddr).IP}
+	r := &privateRegistry{ip: c.BridgeAddress(t)}
 	r.server = r.listen(t, "Authorization", "WWW-Authenticate", http.StatusUnauthorized, registry.New(registry.Logger(log.New(io.Discard, "", 0))))
 	r.server.TLS = &tls.Config{Certificates: []tls.Certificate{r.certify(t)}}
 	r.server.StartTLS()

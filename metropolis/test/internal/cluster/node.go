@@ -187,3 +187,12 @@ func (c *Cluster) RestartOnMounts(t *testing.T, name, script string) {
 		t.Fatalf("starting %s on other disks: %v\n%s", name, err, output)
 	}
 }
+
+// BridgeAddress returns where the nodes reach a server of the test's.
+func (c *Cluster) BridgeAddress(t *testing.T) net.IP {
+	t.Helper()
+	route, err := net.Dial("udp", net.JoinHostPort(c.Node(t, "node-1").Address.String(), "9")) // sends nothing
+	Must(t, err)
+	defer route.Close()
+	return route.LocalAddr().(*net.UDPAddr).IP
+}
