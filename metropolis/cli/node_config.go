@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -18,6 +19,8 @@ import (
 	storedv1 "metropolis.local/proto/metropolis/stored/v1"
 	pb "metropolis.local/proto/metropolis/v1"
 )
+
+var errNotOnTrial = errors.New("it has dropped the new network, after a restart or for another change")
 
 func newNodeConfigCommand(env *environment) *cobra.Command {
 	get := &cobra.Command{
@@ -77,16 +80,12 @@ func (s *session) setConfig(ctx context.Context, name string, parameters *stored
 	}
 	ctx, cancel := context.WithTimeout(ctx, max(revertAfter, glanceTimeout))
 	defer cancel()
-	err = s.api.Ask(ctx, target, glanceTimeout, func(ctx context.Context, node *client.Node) error {
-		_, err := node.TryConfig(ctx, &pb.TryConfigRequest{Config: string(text), RevertAfter: durationpb.New(revertAfter)})
-		return err
-	})
-	// The answer is lost if the address goes first.
-	if err != nil && !client.Transient(err) {
-		return err
-	}
-
-	err = client.Await(ctx, "it to answer on its new network", func(ctx context.Context) (err error) {
+	err = tryAndKeep(ctx, func(ctx context.Context) error {
+		return s.api.Ask(ctx, target, glanceTimeout, func(ctx context.Context, node *client.Node) error {
+			_, err := node.TryConfig(ctx, &pb.TryConfigRequest{Config: string(text), RevertAfter: durationpb.New(revertAfter)})
+			return err
+		})
+	}, func(ctx context.Context) (err error) {
 		target.Address, err = s.keepConfig(ctx, target, parameters, string(text))
 		return err
 	})
@@ -100,6 +99,22 @@ func (s *session) setConfig(ctx context.Context, name string, parameters *stored
 		s.env.notef("New kernelArgs take effect at `metroctl node reboot %s`.", target.Name)
 	}
 	return s.env.done("%s has its new network, and answers at %s", target.Name, target.Address)
+}
+
+// tryAndKeep begins a trial, and confirms it. If try gets no answer, that may have gone with the old
+// address, or the request may never have arrived. Only keep can tell which.
+func tryAndKeep(ctx context.Context, try, keep func(context.Context) error) error {
+	tried := try(ctx)
+	if tried != nil && !client.Transient(tried) {
+		return tried
+	}
+	return client.Await(ctx, "it to answer on its new network", func(ctx context.Context) error {
+		if err := keep(ctx); tried == nil || !errors.Is(err, errNotOnTrial) {
+			return err
+		}
+		tried = try(ctx)
+		return cmp.Or(tried, notYetf("it has only just begun to change"))
+	})
 }
 
 // keepConfig confirms a trial over a new connection, wherever the node may be now, and returns that address.
@@ -134,7 +149,7 @@ func (s *session) keepConfig(ctx context.Context, target client.Location, parame
 		switch a := <-answers; {
 		case best.err == nil:
 		case status.Code(a.err) == codes.Aborted && client.Transient(best.err):
-			best.err = errors.New("it has dropped the new network, after a restart or for another change")
+			best.err = errNotOnTrial
 		case a.err == nil || !client.Transient(a.err):
 			best = a
 		}

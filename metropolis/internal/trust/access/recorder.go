@@ -78,6 +78,10 @@ func (r Recorder) record(ctx context.Context, c call, wait time.Duration) {
 	}
 	event := &pb.Event{User: rpc.CallerOf(ctx).Name, NodeId: c.nodeID(), Message: c.String()}
 	r.Log.Info(event.GetMessage(), zap.String("user", event.GetUser()))
+	// The call needs the rest of its caller's time.
+	if deadline, ok := ctx.Deadline(); ok {
+		wait = min(wait, time.Until(deadline)/2)
+	}
 	done := make(chan struct{})
 	go func() {
 		defer close(done)

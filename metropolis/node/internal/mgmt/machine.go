@@ -44,6 +44,10 @@ func (m *management) TryConfig(ctx context.Context, req *pb.TryConfigRequest) (*
 		return nil, status.Errorf(codes.InvalidArgument, "a trial must last from %s to %s", minTrial, maxTrial)
 	}
 	access.RecordNow(ctx) // The way to the curators may go with the old address.
+	// A trial that begins late could replace its caller's next one.
+	if err := ctx.Err(); err != nil {
+		return nil, status.FromContextError(err).Err()
+	}
 	m.node.Machine.Network.Try(desired.GetNetwork(), patience, m.node.Logs.Logger("machine.network"))
 	return &pb.TryConfigResponse{}, nil
 }
@@ -69,6 +73,9 @@ func (m *management) KeepConfig(_ context.Context, req *pb.KeepConfigRequest) (*
 		}
 		return m.node.ParametersSaved()
 	})
+	if err == nil {
+		err = m.checkKernelArgsSaved(desired)
+	}
 	switch {
 	case errors.Is(err, netconfig.ErrNotApplied):
 		return nil, status.Error(codes.Unavailable, err.Error())
@@ -78,6 +85,15 @@ func (m *management) KeepConfig(_ context.Context, req *pb.KeepConfigRequest) (*
 		return nil, status.Error(codes.FailedPrecondition, err.Error())
 	}
 	return &pb.KeepConfigResponse{}, nil
+}
+
+// checkKernelArgsSaved finds out parameters that were never tried, but have the saved network.
+func (m *management) checkKernelArgsSaved(desired *storedv1.Parameters) error {
+	saved, err := m.savedParameters()
+	if err == nil && !slices.Equal(saved.GetKernelArgs(), desired.GetKernelArgs()) {
+		return netconfig.ErrNotOnTrial
+	}
+	return err
 }
 
 func (m *management) savedParameters() (*storedv1.Parameters, error) {

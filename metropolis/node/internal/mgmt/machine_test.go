@@ -3,6 +3,7 @@ package mgmt
 import (
 	"crypto/sha256"
 	"crypto/x509"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -37,6 +38,20 @@ func TestTryConfigRefuses(t *testing.T) {
 	}
 	_, err := f.management.KeepConfig(t.Context(), &pb.KeepConfigRequest{Config: "network: {nameservers: [192.0.2.53]}"})
 	wantError(t, err, codes.Aborted, "not on trial")
+}
+
+func TestKernelArgsThatWereNeverTriedAreNotKept(t *testing.T) {
+	f := newFixture()
+	f.Status, f.Settings, f.ParametersFile = named("rack7"), config.Default, filepath.Join(t.TempDir(), "parameters")
+	f.start(t)
+	const network = "network: {nameservers: [192.0.2.53]}\n"
+	f.Machine.Network.Config.Set(must(config.ParseParameters("saved", []byte(network))).GetNetwork())
+	keep := func(text string) error {
+		_, err := f.management.KeepConfig(t.Context(), &pb.KeepConfigRequest{Config: text})
+		return err
+	}
+	check(t, keep(network))
+	wantError(t, keep(network+"kernelArgs: [quiet]"), codes.Aborted, "not on trial")
 }
 
 func TestFirstShutdownStands(t *testing.T) {
