@@ -87,7 +87,14 @@ func TestTrial(t *testing.T) {
 	n := boot(t, atFive)
 	n.awaitAddress("192.0.2.5/24")
 	saves := 0
-	keep := func(network string) error { return n.Keep(parse(network), func() error { saves++; return nil }) }
+	keep := func(network string) error {
+		return n.Keep(parse(network), func(onTrial bool) error {
+			if onTrial {
+				saves++
+			}
+			return nil
+		})
+	}
 	expectFive := func() {
 		t.Helper()
 		n.awaitAddress("192.0.2.5/24")

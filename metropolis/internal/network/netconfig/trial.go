@@ -50,8 +50,9 @@ func (n *Network) Try(config *storedv1.Network, revertAfter time.Duration, log *
 	n.Config.Set(config)
 }
 
-// Keep calls save and ends the trial of config, once that is in effect. It can be repeated.
-func (n *Network) Keep(config *storedv1.Network, save func() error) error {
+// Keep calls save and ends the trial of config, once that is in effect. It can be repeated: with
+// config saved and nothing on trial, save only has to say whether the rest of what it saves is there.
+func (n *Network) Keep(config *storedv1.Network, save func(onTrial bool) error) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	current, state := n.Config.Get(), n.State.Get()
@@ -59,7 +60,7 @@ func (n *Network) Keep(config *storedv1.Network, save func() error) error {
 	case !proto.Equal(config, current):
 		return ErrNotOnTrial
 	case n.trial == nil:
-		return nil
+		return save(false)
 	case state.Config != current:
 		return ErrNotApplied
 	case len(state.Faults) > 0:
@@ -68,7 +69,7 @@ func (n *Network) Keep(config *storedv1.Network, save func() error) error {
 	case !state.Address.IsValid():
 		return ErrNotApplied
 	}
-	if err := save(); err != nil {
+	if err := save(true); err != nil {
 		return err
 	}
 	n.endTrial(current)

@@ -57,25 +57,7 @@ func (m *management) KeepConfig(_ context.Context, req *pb.KeepConfigRequest) (*
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	err = m.node.Machine.Network.Keep(desired.GetNetwork(), func() error {
-		saved, err := m.savedParameters()
-		if err != nil {
-			return err
-		}
-		if !slices.Equal(saved.GetKernelArgs(), desired.GetKernelArgs()) {
-			if err := m.node.TryKernelArgs(desired.GetKernelArgs()); err != nil {
-				return err
-			}
-		}
-		saved.Network, saved.KernelArgs = desired.GetNetwork(), desired.GetKernelArgs()
-		if err := storage.Save(m.node.ParametersFile, saved); err != nil || m.node.ParametersSaved == nil {
-			return err
-		}
-		return m.node.ParametersSaved()
-	})
-	if err == nil {
-		err = m.checkKernelArgsSaved(desired)
-	}
+	err = m.node.Machine.Network.Keep(desired.GetNetwork(), func(onTrial bool) error { return m.saveParameters(desired, onTrial) })
 	switch {
 	case errors.Is(err, netconfig.ErrNotApplied):
 		return nil, status.Error(codes.Unavailable, err.Error())
@@ -87,13 +69,28 @@ func (m *management) KeepConfig(_ context.Context, req *pb.KeepConfigRequest) (*
 	return &pb.KeepConfigResponse{}, nil
 }
 
-// checkKernelArgsSaved finds out parameters that were never tried, but have the saved network.
-func (m *management) checkKernelArgsSaved(desired *storedv1.Parameters) error {
+// saveParameters changes nothing without a trial, and then succeeds only if there is nothing to change.
+func (m *management) saveParameters(desired *storedv1.Parameters, onTrial bool) error {
 	saved, err := m.savedParameters()
-	if err == nil && !slices.Equal(saved.GetKernelArgs(), desired.GetKernelArgs()) {
-		return netconfig.ErrNotOnTrial
+	if err != nil {
+		return err
 	}
-	return err
+	if !slices.Equal(saved.GetKernelArgs(), desired.GetKernelArgs()) {
+		if !onTrial {
+			return netconfig.ErrNotOnTrial
+		}
+		if err := m.node.TryKernelArgs(desired.GetKernelArgs()); err != nil {
+			return err
+		}
+	}
+	if !onTrial {
+		return nil
+	}
+	saved.Network, saved.KernelArgs = desired.GetNetwork(), desired.GetKernelArgs()
+	if err := storage.Save(m.node.ParametersFile, saved); err != nil || m.node.ParametersSaved == nil {
+		return err
+	}
+	return m.node.ParametersSaved()
 }
 
 func (m *management) savedParameters() (*storedv1.Parameters, error) {

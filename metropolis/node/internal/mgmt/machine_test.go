@@ -1,6 +1,7 @@
 package mgmt
 
 import (
+	"context"
 	"crypto/sha256"
 	"crypto/x509"
 	"path/filepath"
@@ -38,6 +39,21 @@ func TestTryConfigRefuses(t *testing.T) {
 	}
 	_, err := f.management.KeepConfig(t.Context(), &pb.KeepConfigRequest{Config: "network: {nameservers: [192.0.2.53]}"})
 	wantError(t, err, codes.Aborted, "not on trial")
+}
+
+func TestNoTrialBeginsForACallerThatHasGone(t *testing.T) {
+	f := newFixture()
+	f.Status, f.Settings = named("rack7"), config.Default
+	f.start(t)
+	// A client would not send such a call, so the handler gets it directly.
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	handler := &management{node: &f.Server}
+	_, err := handler.TryConfig(ctx, &pb.TryConfigRequest{Config: "network: {nameservers: [192.0.2.53]}", RevertAfter: durationpb.New(time.Minute)})
+	wantError(t, err, codes.Canceled, "canceled")
+	if _, tried := f.Machine.Network.Config.Lookup(); tried {
+		t.Error("the network was applied")
+	}
 }
 
 func TestKernelArgsThatWereNeverTriedAreNotKept(t *testing.T) {
